@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.26)
+
+set(TRTCONV_ARCHITECTURES "$ENV{TRTCONV_ARCHITECTURES}" CACHE STRING
+    "GPUs to compile for, such as 86;90a, or 'release' for all. Empty means this machine's, or 90a and PTX for 80.")
+set(TensorRT_ROOT "$ENV{TensorRT_ROOT}" CACHE PATH "A TensorRT SDK whose headers its adapter should use. Optional.")
+option(TRTCONV_BUILD_TESTS "Build the C++ programs that the tests call" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+
+project(trtconv VERSION 0.1.0 LANGUAGES CXX CUDA)
+
+include(cmake/architectures.cmake)
+find_package(CUDAToolkit 12 REQUIRED)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# In a wheel the libraries lie inside the Python package.
+if(SKBUILD)
+  set(TRTCONV_LIBRARY_DESTINATION trtconv/lib)
+else()
+  set(TRTCONV_LIBRARY_DESTINATION lib)
+endif()
+
+add_subdirectory(plugins)
+if(TRTCONV_BUILD_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,97 @@
+#include "capi/trtconv.h"
+
+#include "core/layer.h"
+
+struct TrtconvLayer : trtconv::Layer {
+  using Layer::Layer;
+};
+
+namespace trtconv {
+namespace {
+
+template <class Sequence>
+Sequence read_items(const TrtconvAttribute& attribute) {
+  const auto* first = static_cast<const typename Sequence::value_type*>(attribute.data);
+  return Sequence(first, first + attribute.count);
+}
+
+Attributes::Value read_value(const TrtconvAttribute& attribute) {
+  require(attribute.name && attribute.count >= 0 && (attribute.data || attribute.count == 0), "an attribute has no name or no data");
+  switch (attribute.kind) {
+    case TRTCONV_INTS: return read_items<Attributes::Ints>(attribute);
+    case TRTCONV_FLOATS: return read_items<Attributes::Floats>(attribute);
+    case TRTCONV_TEXT: return read_items<std::string>(attribute);
+    default: fail("the attribute '", attribute.name, "' is of an unknown kind");
+  }
+}
+
+void require_all_tensors(const Layer* layer, const TrtconvTensor* tensors, int32_t count) {
+  require(layer && tensors, "the layer or the tensors are null");
+  const int expected = layer->input_count() + layer->output_count();
+  require(count == expected, "got ", count, " tensors instead of ", expected);
+}
+
+std::vector<Tensor> read_tensors(const TrtconvTensor* tensors, int32_t count) {
+  std::vector<Tensor> result(count);
+  for (int32_t i = 0; i < count; ++i) {
+    require(tensors[i].rank <= Shape::kMaxRank, "a tensor has more than 8 axes");
+    for (int axis = 0; axis < tensors[i].rank; ++axis) result[i].shape.append(tensors[i].shape[axis]);
+    result[i].type = static_cast<DataType>(tensors[i].type);
+    result[i].layout = static_cast<Layout>(tensors[i].layout);
+    result[i].data = tensors[i].data;
+  }
+  return result;
+}
+
+}  // namespace
+}  // namespace trtconv
+
+using trtconv::guarded;
+
+const char* trtconv_last_error() { return trtconv::last_error(); }
+
+int trtconv_create(const char* operator_name, const TrtconvAttribute* attributes, int32_t count, TrtconvLayer** layer) {
+  return !guarded([&] {
+    trtconv::require(operator_name && attributes && layer, "an argument is null");
+    trtconv::Attributes values;
+    for (int32_t i = 0; i < count; ++i) {
+      auto value = trtconv::read_value(attributes[i]);
+      values.set(attributes[i].name, std::move(value));
+    }
+    *layer = new TrtconvLayer(operator_name, std::move(values));
+  });
+}
+
+void trtconv_destroy(TrtconvLayer* layer) { delete layer; }
+
+int trtconv_describe_outputs(const TrtconvLayer* layer, TrtconvTensor* tensors, int32_t count) {
+  return !guarded([&] {
+    trtconv::require_all_tensors(layer, tensors, count);
+    int position = layer->input_count();
+    for (const trtconv::Shape& shape : layer->output_shapes(trtconv::read_tensors(tensors, position))) {
+      TrtconvTensor& output = tensors[position];
+      output.type = static_cast<int32_t>(layer->type(position++));
+      output.rank = shape.rank();
+      for (int axis = 0; axis < shape.rank(); ++axis) output.shape[axis] = shape[axis].value();
+    }
+  });
+}
+
+int trtconv_workspace_bytes(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, size_t* bytes) {
+  return !guarded([&] {
+    trtconv::require_all_tensors(layer, tensors, count);
+    trtconv::require(bytes != nullptr, "an argument is null");
+    const auto all = trtconv::read_tensors(tensors, count);
+    layer->check(all);
+    *bytes = layer->workspace_bytes(all);
+  });
+}
+
+int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, void* workspace, void* stream,
+                   const TrtconvTactic* tactic) {
+  return !guarded([&] {
+    trtconv::require_all_tensors(layer, tensors, count);
+    const auto choice = tactic ? trtconv::Tactic{tactic->tile_columns, tactic->splits, tactic->portable != 0} : trtconv::Tactic{};
+    layer->launch(trtconv::read_tensors(tensors, count), workspace, static_cast<cudaStream_t>(stream), choice);
+  });
+}

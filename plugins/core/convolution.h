@@ -1,0 +1,51 @@
+// What the convolutions have in common: packed weights, groups, and the work fused after the sum.
+#pragma once
+
+#include "core/operator.h"
+#include "core/window.h"
+
+namespace trtconv {
+
+struct Activation {
+  enum Kind { kNone, kRelu, kLeakyRelu };
+
+  // From the attributes `activation` and `alpha`.
+  static Activation from(const Attributes& attributes) {
+    return {static_cast<Kind>(attributes.choice("activation", {"none", "relu", "leaky_relu"})),
+            attributes.real("alpha")};
+  }
+
+  Kind kind;
+  float alpha;
+};
+
+// `activation(sum * scale + bias + residual)`. Each tensor may be absent.
+struct Fusion {
+  const Tensor& scale;
+  const Tensor& bias;
+  const Tensor& residual;
+  Activation activation;
+
+  void check(const Shape& output) const;
+};
+
+// Weights arrive packed as [output channels, kernel..., input channels of a group padded to 8], with zero padding.
+class Convolution {
+ public:
+  // From the window's attributes, `group` and `input_channels`.
+  explicit Convolution(const Attributes& attributes);
+
+  int rank() const { return window_.rank(); }
+  int groups() const { return groups_; }
+  int input_channels() const { return input_channels_; }
+  Shape kernel(const Tensor& weight) const;
+  Shape output_shape(const Tensor& input, const Tensor& weight) const;
+  WindowGeometry geometry(const Tensor& input, const Tensor& weight, const Tensor& output) const;
+
+ private:
+  Window window_;
+  int groups_;
+  int input_channels_;
+};
+
+}  // namespace trtconv

@@ -1,0 +1,53 @@
+// A view of a tensor that the host owns.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/shape.h"
+
+namespace trtconv {
+
+// The values are ONNX's.
+enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt32 = 6, kHalf = 10 };
+
+enum class Layout : int32_t {
+  kLinear = 0,
+  // Axis 1 runs fastest, padded to a multiple of 8. Padding is never read, and is written as zero.
+  kChannelsLast = 1,
+};
+
+constexpr int kChannelAlignment = 8;
+
+constexpr size_t size_of(DataType type) { return type == DataType::kHalf ? 2 : 4; }
+constexpr int64_t padded_channels(int64_t channels) {
+  return (channels + kChannelAlignment - 1) / kChannelAlignment * kChannelAlignment;
+}
+
+struct Tensor {
+  Shape shape;  // In logical order, whatever the layout.
+  DataType type = DataType::kAbsent;
+  Layout layout = Layout::kLinear;
+  void* data = nullptr;
+  const char* name = "";
+
+  explicit operator bool() const { return type != DataType::kAbsent; }
+  bool channels_last() const { return layout == Layout::kChannelsLast; }
+  int64_t size(int axis) const { return shape[axis].value(); }
+  int64_t volume(int first_axis = 0) const { return shape.volume(first_axis).value(); }
+  size_t bytes() const { return volume() * size_of(type); }
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  // Passes for an optional input that was left out.
+  void require_shape(const Shape& expected) const {
+    require(!*this || shape.may_equal(expected), name, " has shape ", shape, ", but ", expected, " is expected");
+  }
+};
+
+// An operator's inputs or outputs in their declared order. Those left out are absent.
+using Tensors = std::array<Tensor, 12>;
+
+}  // namespace trtconv

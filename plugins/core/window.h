@@ -1,0 +1,30 @@
+// The geometry of a sliding window over one to three spatial axes.
+#pragma once
+
+#include "core/attributes.h"
+#include "core/tensor.h"
+
+namespace trtconv {
+
+// Three axes (depth, height, width) for the device. A 2D window has a depth of 1.
+struct WindowGeometry {
+  int input[3], output[3], kernel[3], stride[3], pad[3], dilation[3];
+
+  int taps() const { return kernel[0] * kernel[1] * kernel[2]; }
+};
+
+// The attributes `strides`, `pads` and `dilations`, as ONNX's Conv has them.
+class Window {
+ public:
+  explicit Window(const Attributes& attributes);
+
+  int rank() const { return static_cast<int>(strides_.size()); }
+  // `kernel` holds the spatial sizes alone. The result keeps the input's batch.
+  Shape output_shape(const Tensor& input, const Dim& channels, const Shape& kernel) const;
+  WindowGeometry geometry(const Shape& input, const Shape& output, const Shape& kernel) const;
+
+ private:
+  Attributes::Ints strides_, pads_, dilations_;
+};
+
+}  // namespace trtconv

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "core/convolution.h"
+
+namespace trtconv {
+
+// NaN stays NaN, as in PyTorch.
+template <int kCount>
+__device__ void activate(const Activation& activation, float (&values)[kCount]) {
+  if (activation.kind == Activation::kRelu) {
+#pragma unroll
+    for (float& value : values) value = value < 0.f ? 0.f : value;
+  } else if (activation.kind == Activation::kLeakyRelu) {
+#pragma unroll
+    for (float& value : values) value = value < 0.f ? value * activation.alpha : value;
+  }
+}
+
+}  // namespace trtconv

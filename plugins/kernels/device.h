@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+namespace trtconv {
+
+struct Device {
+  int multiprocessors;
+  int compute_capability;  // 90 for sm_90.
+  size_t shared_bytes;     // The most that one block may ask for.
+  // Whether the sm_90a kernels are in this build, fit this GPU, and are not turned off by TRTCONV_PORTABLE=1.
+  bool warpgroup_mma;
+};
+
+// The calling thread's current GPU.
+Device current_device();
+
+// Throws if the latest launch was refused.
+void check_launch();
+
+}  // namespace trtconv

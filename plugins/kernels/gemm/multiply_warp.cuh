@@ -1,0 +1,103 @@
+// The portable multiply policy: eight warps in a 4 x 2 grid, on mma.sync for FP16 and TF32 and on FMA for FP32.
+#pragma once
+
+#include "core/operator.h"
+#include "kernels/gemm/tile.cuh"
+
+namespace trtconv::gemm {
+
+template <Arithmetic kArithmetic, int kTileColumns>
+class WarpMultiply {
+ public:
+  static constexpr int kColumns = kTileColumns;
+  static constexpr bool kAsynchronous = false;
+
+  __device__ static void publish_stage() {}
+  template <int kPending>
+  __device__ void wait() {}
+
+  __device__ void start(uint32_t stage) {
+    const uint32_t a = stage + first_row() * kStepBytes;
+    const uint32_t b = stage + kRowTileBytes + first_column() * kStepBytes;
+    if constexpr (kArithmetic == Arithmetic::kFp32) {
+      multiply_scalars(a, b);
+    } else {
+      multiply_matrices(a, b);
+    }
+  }
+
+  // Calls `visit(row, column, sum, sum of the next column)` for all that this thread holds.
+  template <class Visit>
+  __device__ void for_each_pair(Visit visit) const {
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) {
+#pragma unroll
+      for (int n = 0; n < kColumnBlocks; ++n) {
+        const int row = first_row() + m * 16 + lane() / 4;
+        const int column = first_column() + n * 8 + lane() % 4 * 2;
+        visit(row, column, sums_[m][n][0], sums_[m][n][1]);
+        visit(row + 8, column, sums_[m][n][2], sums_[m][n][3]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRowBlocks = 2;                 // Of 16 rows.
+  static constexpr int kColumnBlocks = kColumns / 16;  // Of 8 columns.
+
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int first_row() { return threadIdx.x / 64 * 32; }
+  __device__ static int first_column() { return threadIdx.x / 32 % 2 * (kColumns / 2); }
+
+  __device__ static void load_operand(uint32_t (&words)[4], uint32_t address) {
+    load_matrices(words, address);
+    if constexpr (kArithmetic == Arithmetic::kTf32) {
+#pragma unroll
+      for (uint32_t& word : words) round_to_tf32(word);
+    }
+  }
+
+  __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile) {
+    constexpr auto mma = kArithmetic == Arithmetic::kFp16 ? mma_fp16 : mma_tf32;
+#pragma unroll
+    for (int vector = 0; vector < kTeamLanes; vector += 2) {
+      uint32_t a[kRowBlocks][4];
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) {
+        load_operand(a[m], a_tile + m * 16 * kStepBytes + swizzled(lane() % 16, vector + lane() / 16));
+      }
+#pragma unroll
+      for (int n = 0; n < kColumnBlocks; n += 2) {
+        uint32_t b[4];
+        load_operand(b, b_tile + n * 8 * kStepBytes + swizzled(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2));
+#pragma unroll
+        for (int m = 0; m < kRowBlocks; ++m) {
+          mma(sums_[m][n], a[m], b[0], b[1]);
+          mma(sums_[m][n + 1], a[m], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  __device__ void multiply_scalars(uint32_t a_tile, uint32_t b_tile) {
+#pragma unroll 2
+    for (int vector = 0; vector < kTeamLanes; ++vector) {
+      float4 a[2 * kRowBlocks];
+#pragma unroll
+      for (int i = 0; i < 2 * kRowBlocks; ++i) a[i] = load_shared(a_tile + swizzled(i * 8 + lane() / 4, vector));
+#pragma unroll
+      for (int j = 0; j < 2 * kColumnBlocks; ++j) {
+        const float4 b = load_shared(b_tile + swizzled(j / 2 * 8 + lane() % 4 * 2 + j % 2, vector));
+#pragma unroll
+        for (int i = 0; i < 2 * kRowBlocks; ++i) {
+          float& sum = sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
+          sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+        }
+      }
+    }
+  }
+
+  float sums_[kRowBlocks][kColumnBlocks][4] = {};
+};
+
+}  // namespace trtconv::gemm

@@ -1,0 +1,87 @@
+// The shape of a block's work, and its layout in shared memory.
+//
+// A block multiplies 128 rows by 32 to 256 columns. It walks K in steps of 128 bytes: eight vectors, one for each
+// lane of a team. A stage of the pipeline holds one step of A and then one of the weights, as rows of 128 bytes with
+// the swizzle that both ldmatrix and wgmma read without bank conflicts.
+#pragma once
+
+#include "kernels/gemm/instructions.cuh"
+#include "kernels/integer.cuh"
+
+namespace trtconv::gemm {
+
+constexpr int kThreads = 256;
+constexpr int kTileRows = 128;
+constexpr int kTeamLanes = 8;
+constexpr int kTeams = kThreads / kTeamLanes;
+constexpr int kRowsPerThread = kTileRows / kTeams;
+constexpr int kStepBytes = kTeamLanes * kVectorBytes;
+constexpr int kRowTileBytes = kTileRows * kStepBytes;
+
+__device__ inline int team() { return threadIdx.x / kTeamLanes; }
+__device__ inline int team_lane() { return threadIdx.x % kTeamLanes; }
+// The i-th of the rows that this thread loads.
+__device__ inline int thread_row(int i) { return team() + i * kTeams; }
+
+__device__ inline uint32_t swizzled(int row, int vector) {
+  return row * kStepBytes + ((vector ^ (row % 8)) * kVectorBytes);
+}
+
+// Writes this thread's vector of each of its rows.
+class StageWriter {
+ public:
+  __device__ explicit StageWriter(uint32_t tile) : address_(tile + swizzled(team(), team_lane())) {}
+
+  template <class T>
+  __device__ void store(int i, const Vector<T>& vector) const {
+    store_shared(address(i), vector.words);
+  }
+  // Copies `bytes` bytes, from 0 to 16, and fills up with zeros.
+  template <Cache kCache>
+  __device__ void copy(int i, const void* source, int bytes) const {
+    copy_async<kCache>(address(i), source, bytes);
+  }
+
+ private:
+  __device__ uint32_t address(int i) const { return address_ + i * kTeams * kStepBytes; }
+
+  uint32_t address_;
+};
+
+// The part of K that one thread loads in one step.
+struct Slot {
+  int tap;
+  int channel;   // The vector's first, within the group.
+  int channels;  // How many of the vector's are real. Zero in padding and past the end of K.
+};
+
+// The order of K. Where the channels fill whole steps, all taps of one step's channels come before the next channels,
+// so that neighbouring taps find their pixels in L1. Otherwise a step runs on from one tap into the next.
+class DepthOrder {
+ public:
+  DepthOrder() = default;
+  DepthOrder(int taps, int channels, int padded_channels, int vector_size)
+      : channels_(channels), vector_size_(vector_size) {
+    const int tap_vectors = padded_channels / vector_size;
+    vectors_ = taps * tap_vectors;
+    run_ = Divisor(tap_vectors % kTeamLanes == 0 ? kTeamLanes : tap_vectors);
+    pass_ = Divisor(int64_t{run_.value()} * taps);
+  }
+
+  __host__ __device__ int steps() const { return ceil_div(vectors_, kTeamLanes); }
+
+  __device__ Slot slot(int step) const {
+    const int vector = step * kTeamLanes + team_lane();
+    if (vector >= vectors_) return {0, 0, 0};
+    const auto [pass, in_pass] = pass_.divide(vector);
+    const auto [tap, in_run] = run_.divide(in_pass);
+    const int channel = (pass * run_.value() + in_run) * vector_size_;
+    return {tap, channel, max(0, min(vector_size_, channels_ - channel))};
+  }
+
+ private:
+  int channels_ = 0, vector_size_ = 0, vectors_ = 0;
+  Divisor run_, pass_;
+};
+
+}  // namespace trtconv::gemm

@@ -1,0 +1,80 @@
+#include "ops/deform_conv/deform_conv.h"
+
+namespace trtconv {
+namespace {
+
+enum Input { kInput, kOffset, kWeight, kMask, kScale, kBias, kResidual };
+
+class DeformConv final : public Operator {
+ public:
+  explicit DeformConv(const Attributes& attributes)
+      : convolution_(attributes),
+        offset_groups_(attributes.integer("offset_group", 1)),
+        modulation_{attributes.flag("joint_mask"), attributes.flag("mask_sigmoid"), attributes.real("mask_gain")},
+        activation_(Activation::from(attributes)) {
+    require(convolution_.rank() >= 2, "a deformable convolution has two or three spatial axes");
+    require(convolution_.input_channels() % offset_groups_ == 0, offset_groups_, " offset groups do not divide ",
+            convolution_.input_channels(), " input channels");
+  }
+
+  std::vector<Shape> output_shapes(const Tensors& inputs) const override {
+    const Shape output = convolution_.output_shape(inputs[kInput], inputs[kWeight]);
+    const Dim samples = convolution_.kernel(inputs[kWeight]).volume() * offset_groups_;
+    require(!(modulation_.joint && inputs[kMask]), "a node with a joint mask takes no mask input");
+    inputs[kOffset].require_shape(output.with(1, samples * (convolution_.rank() + modulation_.joint)));
+    inputs[kMask].require_shape(output.with(1, samples));
+    fusion(inputs).check(output);
+    return {output};
+  }
+
+  size_t workspace_bytes(const Call& call) const override {
+    return convolution_workspace_bytes(call.inputs[kInput], call.outputs[0]);
+  }
+
+  void launch(const Call& call) const override {
+    const Tensors& in = call.inputs;
+    const DeformConvLaunch launch = {call,
+                                     stage_input(in[kInput], call),
+                                     in[kOffset],
+                                     in[modulation_.joint ? kOffset : kMask],
+                                     in[kWeight],
+                                     fusion(in),
+                                     convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+                                     convolution_.groups(),
+                                     offset_groups_,
+                                     modulation_};
+    const bool half = call.arithmetic == Arithmetic::kFp16;
+    if (convolution_.rank() == 2) {
+      (half ? launch_deform_conv<DataType::kHalf, 2> : launch_deform_conv<DataType::kFloat, 2>)(launch);
+    } else {
+      (half ? launch_deform_conv<DataType::kHalf, 3> : launch_deform_conv<DataType::kFloat, 3>)(launch);
+    }
+  }
+
+ private:
+  Fusion fusion(const Tensors& inputs) const { return {inputs[kScale], inputs[kBias], inputs[kResidual], activation_}; }
+
+  Convolution convolution_;
+  int offset_groups_;
+  Modulation modulation_;
+  Activation activation_;
+};
+
+}  // namespace
+
+OperatorSpec deform_conv_spec() {
+  return {"TrtconvDeformConv",
+          {{"input", Role::kFeatures},
+           {"offset", Role::kPositions},
+           {"weight", Role::kWeights},
+           {"mask", Role::kPositions, true},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
+          {{"output", Role::kFeatures}},
+          {"strides", "pads", "dilations", "group", "input_channels", "offset_group", "joint_mask", "mask_sigmoid",
+           "mask_gain", "activation", "alpha"},
+          make_operator<DeformConv>};
+}
+
+}  // namespace trtconv
