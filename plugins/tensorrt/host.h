@@ -3,9 +3,11 @@
 
 #include "tensorrt/interface.h"
 
+#if TRTCONV_TENSORRT == 8 && TRTCONV_TENSORRT_SDK
 namespace nvinfer1 {
 class ILoggerFinder;  // Not in the headers of 8.5.
 }
+#endif
 
 namespace trtconv::tensorrt {
 

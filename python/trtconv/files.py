@@ -1,0 +1,73 @@
+"""Reading files with clear refusals, and writing them whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtconv.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike, size: int = -1) -> bytes:
+    """Reads a file that must hold something: its first `size` bytes, or all."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(size)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}.") from None
+    if not data:
+        raise Error(f"{path} is empty.")
+    if data.startswith(b"version https://git-lfs"):
+        raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return data
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuses a hopeless destination before any long work is done."""
+    target = Path(path)
+    if target.is_dir():
+        raise Error(f"cannot write {path}: it is a folder. Name a file.")
+    if not target.parent.is_dir():
+        raise Error(f"cannot write {path}: the folder {target.parent} does not exist.")
+    if not os.access(target if _is_stream(target) else target.resolve().parent, os.W_OK):
+        raise Error(f"cannot write {path}: permission denied.")
+
+
+def check_distinct(source: PathLike, destination: PathLike) -> None:
+    """Refuses to replace an input by an output of another kind."""
+    if Path(source).exists() and Path(destination).exists() and Path(source).samefile(destination):
+        raise Error(f"the output {destination} would replace the input. Name another file.")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Gives a path to write to. On success that file, and any written beside it, take their places at `path`."""
+    check_writable(path)
+    try:
+        if _is_stream(Path(path)):  # A rename would replace /dev/null or a pipe.
+            yield Path(path)
+            return
+        target = Path(path).resolve()
+        with tempfile.TemporaryDirectory(prefix=".trtconv-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            written = sorted(Path(folder).iterdir(), key=lambda file: file == draft)
+            for file in written:
+                with file.open("rb") as opened:
+                    os.fsync(opened.fileno())
+            for file in written:
+                file.replace(target.with_name(file.name))
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}.") from None
+
+
+def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)

@@ -1,0 +1,108 @@
+"""Finds our shared libraries, and wraps the C interface of libtrtconv.so (plugins/capi/trtconv.h)."""
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from trtconv.errors import Error
+
+LINEAR, CHANNELS_LAST = 0, 1
+_INTS, _FLOATS, _TEXT = 0, 1, 2
+
+
+def library_path(name: str) -> Path:
+    """The path of lib<name>.so."""
+    folder = os.environ.get("TRTCONV_LIBRARY_DIR") or resources.files("trtconv") / "lib"
+    path = Path(str(folder), f"lib{name}.so").absolute()
+    if not path.is_file():
+        raise Error(f"{path} is missing. Install trtconv with pip, or set TRTCONV_LIBRARY_DIR to a build's lib folder.")
+    return path
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"cannot load the library {path}: {error}") from None
+
+
+class Attribute(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("kind", ctypes.c_int32), ("count", ctypes.c_int32), ("data", ctypes.c_void_p))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("layout", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * 8),
+    )
+
+    @classmethod
+    def of(cls, address: int, onnx_type: int, layout: int, shape: Sequence[int]) -> "Tensor":
+        return cls(address, onnx_type, layout, len(shape), tuple(shape))
+
+
+class Tactic(ctypes.Structure):
+    """Forces one of the kernels that could run a layer. Zeros leave the choice to the library."""
+
+    _fields_ = (("tile_columns", ctypes.c_int32), ("splits", ctypes.c_int32), ("portable", ctypes.c_int32))
+
+
+def attribute_array(attributes: Mapping[str, Any]) -> ctypes.Array[Attribute]:
+    """The array keeps its items' data alive."""
+    items = (Attribute * len(attributes))()
+    for index, (name, value) in enumerate(attributes.items()):
+        data: ctypes.Array[Any]
+        if isinstance(value, str):
+            kind, data = _TEXT, ctypes.create_string_buffer(value.encode(), len(value.encode()))
+        else:
+            values = value if isinstance(value, Sequence) else [value]
+            if any(isinstance(item, float) for item in values):
+                kind, data = _FLOATS, (ctypes.c_float * len(values))(*values)
+            elif all(-(2**31) <= item < 2**31 for item in values):
+                kind, data = _INTS, (ctypes.c_int32 * len(values))(*values)
+            else:
+                raise Error(f"the attribute '{name}' does not fit in 32 bits.")
+        items[index] = Attribute(name.encode(), kind, len(data), ctypes.cast(data, ctypes.c_void_p))
+    return items
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = open_library(library_path("trtconv"))
+    library.trtconv_last_error.restype = ctypes.c_char_p
+    return library
+
+
+def _check(status: int) -> None:
+    if status:
+        raise Error(_library().trtconv_last_error().decode(errors="replace") + ".")
+
+
+class Layer:
+    """An operator with its attributes. `tensors` are the inputs that are present, and then the outputs."""
+
+    def __init__(self, node_type: str, attributes: Mapping[str, Any]) -> None:
+        self._handle = ctypes.c_void_p()
+        items = attribute_array(attributes)
+        _check(_library().trtconv_create(node_type.encode(), items, len(items), ctypes.byref(self._handle)))
+        weakref.finalize(self, _library().trtconv_destroy, self._handle)
+
+    def describe_outputs(self, tensors: ctypes.Array[Tensor]) -> None:
+        _check(_library().trtconv_describe_outputs(self._handle, tensors, len(tensors)))
+
+    def workspace_bytes(self, tensors: ctypes.Array[Tensor]) -> int:
+        size = ctypes.c_size_t()
+        _check(_library().trtconv_workspace_bytes(self._handle, tensors, len(tensors), ctypes.byref(size)))
+        return size.value
+
+    def launch(self, tensors: ctypes.Array[Tensor], workspace: int, stream: int, tactic: Tactic | None = None) -> None:
+        pointers = ctypes.c_void_p(workspace), ctypes.c_void_p(stream), ctypes.byref(tactic) if tactic else None
+        _check(_library().trtconv_launch(self._handle, tensors, len(tensors), *pointers))

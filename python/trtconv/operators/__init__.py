@@ -1,0 +1,5 @@
+"""Each operator's inputs, attributes and shapes. ONNX nodes and PyTorch operators are both made from these."""
+
+from trtconv.operators.deformable import DEFORM_CONV
+
+OPERATORS = (DEFORM_CONV,)

@@ -1,0 +1,88 @@
+"""Shape profiles: reading them as people type them, and holding them against a model's inputs."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trtconv.errors import Error, quoted
+from trtconv.signature import Profile, Sizes, TensorSpec, format_shape
+
+LARGEST_SIZE = 2**31 - 1
+
+_TIMES = r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*"
+_ENTRY = re.compile(
+    rf"""(?:(?P<name>'[^']*'|"[^"]*"|[^,;\s][^,;]*?)\s*[:=]\s*)?
+    [\[(]?\s*(?P<sizes>[0-9]{{1,18}}(?:{_TIMES}[0-9]{{1,18}})*)(?:\s*,?\s*[\])])?
+    (?:\s*[,;]\s*|\s+|$)""",
+    re.VERBOSE,
+)
+
+
+def parse_shapes(texts: Iterable[str]) -> dict[str, Sizes]:
+    """Reads `x:1x3x8x8,y:1x4` and its usual variants. A shape without a name gets the name ''."""
+    shapes: dict[str, Sizes] = {}
+    for text in texts:
+        rest = text.strip("\N{ZERO WIDTH NO-BREAK SPACE}").strip()
+        while True:
+            match = _ENTRY.match(rest)
+            if not match:
+                raise Error(f"cannot read the shapes {text!r}. Write them as name:1x3x256x256,other:1x4.")
+            name = (match["name"] or "").strip("'\"")
+            if name in shapes:
+                raise Error(f"{text!r} gives '{name}' a second shape.")
+            shapes[name] = tuple(int(size) for size in re.findall("[0-9]+", match["sizes"]))
+            rest = rest[match.end() :]
+            if not rest:
+                break
+    return shapes
+
+
+def join_profiles(smallest: dict[str, Sizes], usual: dict[str, Sizes], largest: dict[str, Sizes]) -> dict[str, Profile]:
+    """Where one of an input's three shapes is not given, the nearest one stands in for it."""
+    profiles = {}
+    for name in {**smallest, **usual, **largest}:
+        middle = usual.get(name) or largest.get(name) or smallest[name]
+        profiles[name] = (smallest.get(name, middle), middle, largest.get(name, middle))
+    return profiles
+
+
+def resolve_profiles(shapes: Mapping[str, Any] | None, inputs: Mapping[str, TensorSpec]) -> dict[str, Profile]:
+    """A checked profile for each dynamic input, from one shape or three for each name."""
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise Error("shapes must be a dict from an input's name to its (smallest, usual, largest) shapes.")
+    given = dict(shapes or {})
+    dynamic = [name for name, spec in inputs.items() if spec.shape is None or -1 in spec.shape]
+    if "" in given and len(dynamic or inputs) == 1:
+        given[next(iter(dynamic or inputs))] = given.pop("")
+    profiles = {}
+    for name, value in given.items():
+        if name not in inputs:
+            raise Error(f"shapes are given for '{name}', but the model's inputs are {quoted(inputs)}.")
+        profiles[name] = _checked_profile(inputs[name], value)
+    for name in dynamic:
+        if name not in profiles:
+            shape = format_shape(inputs[name].shape or (-1,))
+            raise Error(
+                f"the input '{name}' has the dynamic shape {shape}, so the engine needs its range. Give "
+                f"--min-shapes, --opt-shapes and --max-shapes as {name}:{shape} with numbers (in Python, shapes=)."
+            )
+    return {name: profiles[name] for name in dynamic}
+
+
+def _checked_profile(spec: TensorSpec, value: Any) -> Profile:
+    try:
+        three = value if hasattr(value[0], "__len__") else [value] * 3
+        smallest, usual, largest = (tuple(operator.index(size) for size in shape) for shape in three)
+    except (TypeError, ValueError, LookupError):
+        raise Error(f"the shapes of '{spec.name}' must be (smallest, usual, largest), not {value!r}.") from None
+    for shape in (smallest, usual, largest):
+        spec.check_shape(shape)
+    if not len(smallest) == len(usual) == len(largest) or not all(
+        0 <= low <= middle <= high <= LARGEST_SIZE for low, middle, high in zip(smallest, usual, largest, strict=True)
+    ):
+        raise Error(
+            f"the shapes of '{spec.name}' must keep 0 <= smallest <= usual <= largest < 2^31 on every axis, but are "
+            f"{list(smallest)}, {list(usual)} and {list(largest)}."
+        )
+    return smallest, usual, largest
