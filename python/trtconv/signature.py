@@ -1,10 +1,11 @@
 """The inputs and outputs of a model, and the checks on what a caller gives it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.errors import Error, quoted
@@ -58,6 +59,16 @@ class TensorSpec:
         if not np.all(kept):
             raise Error(f"'{self.name}' holds {array.dtype} values that do not fit the model's {self.dtype}.")
         return converted
+
+
+def specs_of(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
+    """Of an ONNX graph's inputs or outputs."""
+    specs = {}
+    for value in values:
+        name, dtype = value.name or "", value.dtype or ir.DataType.FLOAT
+        sizes = None if value.shape is None else tuple(size if isinstance(size, int) else -1 for size in value.shape)
+        specs[name] = TensorSpec(name, dtype.numpy(), sizes)
+    return specs
 
 
 def check_names(given: Collection[str], specs: Mapping[str, TensorSpec]) -> None:

@@ -3,3 +3,4 @@
 from trtconv.operators.deformable import DEFORM_CONV
 
 OPERATORS = (DEFORM_CONV,)
+BY_NODE_TYPE = {operator.node_type: operator for operator in OPERATORS}

@@ -1,0 +1,119 @@
+"""A model as a function from named tensors to named tensors, whatever its arguments and results are nested in."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trtconv.errors import Error, quoted
+
+Axes = dict[int, str]  # The names of a tensor's dynamic axes.
+
+
+class FlatModel(nn.Module):
+    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        signature = inspect.signature(model.forward)
+        try:
+            bound = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise Error(f"the example inputs do not fit the model's forward{signature}: {error}.") from None
+        names = []
+        for name, value in bound.items():
+            kind = signature.parameters[name].kind
+            if kind == inspect.Parameter.VAR_POSITIONAL:
+                names += ["input"] if len(value) == 1 else [f"input_{index}" for index in range(len(value))]
+            elif kind != inspect.Parameter.VAR_KEYWORD and name not in kwargs:
+                names.append(name)
+        self._positional = names
+        self._arguments = dict(zip(names, args, strict=True)) | dict(kwargs)
+        leaves, self._structure = pytree.tree_flatten_with_path(self._arguments)
+        self._constants = [leaf.__class__ if isinstance(leaf, Tensor) else leaf for _, leaf in leaves]
+        self._is_input = [isinstance(leaf, Tensor) for _, leaf in leaves]
+        # Copies, since one tensor given twice would become one input, and the model may write to them.
+        self.examples = tuple(leaf.detach().clone() for _, leaf in leaves if isinstance(leaf, Tensor))
+        self.paths = [tuple(map(_key, path)) for path, leaf in leaves if isinstance(leaf, Tensor)]
+        self.input_names = ["_".join(map(str, path)) for path in self.paths]
+        self._outputs = _Names()  # torch.export undoes what forward does to a module's own lists.
+        if not self.examples:
+            raise Error("the example inputs hold no tensor.")
+
+    @property
+    def output_names(self) -> list[str]:
+        """Known once forward has run."""
+        return self._outputs.names
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        leaves = [next(given) if is_input else leaf for leaf, is_input in zip(self._constants, self._is_input, strict=True)]
+        arguments = pytree.tree_unflatten(leaves, self._structure)
+        positional = [arguments.pop(name) for name in self._positional]
+        result = self.model(*positional, **arguments)
+        outputs = list(_named_tensors(result, ()))
+        if not outputs:
+            raise Error(f"the model returns a {type(result).__name__} with no tensor in it.")
+        self._outputs.names = [_output_name(path) for path, _ in outputs]
+        return tuple(tensor for _, tensor in outputs)
+
+    def dynamic_axes(self, wanted: Any, names: Sequence[str]) -> list[Axes]:
+        """Reads `dynamic_shapes` as torch.export takes it, or keyed by the ONNX names. A list of axes will do too."""
+        if wanted is None:
+            return [{} for _ in names]
+        if not isinstance(wanted, Mapping):
+            wanted = dict(zip(self._arguments, wanted, strict=False))
+        if unknown := wanted.keys() - {*names, *self._arguments}:
+            raise Error(f"dynamic_shapes names {quoted(unknown)}, but the model's inputs are {quoted(names)}.")
+        found = []
+        for name, path, example in zip(names, self.paths, self.examples, strict=True):
+            entry = wanted
+            for key in (name,) if name in wanted else path:
+                entry = entry.get(key) if isinstance(entry, Mapping) else entry and entry[key]
+            found.append(_axes(name, entry or {}, example.dim()))
+        return found
+
+
+class _Names:
+    names: list[str]
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
+
+
+def _axes(name: str, entry: Any, rank: int) -> Axes:
+    if not isinstance(entry, Mapping):
+        listed = all(isinstance(item, int) for item in entry)
+        entry = dict.fromkeys(entry, "") if listed else dict(enumerate(entry))
+    axes = {}
+    for axis, size in entry.items():
+        if not isinstance(axis, int) or not -rank <= axis < rank:
+            raise Error(f"dynamic_shapes names the axis {axis!r} of '{name}', which has {rank} axes.")
+        if size is not None and not isinstance(size, int) and size != torch.export.Dim.STATIC:
+            label = size if isinstance(size, str) else getattr(size, "__name__", "")
+            axes[axis % rank] = label or f"{name}_{axis % rank}"
+    return axes
+
+
+def _named_tensors(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    elif isinstance(value, tuple | list):
+        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    for key, item in items:
+        yield from _named_tensors(item, (*path, key))
+
+
+def _output_name(path: tuple[Any, ...]) -> str:
+    return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))

@@ -1,0 +1,67 @@
+"""From a captured program to an ONNX graph whose nodes bear the names of their modules."""
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript
+import torch
+
+from trtconv.errors import Error, quoted
+from trtconv.graph import edit, inference
+from trtconv.operators import OPERATORS
+from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator
+from trtconv_torch.exporting.flat import Axes
+from trtconv_torch.library import split_arguments, torch_op
+
+OPSET = 20
+_ROOT = "model."  # FlatModel's name for the user's model.
+
+
+def _translator(operator: Operator) -> Callable[..., Any]:
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        inputs, attributes = split_arguments(operator, args, kwargs)
+        attributes = {name: value for name, value in operator.complete(attributes).items() if value != ()}
+        return getattr(onnxscript.values.Opset(DOMAIN, 1), operator.node_type)(*inputs, version=NODE_VERSION, **attributes)
+
+    return translate
+
+
+def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
+    inference.register_schemas()
+    table = {torch_op(operator): _translator(operator) for operator in OPERATORS}
+    exported = torch.onnx.export(program, (), dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=table)
+    assert exported is not None
+    model: ir.Model = exported.model
+    model.producer_name = "trtconv"
+    for node in edit.walk(model):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+        module = scopes[-1].removeprefix(_ROOT) if scopes and scopes[-1].startswith(_ROOT) else ""
+        node.name = f"{module}/{node.op_type.removeprefix('Trtconv')}".lstrip("/")
+        for holder in (node, *node.outputs):
+            holder.metadata_props.clear()  # It holds paths and source lines of the user's machine.
+    for holder in (model.graph, *model.graph.inputs, *model.graph.initializers.values()):
+        holder.metadata_props.clear()
+    return model
+
+
+def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], axes: Sequence[Axes]) -> None:
+    graph = model.graph
+    if repeated := [name for name, count in Counter([*inputs, *outputs]).items() if count > 1]:
+        raise Error(f"two inputs or outputs are named {quoted(repeated)}. Give input_names and output_names.")
+    for index, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:index]:
+            graph.outputs[index] = edit.Emitter(graph)("Identity", value)
+            graph.outputs[index].shape = value.shape
+    values = [*graph.inputs, *graph.initializers.values(), *(value for node in edit.walk(model) for value in node.outputs)]
+    for value in values:
+        if value.name in (*inputs, *outputs):
+            value.name = f"{value.name}/inner"
+    for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
+        value.name = name
+    symbols = {value.shape[axis]: name for value, named in zip(graph.inputs, axes, strict=True) if value.shape is not None for axis, name in named.items()}
+    for value in values:
+        if value.shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else symbols.get(size, size) for size in value.shape])

@@ -1,0 +1,95 @@
+"""Registers each operator as torch.ops.trtconv.<name>, with the inputs and attributes of its ONNX node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtconv.operators import OPERATORS
+from trtconv.operators.spec import DOMAIN, Operator, Role
+from trtconv_torch import kernels
+from trtconv_torch.calls import Call
+
+_library = torch.library.Library(DOMAIN, "DEF")
+
+
+def torch_op(operator: Operator) -> Any:
+    return getattr(getattr(torch.ops, DOMAIN), operator.name).default
+
+
+def split_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs in their order, and the attributes by name."""
+    named = dict(zip((*(port.name for port in operator.inputs), *operator.defaults), args, strict=False)) | kwargs
+    return [named.pop(port.name, None) for port in operator.inputs], named
+
+
+def _schema(operator: Operator) -> str:
+    parameters = [f"Tensor? {port.name}=None" if port.optional else f"Tensor {port.name}" for port in operator.inputs]
+    for name, default in operator.defaults.items():
+        kind = "int[]" if isinstance(default, tuple) else type(default).__name__
+        parameters.append(f"{kind} {name}={list(default) if isinstance(default, tuple) else default!r}")
+    return f"{operator.name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(operator.outputs))})"
+
+
+def _unwrap(outputs: list[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _register(operator: Operator) -> None:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Call(operator, *split_arguments(operator, args, kwargs))
+        return _unwrap(kernels.Launch(call)() if kernels.has_kernel(call) else call.run_reference())
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        return _unwrap(Call(operator, *split_arguments(operator, args, kwargs)).empty_outputs())
+
+    _library.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(operator.name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(torch_op(operator), fake, lib=_library)
+    if any(port.role == Role.FEATURES for port in operator.outputs):
+        _register_backward(operator)
+    if any(port.role == Role.WEIGHTS for port in operator.inputs):
+        for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+            _register_autocast(operator, device, key)
+
+
+def _register_backward(operator: Operator) -> None:
+    """Gradients are the reference's, which is computed again in the backward pass."""
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        tensors, ctx.attributes = split_arguments(operator, inputs, {})
+        ctx.save_for_backward(*tensors)
+
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        call = Call(operator, ctx.saved_tensors, ctx.attributes)
+        wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
+
+        def features(*varied: Tensor) -> Tensor:
+            chosen = dict(zip(wanted, varied, strict=True))
+            return call.reference([chosen.get(index, tensor) for index, tensor in enumerate(call.inputs)])[0]
+
+        with torch.autocast(call.device.type, enabled=False):
+            result, pull_back = torch.func.vjp(features, *(call.inputs[index] for index in wanted))[:2]
+            found = dict(zip(wanted, pull_back(gradients[0].to(result.dtype)), strict=True))
+        return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
+
+    torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)
+
+
+def _register_autocast(operator: Operator, device: str, key: str) -> None:
+    """Features and weights go to the lower precision. Offsets and positions keep theirs."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inputs, attributes = split_arguments(operator, args, kwargs)
+        for index, (port, tensor) in enumerate(zip(operator.inputs, inputs, strict=True)):
+            if port.role in (Role.FEATURES, Role.WEIGHTS) and tensor is not None and tensor.dtype != torch.float64:
+                inputs[index] = tensor.to(torch.get_autocast_dtype(device))
+        with torch.autocast(device, enabled=False):
+            return torch_op(operator)(*inputs, **attributes)
+
+    _library.impl(operator.name, run, key)
+
+
+for _operator in OPERATORS:
+    _register(_operator)

@@ -1,0 +1,36 @@
+"""The deformable operators."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trtconv.errors import located
+from trtconv.operators.shapes import require, require_rank, show
+from trtconv_torch.ops.arguments import Ints, window
+
+
+def deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Deformable convolution in 2D or 3D, as `torchvision.ops.deform_conv2d`. With a mask it is DCNv2.
+
+    The groups and the offset groups follow from the shapes. Offsets and mask may be FP32 whatever the features are.
+    """
+    with located("deform_conv"):
+        require_rank("weight", tuple(weight.shape), 4, 5)
+        require_rank("input", tuple(input.shape), weight.dim())
+        require_rank("offset", tuple(offset.shape), weight.dim())
+        require(weight.numel() > 0, f"weight has the empty shape {show(weight.shape)}")
+        rank = weight.dim() - 2
+        attributes = window(rank, stride, padding, dilation)
+    group = max(int(input.shape[1]) // int(weight.shape[1]), 1)
+    offset_group = max(int(offset.shape[1]) // (rank * int(math.prod(weight.shape[2:]))), 1)
+    return torch.ops.trtconv.deform_conv(input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes)

@@ -1,0 +1,77 @@
+"""`build`: an ONNX file to a TensorRT engine."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv import converter
+from trtconv.engines.backend import Backend, get_backend
+from trtconv.engines.plan import build_plan
+from trtconv.errors import Error, located
+from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
+from trtconv.graph import inference, nodes
+from trtconv.graph.precision import check_precision
+from trtconv.profiles import resolve_profiles
+from trtconv.signature import Profile, format_shape, specs_of
+
+
+def build(
+    model: PathLike,
+    engine: PathLike,
+    precision: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    *,
+    keep_fp32: Collection[str] = (),
+    timing_cache: PathLike | None = None,
+    plugin_libs: Iterable[PathLike] = (),
+    progress: bool = True,
+) -> None:
+    """Builds an engine with the TensorRT that is installed.
+
+    Args:
+        precision: "fp32", "tf32", "fp16" or "bf16". The default is "fp32", or what the file was converted for.
+        shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes.
+        keep_fp32: Layers or modules that stay in FP32.
+        timing_cache: A file in which TensorRT keeps its timings from one build to the next.
+        plugin_libs: Other people's plugin libraries, for nodes that are not ours.
+        progress: Whether to draw a progress bar on a terminal.
+    """
+    if precision is not None:
+        check_precision(precision)
+    for destination in (engine, timing_cache):
+        if destination is not None:
+            check_writable(destination)
+            check_distinct(model, destination)
+    graph = converter.load_converted(model)
+    profiles = checked_profiles(graph, shapes)
+    backend = get_backend(plugin_libs)
+    write_bytes(engine, compile_model(backend, graph, precision, profiles, keep_fp32, timing_cache, progress))
+
+
+def checked_profiles(model: ir.Model, shapes: Mapping[str, Any] | None) -> dict[str, Profile]:
+    profiles = resolve_profiles(shapes, specs_of(model.graph.inputs))
+    if profiles and nodes.PRECISION_KEY not in model.metadata_props:
+        for index in range(3):
+            point = {name: profile[index] for name, profile in profiles.items()}
+            with located("with " + ", ".join(f"{name}:{format_shape(shape)}" for name, shape in point.items())):
+                inference.at_shapes(model, point)
+    return profiles
+
+
+def compile_model(
+    backend: Backend,
+    model: ir.Model,
+    precision: str | None,
+    profiles: Mapping[str, Profile],
+    keep_fp32: Collection[str] = (),
+    timing_cache: PathLike | None = None,
+    progress: bool = False,
+) -> memoryview:
+    """The serialised engine of a converted model, which is left as it is."""
+    precision = precision or model.metadata_props.get(nodes.PRECISION_KEY, "fp32")
+    if precision == "bf16" and backend.is_8:
+        raise Error(f"{backend.name} has no BF16. Use fp16, or TensorRT 10 or later.")
+    prepared = model.clone()
+    converter.prepare(prepared, precision, keep_fp32, backend.is_8)
+    return build_plan(backend, prepared, profiles, timing_cache, progress)

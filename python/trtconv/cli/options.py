@@ -1,0 +1,23 @@
+"""The options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtconv.profiles import join_profiles, parse_shapes
+from trtconv.signature import Profile
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]
+Precision = Annotated[str | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="The engine's arithmetic.")]
+KeepFp32 = Annotated[list[str] | None, typer.Option("--keep-fp32", metavar="NAME...", help="Layers or modules that stay in FP32.")]
+PluginLibs = Annotated[list[Path] | None, typer.Option("--plugin-lib", help="Another plugin library to load. May be repeated.")]
+TimingCache = Annotated[Path | None, typer.Option(help="A file that keeps TensorRT's timings, so that later builds are quicker.")]
+_SHAPES = "NAME:1x3x256x256,..."
+MinShapes = Annotated[list[str] | None, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="The smallest inputs.")]
+OptShapes = Annotated[list[str] | None, typer.Option("--opt-shapes", "--optShapes", "--shapes", metavar=_SHAPES, help="The usual inputs.")]
+MaxShapes = Annotated[list[str] | None, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest inputs.")]
+
+
+def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, Profile]:
+    return join_profiles(*(parse_shapes(texts or ()) for texts in (smallest, usual, largest)))

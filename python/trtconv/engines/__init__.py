@@ -1,0 +1,1 @@
+"""TensorRT itself: choosing and loading it, and building engines."""

@@ -1,0 +1,177 @@
+"""Small steps that every rewrite is made of."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.arrays import Array
+from trtconv.operators.shapes import Dynamic, Shape
+
+STANDARD = ""  # ONNX's own domain.
+
+
+def walk(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
+    """The model's nodes, in subgraphs too, or its standard nodes of these types. The caller may add and remove."""
+    for node in list(model.graph.all_nodes()):
+        if node.graph is not None and (not op_types or is_op(node, *op_types)):
+            yield node
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == STANDARD and node.op_type in op_types
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes `value`, if it is a standard node of one of these types."""
+    node = value.producer() if value is not None else None
+    return node if is_op(node, *op_types) else None
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The node that uses `value`, if nothing else can see it and both are in one graph."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are not left out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
+    first, second = inputs_of(node)
+    return second if first is value else first
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    values = {name: attribute.value for name, attribute in node.attributes.items()}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def set_attributes(node: ir.Node, **values: Any) -> None:
+    for attribute in ir.convenience.convert_attributes(values):
+        node.attributes[attribute.name] = attribute
+
+
+def integers(node: ir.Node, index: int, name: str) -> list[int] | None:
+    """A list that later opsets moved from an attribute to an input. Empty if left out, and None if not constant."""
+    if name in node.attributes:
+        return list(node.attributes[name].as_ints())
+    if input_at(node, index) is None:
+        return []
+    array = constant(node.inputs[index])
+    return None if array is None else [int(item) for item in array.reshape(-1)]
+
+
+def shape_of(value: ir.Value | None) -> Shape | None:
+    if value is None or value.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) else Dynamic(size.value) for size in value.shape)
+
+
+def same_shape(a: Shape | None, b: Shape | None) -> bool:
+    """Whether the two are equal for every input."""
+    return a is not None and a == b and Dynamic() not in a
+
+
+def discard(node: ir.Node | None) -> None:
+    """Removes a node whose outputs nobody uses, and then whatever fed only it."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node is None or node.graph is None or any(out.uses() or out.is_graph_output() for out in node.outputs):
+            continue
+        pending += [value.producer() for value in inputs_of(node)]
+        node.graph.remove(node, safe=True)
+
+
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Lets a node's output take over the name, the uses and what is known of `old`, whose producer is discarded."""
+    new.name, old.name = old.name, f"{old.name}/replaced"
+    new.type = old.type or new.type
+    new.shape = old.shape if old.shape is not None else new.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    discard(old.producer())
+
+
+class Emitter:
+    """Adds nodes before an anchor, or at the end of a graph, under the anchor's name."""
+
+    def __init__(self, place: ir.Node | ir.Graph) -> None:
+        self._anchor = place if isinstance(place, ir.Node) else None
+        graph = place.graph if isinstance(place, ir.Node) else place
+        assert isinstance(graph, ir.Graph)
+        self.graph = graph
+        self.prefix = place.name if isinstance(place, ir.Node) else "outputs"
+        self.metadata: dict[str, str] = {}  # Given to each new node.
+
+    def constant(self, array: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        """Without a `dtype`, Python's integers become int64."""
+        number = len(self.graph.initializers)
+        while (name := f"{self.prefix}/constant_{number}") in self.graph.initializers:
+            number += 1
+        tensor = ir.tensor(np.asarray(array, dtype.numpy() if dtype else None, order="C"), name=name)
+        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def node(
+        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int = 1, domain: str = STANDARD
+    ) -> ir.Node:
+        """Inputs that are not values become constants. A Python float takes the type of the first typed value."""
+        dtype = next((item.dtype for item in inputs if isinstance(item, ir.Value) and item.dtype), ir.DataType.FLOAT)
+        values = [
+            item
+            if item is None or isinstance(item, ir.Value)
+            else self.constant(item, dtype if isinstance(item, float) else None)
+            for item in inputs
+        ]
+        name = f"{self.prefix}/{op_type}"
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name, metadata_props=dict(self.metadata))
+        if self._anchor is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self._anchor, node)
+        return node
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """Adds a standard node. Its output is taken to have the type of its first input, unless the node says."""
+        node = self.node(op_type, inputs, attributes)
+        output = node.outputs[0]
+        if op_type == "Cast":
+            output.dtype, output.shape = ir.DataType(attributes["to"]), inputs[0].shape
+        elif op_type in _RESULT_TYPES:
+            output.dtype = _RESULT_TYPES[op_type]
+        else:
+            output.type = inputs_of(node)[1 if op_type == "Where" else 0].type
+        return output
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        array = constant(value)
+        if array is None:
+            return self("Cast", value, to=int(dtype))
+        with np.errstate(over="ignore"):
+            return self.constant(array.astype(dtype.numpy()))
+
+
+_RESULT_TYPES = {
+    "Shape": ir.DataType.INT64,
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), ir.DataType.BOOL),
+}

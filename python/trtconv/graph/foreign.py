@@ -1,0 +1,21 @@
+"""The nodes of other tools that we take over. They go by type alone, since each tool has used several domains."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from trtconv.graph import edit, foreign_deform, nodes
+
+REWRITES: dict[str, Callable[[ir.Node], None]] = {
+    "DeformConv": foreign_deform.from_standard,
+    "MMCVDeformConv2d": foreign_deform.from_mmcv_v1,
+    "MMCVModulatedDeformConv2d": foreign_deform.from_mmcv_v2,
+    "ModulatedDeformConv2d": foreign_deform.from_nvidia,
+}
+
+
+def adopt_foreign_nodes(model: ir.Model) -> None:
+    for node in edit.walk(model):
+        if node.op_type in REWRITES:
+            with nodes.at_layer(node):
+                REWRITES[node.op_type](node)

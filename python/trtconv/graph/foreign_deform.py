@@ -1,0 +1,80 @@
+"""Other tools' deformable convolution nodes, rewritten as ours."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv.errors import Error
+from trtconv.graph import edit, nodes
+from trtconv.operators.deformable import DEFORM_CONV
+from trtconv.operators.shapes import differ, show
+
+
+def _inputs(node: ir.Node, names: tuple[str, ...], required: int) -> dict[str, ir.Value | None]:
+    if not required <= len(node.inputs) <= len(names):
+        raise Error(f"it has {len(node.inputs)} inputs, but takes {', '.join(names)}.")
+    return dict(zip(names, node.inputs, strict=False))
+
+
+def check_kernel(node: ir.Node, weight: ir.Value | None, attribute: str = "kernel_shape") -> None:
+    stated, shape = edit.attributes_of(node).get(attribute), edit.shape_of(weight)
+    if isinstance(stated, tuple) and shape and (len(stated) != len(shape) - 2 or any(map(differ, stated, shape[2:]))):
+        raise Error(f"'{attribute}' is {list(stated)}, but weight has shape {show(shape)}.")
+
+
+def from_standard(node: ir.Node) -> None:
+    inputs = _inputs(node, ("input", "weight", "offset", "bias", "mask"), 3)
+    check_kernel(node, inputs["weight"])
+    attributes = {name: value for name, value in edit.attributes_of(node).items() if name != "kernel_shape"}
+    nodes.replace_node(node, DEFORM_CONV, **inputs, **attributes)
+
+
+def _pair(attributes: dict[str, Any], name: str) -> tuple[int, ...]:
+    """These nodes have no defaults, and a guess would give wrong numbers of the right shape."""
+    if name not in attributes:
+        raise Error(f"the attribute '{name}' is missing.")
+    value = attributes[name] if isinstance(attributes[name], tuple) else (attributes[name],)
+    return value * 2 if len(value) == 1 else value
+
+
+def _count(attributes: dict[str, Any], *spellings: str) -> Any:
+    for name in spellings:
+        if name in attributes:
+            return attributes[name]
+    raise Error(f"the attribute '{spellings[0]}' is missing.")
+
+
+def _from_mmcv(node: ir.Node, inputs: dict[str, ir.Value | None]) -> None:
+    attributes = edit.attributes_of(node)
+    check_kernel(node, inputs["weight"], "kernel_size")
+    padding = _pair(attributes, "padding")
+    nodes.replace_node(
+        node,
+        DEFORM_CONV,
+        **inputs,
+        strides=_pair(attributes, "stride"),
+        # mmdeploy writes four paddings as (top, bottom, left, right).
+        pads=padding[0::2] + padding[1::2] if len(padding) == 4 else padding * 2,
+        dilations=_pair(attributes, "dilation"),
+        group=_count(attributes, "groups", "group"),
+        offset_group=_count(attributes, "deform_groups", "deformable_group", "deformable_groups"),
+    )
+
+
+def from_mmcv_v1(node: ir.Node) -> None:
+    _from_mmcv(node, _inputs(node, ("input", "offset", "weight"), 3))
+
+
+def from_mmcv_v2(node: ir.Node) -> None:
+    _from_mmcv(node, _inputs(node, ("input", "offset", "mask", "weight", "bias"), 4))
+
+
+def from_nvidia(node: ir.Node) -> None:
+    for name in ("stride", "padding", "dilation"):
+        values = _pair(edit.attributes_of(node), name)
+        if len(set(values)) > 1:
+            raise Error(
+                f"'{name}' is {list(values)}. NVIDIA's plugin reads that as (W, H) while exporters write (H, W), so "
+                "its meaning is unknown. Export the model with `trtconv export`, or as a standard DeformConv."
+            )
+    from_mmcv_v2(node)

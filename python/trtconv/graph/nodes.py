@@ -1,0 +1,104 @@
+"""Our own nodes in an ONNX graph."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv.errors import Error, located
+from trtconv.graph import edit
+from trtconv.operators import BY_NODE_TYPE
+from trtconv.operators.shapes import Dynamic, Shape
+from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator, Plan, Role
+
+# In a model's metadata once its nodes have been given a precision and their weights are packed.
+PRECISION_KEY = "trtconv.precision"
+
+
+def at_layer(node: ir.Node) -> AbstractContextManager[None]:
+    return located(f"layer '{node.name}' ({node.op_type})")
+
+
+def operator_of(node: ir.Node | None) -> Operator | None:
+    return BY_NODE_TYPE.get(node.op_type) if node is not None and node.domain == DOMAIN else None
+
+
+def our_nodes(model: ir.Model, *wanted: Operator) -> Iterator[tuple[ir.Node, Operator]]:
+    for node in edit.walk(model):
+        operator = operator_of(node)
+        if operator and (not wanted or operator in wanted):
+            yield node, operator
+
+
+def check_versions(model: ir.Model) -> None:
+    for node in edit.walk(model):
+        if node.domain == DOMAIN:
+            with at_layer(node):
+                version = edit.attributes_of(node).get("version", 1)
+                if not isinstance(version, int) or version > NODE_VERSION:
+                    raise Error(f"the node has version {version}, and this trtconv reads up to {NODE_VERSION}. Upgrade trtconv.")
+                if operator_of(node) is None:
+                    raise Error("this trtconv has no such operator. Upgrade trtconv.")
+
+
+def get_input(node: ir.Node, port: str) -> ir.Value | None:
+    operator = BY_NODE_TYPE[node.op_type]
+    return edit.input_at(node, operator.port(port)) if operator.has_port(port) else None
+
+
+def set_input(node: ir.Node, port: str, value: ir.Value | None) -> None:
+    index = BY_NODE_TYPE[node.op_type].port(port)
+    previous = edit.input_at(node, index)
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+    edit.discard(previous.producer() if previous is not None else None)
+
+
+def own_attributes(node: ir.Node) -> dict[str, Any]:
+    """The operator's attributes, with their defaults."""
+    given = {name: value for name, value in edit.attributes_of(node).items() if name != "version"}
+    return BY_NODE_TYPE[node.op_type].complete(given)
+
+
+def emit_node(emit: edit.Emitter, operator: Operator, **arguments: Any) -> ir.Node:
+    """Adds one of our nodes, from its inputs and attributes by name."""
+    inputs = [arguments.pop(port.name, None) for port in operator.inputs]
+    while inputs[-1] is None:
+        inputs.pop()
+    attributes = {name: value for name, value in operator.complete(arguments).items() if value != ()}
+    return emit.node(operator.node_type, inputs, {"version": NODE_VERSION, **attributes}, len(operator.outputs), DOMAIN)
+
+
+def replace_node(old: ir.Node, operator: Operator, **arguments: Any) -> ir.Node:
+    """Puts one of our nodes in the place of `old`, under its name."""
+    node = emit_node(edit.Emitter(old), operator, **arguments)
+    node.name = old.name
+    edit.substitute(old.outputs[0], node.outputs[0])
+    return node
+
+
+def input_shapes(operator: Operator, shapes: list[Shape | None], present: list[bool]) -> list[Shape | None] | None:
+    """Fills in unknown ranks, which follow another plugin, from a convolution's weight. None if that is not enough."""
+    weight = shapes[operator.port("weight")] if operator.has_port("weight") and len(shapes) > operator.port("weight") else None
+    filled = []
+    for port, shape, given in zip(operator.inputs, shapes, present, strict=False):
+        if given and shape is None:
+            if weight is None or port.role not in (Role.FEATURES, Role.POSITIONS):
+                return None
+            shape = (Dynamic(),) * len(weight)
+        filled.append(shape)
+    return filled + shapes[len(filled) :]
+
+
+def plan_of(node: ir.Node) -> Plan:
+    """Checks the node against its inputs' shapes."""
+    operator = BY_NODE_TYPE[node.op_type]
+    with at_layer(node):
+        known = [edit.shape_of(value) for value in node.inputs]
+        shapes = input_shapes(operator, known, [value is not None for value in node.inputs])
+        if shapes is None:
+            raise Error("the shapes of its inputs cannot be worked out. Add them to the file's value_info.")
+        if len(node.outputs) != len(operator.outputs):
+            raise Error(f"it has {len(node.outputs)} outputs instead of {len(operator.outputs)}.")
+        return operator.plan(shapes, own_attributes(node))

@@ -1,0 +1,66 @@
+"""Brings any ONNX file into the plain form that the rewrites expect, and clears up after them."""
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+
+from trtconv.errors import Error
+from trtconv.graph import edit, nodes
+from trtconv.operators.spec import DOMAIN
+
+# Constants with more elements than this are left for the engine to compute.
+_LARGEST_FOLD = 2**26
+
+
+def normalise(model: ir.Model) -> None:
+    """Inlines functions, turns constants into initializers that are not inputs, and gives everything a name."""
+    _check_sources(model)
+    try:
+        passes.TopologicalSortPass()(model)
+        passes.InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise Error(f"the model is not a valid graph: {error}") from None
+    passes.RemoveInitializersFromInputsPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for node in edit.walk(model):
+        node.name = node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
+    model.ir_version = max(model.ir_version, 4)  # Before that, each initializer had to be an input too.
+    finish(model)
+
+
+def _check_sources(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for value in (*(value for node in graph for value in edit.inputs_of(node)), *graph.outputs):
+            if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+                raise Error(f"the model is not a valid graph: nothing in it makes the tensor '{value.name}'.")
+
+
+def fold_constants(model: ir.Model) -> None:
+    def is_foldable(node: ir.Node) -> bool | None:
+        return None if is_standard(node) else False
+
+    optimizer.fold_constants(model, should_fold=is_foldable, input_size_limit=_LARGEST_FOLD)
+    passes.IdentityEliminationPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    finish(model)
+
+
+def is_standard(node: ir.Node) -> bool:
+    """Some exporters put their plugins' nodes in ONNX's own domain."""
+    return node.domain == edit.STANDARD and onnx.defs.has(node.op_type)
+
+
+def finish(model: ir.Model) -> None:
+    """Drops what is unused, makes names unique, and declares the domains in use."""
+    passes.RemoveUnusedNodesPass()(model)
+    for graph in model.graph.subgraphs():
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[name]
+    passes.NameFixPass()(model)
+    if any(nodes.our_nodes(model)):
+        model.opset_imports[DOMAIN] = 1
+    for node in edit.walk(model):
+        model.opset_imports.setdefault(node.domain, 1)
+    passes.RemoveUnusedOpsetsPass()(model)

@@ -1,0 +1,1 @@
+"""Running engines on a GPU, and ONNX files on a CPU."""

@@ -1,0 +1,106 @@
+"""`Engine`: a TensorRT engine as a function of named arrays."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cuda.bindings import driver
+
+from trtconv.engines.backend import get_backend
+from trtconv.errors import Error, quoted
+from trtconv.files import PathLike, read_bytes
+from trtconv.runtime import cuda, plan_file
+from trtconv.runtime.device_array import DeviceView, device_view
+from trtconv.runtime.pool import SlotPool
+from trtconv.runtime.slot import Given, Slot
+from trtconv.signature import join_inputs
+
+
+class Engine:
+    """Loads an engine with our plugins, in the CUDA context that is current. Any number of threads may call it.
+
+    Args:
+        source: An engine file, or its bytes.
+        plugin_libs: Other people's plugin libraries that the engine needs.
+        contexts: The most execution contexts to make. Each serves one call at a time, and keeps the CUDA graphs of
+            the shapes that it ran last.
+        cuda_graphs: Whether to replay repeated calls from CUDA graphs.
+
+    Attributes:
+        inputs, outputs: By name, each tensor's `dtype`, its `shape` with -1 on dynamic axes, and its `profile`.
+    """
+
+    def __init__(
+        self,
+        source: PathLike | bytes | memoryview,
+        *,
+        plugin_libs: Iterable[PathLike] = (),
+        contexts: int = 4,
+        cuda_graphs: bool = True,
+    ) -> None:
+        plan, name = (source, "the engine") if isinstance(source, bytes | memoryview) else (read_bytes(source), str(source))
+        if contexts < 1:
+            raise Error(f"an engine needs at least one context, not {contexts}.")
+        if not cuda.has_gpu():
+            raise Error(f"an engine runs only on a GPU, and {cuda.absence()}. `trtconv run` and `serve` also take an .onnx file, on the CPU.")
+        backend = get_backend(plugin_libs)
+        self._context = context = cuda.Context.current()
+        with context:
+            runtime = backend.trt.Runtime(backend.logger)
+            self._engine = engine = plan_file.deserialise(backend, runtime, plan, name)
+            self.inputs, self.outputs = inputs, outputs = plan_file.read_specs(backend, engine)
+            # In TensorRT 8 a profile serves one context, so each context needs an engine of its own.
+            spare_plan = plan if backend.is_8 and any(spec.profile for spec in inputs.values()) else None
+
+            def make_slot(first: bool) -> Slot:
+                own = engine if first or spare_plan is None else plan_file.deserialise(backend, runtime, spare_plan, name)
+                return Slot(backend, context, own, inputs, outputs, cuda_graphs)
+
+            self._pool = SlotPool(make_slot, contexts)
+
+    def __call__(
+        self, inputs: Mapping[str, Any] | None = None, /, *, stream: Any = None, outputs: Mapping[str, Any] | None = None, **named: Any
+    ) -> dict[str, Any]:
+        """Runs the engine on inputs given as keywords or in a dict, and gives its outputs by name.
+
+        NumPy arrays in give NumPy arrays out. If an input has `__cuda_array_interface__`, it is used in place and the
+        outputs stay on the device.
+
+        Args:
+            stream: The CUDA stream to run on. With outputs on the device, the call then returns without waiting.
+            outputs: Arrays on the device to write outputs into.
+        """
+        named = join_inputs(inputs, named, self.inputs)
+        given: list[Given] = []
+        for name, spec in self.inputs.items():
+            view = device_view(spec, named[name])
+            if view is not None:
+                spec.check_shape(view.shape)
+            given.append(spec.accept(named[name]) if view is None else view)
+        targets = self._output_views(outputs) if outputs else {}
+        on_device = bool(targets) or any(type(item) is DeviceView for item in given)
+        handle = None if stream is None else cuda.stream_handle(stream)
+        with self._context:
+            slot = self._pool.take(tuple(item.shape for item in given))
+            try:
+                results = slot.run(given, targets, handle, on_device)
+            finally:
+                self._pool.give_back(slot)
+        if outputs:
+            results = {name: outputs[name] if name in outputs else results[name] for name in self.outputs}
+        return results
+
+    def _output_views(self, outputs: Mapping[str, Any]) -> dict[str, DeviceView]:
+        views = {}
+        for name, value in outputs.items():
+            if name not in self.outputs:
+                raise Error(f"the engine has no output '{name}'. It has {quoted(self.outputs)}.")
+            view = device_view(self.outputs[name], value)
+            if view is None:
+                raise Error(f"the array for the output '{name}' must be on the device.")
+            views[name] = view
+        return views
+
+    def healthy(self) -> bool:
+        """False after a CUDA error that spoils the context, from which only a new process recovers."""
+        with self._context:
+            return driver.cuStreamQuery(cuda.LEGACY_STREAM)[0] in (driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_NOT_READY)

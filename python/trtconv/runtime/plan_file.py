@@ -1,0 +1,47 @@
+"""A serialised engine: loading it, and reading its inputs and outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from trtconv.engines.backend import Backend
+from trtconv.errors import Error
+from trtconv.signature import TensorSpec
+
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+
+
+def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: str) -> Any:
+    backend.take_errors()
+    engine = runtime.deserialize_cuda_engine(plan)
+    if engine is not None:
+        return engine
+    cause = backend.take_errors()
+    if bytes(plan[:1]) == b"\x08":
+        raise Error(f"{name} looks like an ONNX file, not an engine. Make one with `trtconv build`.")
+    if "Creator" in cause and "trtconv layer" not in cause:
+        raise Error(f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. {backend.name} says: {cause}")
+    raise Error(
+        f"{backend.name} cannot load {name}. An engine must be whole, and runs only on the TensorRT version and the "
+        f"kind of GPU that built it, so build it again here. TensorRT says: {cause}"
+    )
+
+
+def read_specs(backend: Backend, engine: Any) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
+    """The inputs and the outputs."""
+    inputs, outputs = {}, {}
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        if engine.get_tensor_format(name) != backend.trt.TensorFormat.LINEAR:
+            raise Error(f"the engine's tensor '{name}' is not in linear format. Build it with the default formats.")
+        kind = engine.get_tensor_dtype(name).name
+        dtype, shape = np.dtype(_DTYPES.get(kind, kind.lower())), tuple(engine.get_tensor_shape(name))
+        if engine.get_tensor_mode(name) != backend.trt.TensorIOMode.INPUT:
+            outputs[name] = TensorSpec(name, dtype, shape)
+        elif engine.is_shape_inference_io(name):
+            raise Error(f"the values of the engine's input '{name}' decide a shape, which trtconv's runtime does not support.")
+        elif -1 in shape:
+            smallest, usual, largest = map(tuple, engine.get_tensor_profile_shape(name, 0))
+            inputs[name] = TensorSpec(name, dtype, shape, (smallest, usual, largest))
+        else:
+            inputs[name] = TensorSpec(name, dtype, shape)
+    return inputs, outputs

@@ -1,0 +1,1 @@
+"""CenterNet: a ResNet-18 and three DCNv2 up-sampling stages."""
