@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 
 @torch.no_grad()
-def calibrate(model: nn.Module, inputs: Sequence[Tensor], offset_layers: Sequence[nn.Module] = (), sigma: float = 0.25) -> None:
+def calibrate(
+    model: nn.Module, inputs: Sequence[Tensor], offset_layers: Sequence[nn.Module] = (), sigma: float = 0.25
+) -> None:
     """Sets BatchNorm's statistics from one batch, and scales each offset layer to give offsets of this deviation."""
 
     def rescale(layer: nn.Module, _: object, output: Tensor) -> Tensor:

@@ -25,9 +25,13 @@ class Call:
     def __init__(self, operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> None:
         self.operator = operator
         self.inputs = [*inputs, *[None] * (len(operator.inputs) - len(inputs))]
-        self.present = [(port, tensor) for port, tensor in zip(operator.inputs, self.inputs, strict=True) if tensor is not None]
+        self.present = [
+            (port, tensor) for port, tensor in zip(operator.inputs, self.inputs, strict=True) if tensor is not None
+        ]
         with located(operator.name):
-            self.plan = operator.plan([None if tensor is None else tuple(tensor.shape) for tensor in self.inputs], attributes)
+            self.plan = operator.plan(
+                [None if tensor is None else tuple(tensor.shape) for tensor in self.inputs], attributes
+            )
             self.device = self.present[0][1].device
             floats = [tensor.dtype for port, tensor in self.present if port.role != Role.INDICES]
             self.dtype = floats[0] if floats else torch.float32
@@ -49,12 +53,18 @@ class Call:
     def empty_outputs(self) -> list[Tensor]:
         """Features are channels-last if the first input is."""
         first = self.present[0][1]
-        follows = first.dim() > 2 and statically_known_true(first.stride(1) == 1) and not statically_known_true(first.stride(-1) == 1)
+        follows = (
+            first.dim() > 2
+            and statically_known_true(first.stride(1) == 1)
+            and not statically_known_true(first.stride(-1) == 1)
+        )
         outputs = []
         for port, shape in zip(self.operator.outputs, self.plan.output_shapes, strict=True):
             layout = channels_last_format(shape) if follows and port.role == Role.FEATURES else None
             dtype = torch.int32 if port.role == Role.INDICES else self.dtype
-            outputs.append(torch.empty(shape, dtype=dtype, device=self.device, memory_format=layout or torch.contiguous_format))
+            outputs.append(
+                torch.empty(shape, dtype=dtype, device=self.device, memory_format=layout or torch.contiguous_format)
+            )
         return outputs
 
     def reference(self, inputs: Sequence[Tensor | None] | None = None) -> list[Tensor]:

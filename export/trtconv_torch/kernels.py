@@ -51,8 +51,12 @@ class Launch:
         }
         with located(call.operator.name):
             self.layer = _layer(call.operator.node_type, tuple(self.attributes.items()))
-            self.tensors = (native.Tensor * (len(self.inputs) + len(self.outputs)))(*map(describe, self.inputs + self.outputs))
-            self.workspace = torch.empty(self.layer.workspace_bytes(self.tensors), dtype=torch.uint8, device=call.device)
+            self.tensors = (native.Tensor * (len(self.inputs) + len(self.outputs)))(
+                *map(describe, self.inputs + self.outputs)
+            )
+            self.workspace = torch.empty(
+                self.layer.workspace_bytes(self.tensors), dtype=torch.uint8, device=call.device
+            )
 
     def _arithmetic(self) -> str:
         if self._call.dtype == torch.float32:

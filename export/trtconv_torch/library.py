@@ -18,7 +18,9 @@ def torch_op(operator: Operator) -> Any:
     return getattr(getattr(torch.ops, DOMAIN), operator.name).default
 
 
-def split_arguments(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def split_arguments(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     """The inputs in their order, and the attributes by name."""
     named = dict(zip((*(port.name for port in operator.inputs), *operator.defaults), args, strict=False)) | kwargs
     return [named.pop(port.name, None) for port in operator.inputs], named

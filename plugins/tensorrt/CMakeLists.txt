@@ -34,7 +34,7 @@ endfunction()
 add_adapter(trt8 8 plugin_v2.cpp)
 add_adapter(trt10 10 plugin_v2.cpp plugin_v3.cpp)
 add_adapter(trt11 11 plugin_v2.cpp plugin_v3.cpp)
-add_adapter(rtx 10 plugin_v3.cpp)
+add_adapter(rtx 11 plugin_v3.cpp)
 
 # See rtx_alias.cpp. The first library only lends its SONAME to the linker, and is not installed.
 add_library(rtx_soname SHARED rtx_alias.cpp)

@@ -14,6 +14,7 @@ namespace trtconv::tensorrt {
 namespace {
 
 constexpr int kWantedMajor = TRTCONV_RTX ? 1 : TRTCONV_TENSORRT;
+constexpr int kOldestRtx = 10700;  // Earlier ones may order the registry's functions as TensorRT 10 does.
 
 std::atomic<void*> host_library{nullptr};
 std::atomic<nv::ILoggerFinder*> logger_finder{nullptr};
@@ -53,6 +54,7 @@ void* find_host() {
     if (version == 0) continue;
     const int major = version < 10000 ? version / 1000 : version / 10000;
     const bool rtx = major < 5;  // TensorRT-RTX counts from 1 again.
+    require(!rtx || version >= kOldestRtx, "trtconv needs TensorRT-RTX 1.7 or later");
     if (major == kWantedMajor) return library;
     found = product(rtx, major) + ". Load libtrtconv_" + (rtx ? "rtx" : "trt" + std::to_string(major)) + ".so instead";
   }

@@ -1,7 +1,7 @@
 // TensorRT's plugin interface: from the SDK if the build has one for this adapter, else from our own declarations.
 //
-// TRTCONV_TENSORRT is the major version whose interface this adapter has. TRTCONV_RTX marks TensorRT-RTX 1.x, which
-// has that of 10.
+// TRTCONV_TENSORRT is the major version whose interface this adapter has. TRTCONV_RTX marks TensorRT-RTX, which has
+// that of 11 in 1.7.
 #pragma once
 
 #if TRTCONV_TENSORRT_SDK

@@ -25,7 +25,9 @@ def load_arrays(path: PathLike, names: Sequence[str]) -> dict[str, Array]:
     except MemoryError:
         raise Error(f"{path} holds arrays that do not fit in memory.") from None
     except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
-        cause = "it holds Python objects, which are never loaded" if "pickle" in str(error) else f"it is damaged ({error})"
+        cause = (
+            "it holds Python objects, which are never loaded" if "pickle" in str(error) else f"it is damaged ({error})"
+        )
         raise Error(f"cannot read {path}: {cause}.") from None
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise Error(f"{path} is an archive of something other than arrays. Write it with numpy.savez.")

@@ -1,5 +1,6 @@
 """Reading files with clear refusals, and writing them whole or not at all."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -71,3 +72,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
     with replacing(path) as draft:
         draft.write_bytes(data)
+
+
+def write_json(path: PathLike, document: object) -> None:
+    write_bytes(path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())

@@ -3,9 +3,9 @@
 import ctypes
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ _INTS, _FLOATS, _TEXT = 0, 1, 2
 
 def library_path(name: str) -> Path:
     """The path of lib<name>.so."""
-    folder = os.environ.get("TRTCONV_LIBRARY_DIR") or resources.files("trtconv") / "lib"
-    path = Path(str(folder), f"lib{name}.so").absolute()
-    if not path.is_file():
-        raise Error(f"{path} is missing. Install trtconv with pip, or set TRTCONV_LIBRARY_DIR to a build's lib folder.")
-    return path
+    chosen = os.environ.get("TRTCONV_LIBRARY_DIR")
+    folders = [Path(chosen)] if chosen else [Path(root, "lib") for root in sys.modules["trtconv"].__path__]
+    for folder in folders:
+        if (path := folder.absolute() / f"lib{name}.so").is_file():
+            return path
+    raise Error(f"{path} is missing. Install trtconv with pip, or set TRTCONV_LIBRARY_DIR to a build's lib folder.")
 
 
 def open_library(path: Path) -> ctypes.CDLL:
@@ -32,7 +33,12 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 class Attribute(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("kind", ctypes.c_int32), ("count", ctypes.c_int32), ("data", ctypes.c_void_p))
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("kind", ctypes.c_int32),
+        ("count", ctypes.c_int32),
+        ("data", ctypes.c_void_p),
+    )
 
 
 class Tensor(ctypes.Structure):

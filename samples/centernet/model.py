@@ -4,6 +4,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from samples.demo import Sample
 from samples.weights import calibrate
 
 
@@ -53,11 +54,19 @@ def randomised(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, torchvision.models.resnet.BasicBlock | torchvision.models.resnet.Bottleneck):
             nn.init.constant_(getattr(module, "bn3", module.bn2).weight, 0.1)
-    calibrate(model, [torch.randn(2, 3, 256, 256)], [module.offset for module in model.modules() if isinstance(module, DCNv2)])
+    calibrate(
+        model, [torch.randn(2, 3, 256, 256)], [module.offset for module in model.modules() if isinstance(module, DCNv2)]
+    )
     return model
 
 
-def make() -> tuple[nn.Module, tuple[Tensor]]:
-    """A factory for `trtconv export`."""
+def sample(deformable: bool = True) -> Sample:
     torch.manual_seed(0)
-    return randomised(CenterNet()), (torch.randn(1, 3, 512, 512),)
+    name = "centernet" if deformable else "centernet-plain"
+    return Sample(name, randomised(CenterNet(deformable=deformable)), {"image": torch.randn(1, 3, 512, 512)})
+
+
+def make() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """A factory for `trtconv export`."""
+    made = sample()
+    return made.model, tuple(made.inputs.values())

@@ -34,7 +34,9 @@ def capture(model: FlatModel, axes: Sequence[Axes]) -> torch.export.ExportedProg
     except Exception as error:
         if "Constraints violated" in str(error):
             causes = [line.strip(" -") for line in str(error).splitlines() if line.lstrip().startswith("- ")]
-            raise Error(f"the model fixes an axis that was asked to be dynamic. {_name_inputs(' '.join(causes)[:800], model)}") from None
+            raise Error(
+                f"the model fixes an axis that was asked to be dynamic. {_name_inputs(' '.join(causes)[:800], model)}"
+            ) from None
         raise Error(f"cannot export the model: {describe_failure(error, _LIBRARIES)}") from None
 
 

@@ -60,7 +60,9 @@ def export(
 def _names(kind: str, given: Sequence[str] | None, defaults: list[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or defaults)
     if len(names) != len(defaults):
-        raise Error(f"{kind}_names has {len(names)} names, but the model has {len(defaults)} {kind} tensors: {defaults}.")
+        raise Error(
+            f"{kind}_names has {len(names)} names, but the model has {len(defaults)} {kind} tensors: {defaults}."
+        )
     return names
 
 

@@ -51,7 +51,9 @@ class FlatModel(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
-        leaves = [next(given) if is_input else leaf for leaf, is_input in zip(self._constants, self._is_input, strict=True)]
+        leaves = [
+            next(given) if is_input else leaf for leaf, is_input in zip(self._constants, self._is_input, strict=True)
+        ]
         arguments = pytree.tree_unflatten(leaves, self._structure)
         positional = [arguments.pop(name) for name in self._positional]
         result = self.model(*positional, **arguments)

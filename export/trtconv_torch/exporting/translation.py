@@ -24,7 +24,9 @@ def _translator(operator: Operator) -> Callable[..., Any]:
     def translate(*args: Any, **kwargs: Any) -> Any:
         inputs, attributes = split_arguments(operator, args, kwargs)
         attributes = {name: value for name, value in operator.complete(attributes).items() if value != ()}
-        return getattr(onnxscript.values.Opset(DOMAIN, 1), operator.node_type)(*inputs, version=NODE_VERSION, **attributes)
+        return getattr(onnxscript.values.Opset(DOMAIN, 1), operator.node_type)(
+            *inputs, version=NODE_VERSION, **attributes
+        )
 
     return translate
 
@@ -32,7 +34,9 @@ def _translator(operator: Operator) -> Callable[..., Any]:
 def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
     inference.register_schemas()
     table = {torch_op(operator): _translator(operator) for operator in OPERATORS}
-    exported = torch.onnx.export(program, (), dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=table)
+    exported = torch.onnx.export(
+        program, (), dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=table
+    )
     assert exported is not None
     model: ir.Model = exported.model
     model.producer_name = "trtconv"
@@ -55,13 +59,22 @@ def name_ports(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], a
         if value.producer() is None or value in graph.outputs[:index]:
             graph.outputs[index] = edit.Emitter(graph)("Identity", value)
             graph.outputs[index].shape = value.shape
-    values = [*graph.inputs, *graph.initializers.values(), *(value for node in edit.walk(model) for value in node.outputs)]
+    values = [
+        *graph.inputs,
+        *graph.initializers.values(),
+        *(value for node in edit.walk(model) for value in node.outputs),
+    ]
     for value in values:
         if value.name in (*inputs, *outputs):
             value.name = f"{value.name}/inner"
     for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
         value.name = name
-    symbols = {value.shape[axis]: name for value, named in zip(graph.inputs, axes, strict=True) if value.shape is not None for axis, name in named.items()}
+    symbols = {
+        value.shape[axis]: name
+        for value, named in zip(graph.inputs, axes, strict=True)
+        if value.shape is not None
+        for axis, name in named.items()
+    }
     for value in values:
         if value.shape is not None:
             value.shape = ir.Shape([size if isinstance(size, int) else symbols.get(size, size) for size in value.shape])

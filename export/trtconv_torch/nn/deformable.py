@@ -34,11 +34,15 @@ class _DeformConv(nn.Module):
         self.padding = tuple(per_axis("padding", padding, self.rank))
         self.dilation = tuple(per_axis("dilation", dilation, self.rank))
         bound = (in_channels // groups * math.prod(self.kernel_size)) ** -0.5
-        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size).uniform_(-bound, bound))
+        self.weight = nn.Parameter(
+            torch.empty(out_channels, in_channels // groups, *self.kernel_size).uniform_(-bound, bound)
+        )
         self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
 
     def extra_repr(self) -> str:
-        settings = (f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation", "groups"))
+        settings = (
+            f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation", "groups")
+        )
         return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}, bias={self.bias is not None}"
 
     def convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:

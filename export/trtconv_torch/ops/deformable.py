@@ -33,4 +33,6 @@ def deform_conv(
         attributes = window(rank, stride, padding, dilation)
     group = max(int(input.shape[1]) // int(weight.shape[1]), 1)
     offset_group = max(int(offset.shape[1]) // (rank * int(math.prod(weight.shape[2:]))), 1)
-    return torch.ops.trtconv.deform_conv(input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes)
+    return torch.ops.trtconv.deform_conv(
+        input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes
+    )

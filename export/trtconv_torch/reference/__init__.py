@@ -9,4 +9,6 @@ from typing import Any
 from trtconv.operators.spec import Arguments
 from trtconv_torch.reference import deformable
 
-REFERENCES: dict[str, Callable[[Arguments], Any]] = {function.__name__: function for function in (deformable.deform_conv,)}
+REFERENCES: dict[str, Callable[[Arguments], Any]] = {
+    function.__name__: function for function in (deformable.deform_conv,)
+}

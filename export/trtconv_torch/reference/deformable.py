@@ -33,7 +33,9 @@ def interpolate(maps: Tensor, bases: Sequence[Tensor], offsets: Sequence[Tensor]
 
 def window_origins(a: Arguments, sizes: Sequence[int]) -> list[Tensor]:
     """For each axis, where every output pixel's window starts."""
-    steps = [torch.arange(size, device=a.input.device) * a.strides[axis] - a.pads[axis] for axis, size in enumerate(sizes)]
+    steps = [
+        torch.arange(size, device=a.input.device) * a.strides[axis] - a.pads[axis] for axis, size in enumerate(sizes)
+    ]
     return [origin.flatten() for origin in torch.meshgrid(*steps, indexing="ij")]
 
 
@@ -45,7 +47,9 @@ def deform_conv(a: Arguments) -> Tensor:
     offset = a.offset[:, :offset_channels].reshape(batch, a.offset_group, taps, rank, pixels)
     mask = a.offset[:, offset_channels:] if a.joint_mask else a.mask
     if mask is not None:
-        mask = a.mask_gain * (mask.sigmoid() if a.mask_sigmoid else mask).reshape(batch, a.offset_group, taps, 1, pixels)
+        mask = a.mask_gain * (mask.sigmoid() if a.mask_sigmoid else mask).reshape(
+            batch, a.offset_group, taps, 1, pixels
+        )
 
     maps = a.input.unflatten(1, (a.offset_group, channels // a.offset_group))
     weight = a.weight.reshape(a.group, columns // a.group, channels // a.group, taps)

@@ -9,10 +9,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import trtconv
-from trtconv.cli import making, running
+from trtconv.cli import looking, making, running
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (making.export, making.convert, making.build, running.run):
+for command in (making.export, making.convert, making.build, running.run, running.bench, looking.inspect):
     app.command()(command)
 
 
@@ -23,7 +23,9 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _root(version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False) -> None:
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
     """TensorRT engines for models with deformable, sparse-mask, 3D and point-cloud convolutions."""
 
 

@@ -13,9 +13,13 @@ from trtconv.importing import describe_failure, import_function
 
 
 def export(
-    factory: Annotated[str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns (model, example inputs).")],
+    factory: Annotated[
+        str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns (model, example inputs).")
+    ],
     output: options.Output,
-    dynamic: Annotated[list[str] | None, typer.Option(metavar="NAME:0,2,3", help="An input's dynamic axes. May be repeated.")] = None,
+    dynamic: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:0,2,3", help="An input's dynamic axes. May be repeated.")
+    ] = None,
 ) -> None:
     """Export a PyTorch model to ONNX with our nodes."""
     check_writable(output)
@@ -64,5 +68,13 @@ def build(
 ) -> None:
     """Build a TensorRT engine. The default precision is fp32."""
     shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
-    trtconv.build(model, output, precision, shapes, keep_fp32=keep_fp32 or (), timing_cache=timing_cache, plugin_libs=plugin_libs or ())
+    trtconv.build(
+        model,
+        output,
+        precision,
+        shapes,
+        keep_fp32=keep_fp32 or (),
+        timing_cache=timing_cache,
+        plugin_libs=plugin_libs or (),
+    )
     print(f"Wrote {output}")

@@ -10,13 +10,26 @@ from trtconv.signature import Profile
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]
 Precision = Annotated[str | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="The engine's arithmetic.")]
-KeepFp32 = Annotated[list[str] | None, typer.Option("--keep-fp32", metavar="NAME...", help="Layers or modules that stay in FP32.")]
-PluginLibs = Annotated[list[Path] | None, typer.Option("--plugin-lib", help="Another plugin library to load. May be repeated.")]
-TimingCache = Annotated[Path | None, typer.Option(help="A file that keeps TensorRT's timings, so that later builds are quicker.")]
+KeepFp32 = Annotated[
+    list[str] | None, typer.Option("--keep-fp32", metavar="NAME...", help="Layers or modules that stay in FP32.")
+]
+PluginLibs = Annotated[
+    list[Path] | None, typer.Option("--plugin-lib", help="Another plugin library to load. May be repeated.")
+]
+TimingCache = Annotated[
+    Path | None, typer.Option(help="A file that keeps TensorRT's timings, so that later builds are quicker.")
+]
+Json = Annotated[Path | None, typer.Option("--json", help="Also write the result to this JSON file.")]
 _SHAPES = "NAME:1x3x256x256,..."
-MinShapes = Annotated[list[str] | None, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="The smallest inputs.")]
-OptShapes = Annotated[list[str] | None, typer.Option("--opt-shapes", "--optShapes", "--shapes", metavar=_SHAPES, help="The usual inputs.")]
-MaxShapes = Annotated[list[str] | None, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest inputs.")]
+MinShapes = Annotated[
+    list[str] | None, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="The smallest inputs.")
+]
+OptShapes = Annotated[
+    list[str] | None, typer.Option("--opt-shapes", "--optShapes", "--shapes", metavar=_SHAPES, help="The usual inputs.")
+]
+MaxShapes = Annotated[
+    list[str] | None, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest inputs.")
+]
 
 
 def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, Profile]:

@@ -7,8 +7,13 @@ import typer
 
 from trtconv.arrays import load_arrays, save_arrays
 from trtconv.cli import options
-from trtconv.files import check_distinct, check_writable
-from trtconv.runtime.loading import load_runnable
+from trtconv.cli.tables import print_table
+from trtconv.errors import Error
+from trtconv.files import check_distinct, check_writable, write_json
+from trtconv.profiles import parse_shapes
+from trtconv.runtime import measure
+from trtconv.runtime.engine import Engine
+from trtconv.runtime.loading import is_onnx, load_runnable
 from trtconv.signature import format_shape
 
 Model = Annotated[Path, typer.Argument(help="An engine, or an ONNX file, which runs on the CPU.")]
@@ -28,3 +33,41 @@ def run(
     results = runnable(load_arrays(inputs, list(runnable.inputs)))
     save_arrays(output, results)
     print(f"Wrote {output}: " + ", ".join(f"{name} {format_shape(array.shape)}" for name, array in results.items()))
+
+
+def bench(
+    engine: Annotated[Path, typer.Argument(help="An engine.")],
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file of inputs. The default is random floats and zero integers.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:1x3x256x256,...", help="The default is the usual shapes.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long each measurement takes.")] = 1.0,
+    json: options.Json = None,
+    plugin_libs: options.PluginLibs = None,
+) -> None:
+    """Measure an engine's latency and throughput, with and without copies, and its time by layer."""
+    if json:
+        check_writable(json)
+    if is_onnx(engine):
+        raise Error(f"{engine} is an ONNX file. Make an engine of it with `trtconv build`.")
+    loaded = Engine(engine, plugin_libs=plugin_libs or ())
+    arrays = (
+        load_arrays(inputs, list(loaded.inputs))
+        if inputs
+        else measure.made_up_inputs(loaded.inputs, parse_shapes(shapes or ()))
+    )
+    report = measure.benchmark(loaded, arrays, seconds)
+    print(f"{report['gpu']}, {report['tensorrt']}")
+    keys = ("p50_ms", "p90_ms", "p99_ms", "calls_per_second")
+    rows = [
+        (kind.replace("_", " "), *(f"{report[kind][key]:.4g}" for key in keys)) for kind in ("on_device", "with_copies")
+    ]
+    print_table(("", "p50 ms", "p90 ms", "p99 ms", "calls/s"), rows)
+    slowest = sorted(report["layers"], key=lambda layer: -layer["ms"])[:15]
+    print_table(
+        ("slowest layers, each timed alone", "ms"), [(layer["name"][:100], f"{layer['ms']:.4f}") for layer in slowest]
+    )
+    if json:
+        write_json(json, report)

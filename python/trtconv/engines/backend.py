@@ -62,7 +62,9 @@ class Backend:
     def take_errors(self) -> str:
         """What TensorRT has complained of since the last call: our plugins' words, or this thread's, if there are any."""
         entries = [self._errors.popleft() for _ in range(len(self._errors))]
-        messages = [text for thread, text in entries if thread == threading.get_ident()] or [text for _, text in entries]
+        messages = [text for thread, text in entries if thread == threading.get_ident()] or [
+            text for _, text in entries
+        ]
         messages = [text for text in messages if "trtconv layer" in text] or messages
         return " ".join(text[:600] for text in list(dict.fromkeys(messages))[:3]) or "it gave no reason."
 
@@ -75,7 +77,9 @@ class Backend:
             if not file.is_file():
                 raise Error(f"the plugin library {path} does not exist.")
             library, registry = native.open_library(file), self.trt.get_plugin_registry()
-            if hasattr(registry, "load_library") and any(hasattr(library, name) for name in ("getCreators", "getPluginCreators")):
+            if hasattr(registry, "load_library") and any(
+                hasattr(library, name) for name in ("getCreators", "getPluginCreators")
+            ):
                 registry.load_library(str(file))  # It fails harmlessly if the library has registered itself.
                 self.take_errors()
             self._foreign_libraries.add(file)
@@ -96,7 +100,9 @@ def _choose() -> str:
         return forced
     candidates = [name for name in MODULES if sys.modules.get(name)] or installed_modules()
     if not candidates:
-        raise Error("no TensorRT is installed. Run `pip install tensorrt`, or `pip install tensorrt-rtx` for an RTX GPU or none.")
+        raise Error(
+            "no TensorRT is installed. Run `pip install tensorrt`, or `pip install tensorrt-rtx` for an RTX GPU or none."
+        )
     return candidates[0] if cuda.has_gpu() else candidates[-1]  # Only TensorRT-RTX builds without a GPU.
 
 

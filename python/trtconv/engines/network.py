@@ -1,6 +1,7 @@
 """A prepared ONNX model as a TensorRT network."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,15 @@ from trtconv.graph.model_file import write_model
 from trtconv.graph.precision import FLOAT, MOVES
 
 
-def check_plugins(backend: Backend, model: ir.Model, parser: Any) -> None:
-    """Says in our words what the parser would call "Plugin not found"."""
-    known = backend.plugin_names()
-    for node in edit.walk(model):
-        if not tidy.is_standard(node) and node.op_type not in known and not parser.supports_operator(node.op_type):
-            with nodes.at_layer(node):
-                raise Error(
-                    "neither TensorRT nor trtconv has this operator. Give its plugin library with --plugin-lib, or cut "
-                    "the graph before it with `trtconv convert --outputs`."
-                )
+def missing_plugins(model: ir.Model, is_known: Callable[[str], bool]) -> list[str]:
+    """Says in our words what the parser would call "Plugin not found", once for each operator."""
+    foreign = [node for node in edit.walk(model) if not tidy.is_standard(node) and not nodes.operator_of(node)]
+    return [
+        f"layer '{node.name}' ({op_type}): neither TensorRT nor trtconv has this operator. Give its plugin library with "
+        "--plugin-lib, or cut the graph before it with `trtconv convert --outputs`."
+        for op_type, node in {node.op_type: node for node in reversed(foreign)}.items()
+        if not is_known(op_type)
+    ]
 
 
 def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
@@ -31,7 +31,9 @@ def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
     flag = flags.EXPLICIT_BATCH if backend.is_8 else getattr(flags, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
     parser = backend.trt.OnnxParser(network, backend.logger)
-    check_plugins(backend, model, parser)
+    plugins = backend.plugin_names()
+    if missing := missing_plugins(model, lambda name: name in plugins or parser.supports_operator(name)):
+        raise Error("\n\n".join(missing))
     with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
         path = Path(folder, "model.onnx")
         try:
@@ -86,4 +88,6 @@ def _is_fp32_arithmetic(node: ir.Node) -> bool:
     inputs = [value for value in edit.inputs_of(node) if edit.constant(value) is None]
     if node.op_type in MOVES and node.outputs[0].dtype != FLOAT:
         return False
-    return any(value.dtype == FLOAT for value in inputs) and all(value.dtype != ir.DataType.FLOAT16 for value in node.outputs)
+    return any(value.dtype == FLOAT for value in inputs) and all(
+        value.dtype != ir.DataType.FLOAT16 for value in node.outputs
+    )

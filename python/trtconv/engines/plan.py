@@ -21,6 +21,11 @@ from trtconv.runtime import cuda
 from trtconv.signature import Profile
 
 
+def require_builder(backend: Backend) -> None:
+    if not backend.is_rtx and not cuda.has_gpu():
+        raise Error(f"{backend.name} builds only on a GPU, and {cuda.absence()}. TensorRT-RTX builds without one.")
+
+
 def build_plan(
     backend: Backend,
     model: ir.Model,
@@ -29,8 +34,7 @@ def build_plan(
     progress: bool = False,
 ) -> memoryview:
     """The serialised engine."""
-    if not backend.is_rtx and not cuda.has_gpu():
-        raise Error(f"{backend.name} builds only on a GPU, and {cuda.absence()}. TensorRT-RTX builds without one.")
+    require_builder(backend)
     cancelled = threading.Event()
     context = cuda.Context.current() if cuda.has_gpu() else contextlib.nullcontext()
 
@@ -78,7 +82,9 @@ def _set_precision(backend: Backend, config: Any, network: Any, model: ir.Model)
 def _add_profile(builder: Any, config: Any, network: Any, profiles: Mapping[str, Profile]) -> None:
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
-            raise Error(f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, or take the size from another input's shape.")
+            raise Error(
+                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, or take the size from another input's shape."
+            )
     if profiles:
         profile = builder.create_optimization_profile()
         for name, shapes in profiles.items():

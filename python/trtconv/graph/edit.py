@@ -142,7 +142,15 @@ class Emitter:
             for item in inputs
         ]
         name = f"{self.prefix}/{op_type}"
-        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name, metadata_props=dict(self.metadata))
+        node = ir.node(
+            op_type,
+            values,
+            attributes,
+            domain=domain,
+            num_outputs=outputs,
+            name=name,
+            metadata_props=dict(self.metadata),
+        )
         if self._anchor is None:
             self.graph.append(node)
         else:

@@ -29,7 +29,9 @@ def channel_affine(node: ir.Node, value: ir.Value) -> Affine | None:
         return None
     if edit.is_op(node, "BatchNormalization"):
         return _batch_norm_affine(node, shape[1])
-    if not edit.is_op(node, "Add", "Sub", "Mul", "Div") or (node.op_type in ("Sub", "Div") and node.inputs[0] is not value):
+    if not edit.is_op(node, "Add", "Sub", "Mul", "Div") or (
+        node.op_type in ("Sub", "Div") and node.inputs[0] is not value
+    ):
         return None
     operand = edit.constant(edit.other_input(node, value))
     if operand is None or operand.ndim > len(shape):
@@ -40,12 +42,18 @@ def channel_affine(node: ir.Node, value: ir.Value) -> Affine | None:
     operand = np.broadcast_to(operand.reshape(-1).astype(np.float64), shape[1])
     one, zero = np.ones(shape[1]), np.zeros(shape[1])
     with np.errstate(all="ignore"):
-        return {"Add": (one, operand), "Sub": (one, -operand), "Mul": (operand, zero), "Div": (1 / operand, zero)}[node.op_type]
+        return {"Add": (one, operand), "Sub": (one, -operand), "Mul": (operand, zero), "Div": (1 / operand, zero)}[
+            node.op_type
+        ]
 
 
 def _batch_norm_affine(node: ir.Node, channels: int) -> Affine | None:
     arrays = [array for value in node.inputs[1:] if (array := edit.constant(value)) is not None]
-    if len(node.outputs) != 1 or node.attributes.get_int("training_mode", 0) or [a.shape for a in arrays] != [(channels,)] * 4:
+    if (
+        len(node.outputs) != 1
+        or node.attributes.get_int("training_mode", 0)
+        or [a.shape for a in arrays] != [(channels,)] * 4
+    ):
         return None
     gamma, beta, mean, variance = (array.astype(np.float64) for array in arrays)
     with np.errstate(all="ignore"):
@@ -57,7 +65,9 @@ def apply_affine(node: ir.Node, affine: Affine) -> bool:
     """Merges into the node's scale and bias, if those are constants and the result is finite."""
     factor, addend = affine
     values = nodes.get_input(node, "scale"), nodes.get_input(node, "bias")
-    scale, bias = (default if value is None else edit.constant(value) for value, default in zip(values, (1.0, 0.0), strict=True))
+    scale, bias = (
+        default if value is None else edit.constant(value) for value, default in zip(values, (1.0, 0.0), strict=True)
+    )
     if scale is None or bias is None:
         return False
     with np.errstate(all="ignore"):
@@ -78,10 +88,16 @@ def _fold_affine(node: ir.Node, operator: Operator, follower: ir.Node) -> bool:
 
 
 def _fold_residual(node: ir.Node, operator: Operator, follower: ir.Node) -> bool:
-    if not edit.is_op(follower, "Add") or not operator.has_port("residual") or nodes.get_input(node, "residual") is not None:
+    if (
+        not edit.is_op(follower, "Add")
+        or not operator.has_port("residual")
+        or nodes.get_input(node, "residual") is not None
+    ):
         return False
     residual = edit.other_input(follower, node.outputs[0])
-    if edit.producer(residual, "DequantizeLinear") or not edit.same_shape(edit.shape_of(residual), edit.shape_of(node.outputs[0])):
+    if edit.producer(residual, "DequantizeLinear") or not edit.same_shape(
+        edit.shape_of(residual), edit.shape_of(node.outputs[0])
+    ):
         return False
     nodes.set_input(node, "residual", residual)
     graph = edit.Emitter(node).graph

@@ -16,7 +16,12 @@ from trtconv.operators.shapes import Dynamic, Shape
 from trtconv.operators.spec import DOMAIN, Operator, Role
 
 _ANY_TYPE = [f"tensor({name})" for name in ("float", "float16", "bfloat16", "double", "int32")]
-_KINDS = {tuple: OpSchema.AttrType.INTS, int: OpSchema.AttrType.INT, float: OpSchema.AttrType.FLOAT, str: OpSchema.AttrType.STRING}
+_KINDS = {
+    tuple: OpSchema.AttrType.INTS,
+    int: OpSchema.AttrType.INT,
+    float: OpSchema.AttrType.FLOAT,
+    str: OpSchema.AttrType.STRING,
+}
 
 
 def infer(model: ir.Model) -> None:
@@ -48,7 +53,9 @@ def register_schemas() -> None:
     optional = OpSchema.FormalParameterOption.Optional
     for operator in OPERATORS:
         ports = (*operator.inputs, *operator.outputs)
-        formal = [OpSchema.FormalParameter(port.name, f"T{index}", param_option=optional) for index, port in enumerate(ports)]
+        formal = [
+            OpSchema.FormalParameter(port.name, f"T{index}", param_option=optional) for index, port in enumerate(ports)
+        ]
         # The last six are those that a precision adds.
         examples = {**operator.defaults, "version": 0, "arithmetic": "", "input_types": (), "input_channels": 0}
         examples |= {"plugin_version": "", "plugin_namespace": ""}
@@ -59,7 +66,9 @@ def register_schemas() -> None:
             inputs=formal[: len(operator.inputs)],
             outputs=formal[len(operator.inputs) :],
             type_constraints=[(f"T{index}", _ANY_TYPE, "") for index in range(len(ports))],
-            attributes=[OpSchema.Attribute(name, _KINDS[type(value)], required=False) for name, value in examples.items()],
+            attributes=[
+                OpSchema.Attribute(name, _KINDS[type(value)], required=False) for name, value in examples.items()
+            ],
         )
         schema.set_type_and_shape_inference_function(functools.partial(_infer_node, operator))
         onnx.defs.register_schema(schema)
@@ -85,7 +94,9 @@ def _infer_node(operator: Operator, context: Any) -> None:
         outputs = operator.plan(shapes, attributes).output_shapes if shapes else None
     except Error:
         outputs = None
-    features = [proto for proto, port in zip(types, operator.inputs, strict=False) if proto and port.role == Role.FEATURES]
+    features = [
+        proto for proto, port in zip(types, operator.inputs, strict=False) if proto and port.role == Role.FEATURES
+    ]
     for index, port in enumerate(operator.outputs[: context.get_num_outputs()]):
         dtype = onnx.TensorProto.INT32 if port.role == Role.INDICES else onnx.TensorProto.FLOAT
         if port.role == Role.FEATURES and features:

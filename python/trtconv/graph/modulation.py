@@ -87,8 +87,17 @@ def _split_start(node: ir.Node, value: ir.Value, axes: tuple[int, int]) -> int |
 
 
 def _slice_start(node: ir.Node, whole: Channels, axes: tuple[int, int]) -> int | None:
-    starts, ends, sliced, steps = (edit.integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes", "steps"), 1))
-    if starts is None or ends is None or sliced is None or steps is None or math.prod(map(abs, steps)) != 1 or -1 in steps:
+    starts, ends, sliced, steps = (
+        edit.integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    if (
+        starts is None
+        or ends is None
+        or sliced is None
+        or steps is None
+        or math.prod(map(abs, steps)) != 1
+        or -1 in steps
+    ):
         return None
     first = 0
     for axis, start, end in zip(sliced or range(len(starts)), starts, ends, strict=False):

@@ -37,7 +37,9 @@ def check_versions(model: ir.Model) -> None:
             with at_layer(node):
                 version = edit.attributes_of(node).get("version", 1)
                 if not isinstance(version, int) or version > NODE_VERSION:
-                    raise Error(f"the node has version {version}, and this trtconv reads up to {NODE_VERSION}. Upgrade trtconv.")
+                    raise Error(
+                        f"the node has version {version}, and this trtconv reads up to {NODE_VERSION}. Upgrade trtconv."
+                    )
                 if operator_of(node) is None:
                     raise Error("this trtconv has no such operator. Upgrade trtconv.")
 
@@ -80,7 +82,11 @@ def replace_node(old: ir.Node, operator: Operator, **arguments: Any) -> ir.Node:
 
 def input_shapes(operator: Operator, shapes: list[Shape | None], present: list[bool]) -> list[Shape | None] | None:
     """Fills in unknown ranks, which follow another plugin, from a convolution's weight. None if that is not enough."""
-    weight = shapes[operator.port("weight")] if operator.has_port("weight") and len(shapes) > operator.port("weight") else None
+    weight = (
+        shapes[operator.port("weight")]
+        if operator.has_port("weight") and len(shapes) > operator.port("weight")
+        else None
+    )
     filled = []
     for port, shape, given in zip(operator.inputs, shapes, present, strict=False):
         if given and shape is None:

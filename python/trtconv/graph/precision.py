@@ -69,9 +69,15 @@ def nodes_in_fp32(model: ir.Model, precision: str, keep_fp32: Collection[str]) -
     counted: set[ir.Node | None] = set()  # Computed from indices, which half precision cannot count to.
     for node in edit.walk(model):
         floats = [value for value in edit.inputs_of(node) if value.dtype in FLOATS and edit.constant(value) is None]
-        if _makes_floats_of_integers(node) or (not _is_heavy(node) and any(value.producer() in counted for value in floats)):
+        if _makes_floats_of_integers(node) or (
+            not _is_heavy(node) and any(value.producer() in counted for value in floats)
+        ):
             counted.add(node)
-        if node in counted or node.op_type in _COORDINATES.keys() - {"Resize"} or (node in coordinates and _rounds(node)):
+        if (
+            node in counted
+            or node.op_type in _COORDINATES.keys() - {"Resize"}
+            or (node in coordinates and _rounds(node))
+        ):
             kept.add(node)
         elif not _rounds(node):
             wide = [value.dtype == FLOAT if value.producer() is None else value.producer() in kept for value in floats]
@@ -86,7 +92,10 @@ def _rounds(node: ir.Node) -> bool:
 
 def _is_heavy(node: ir.Node) -> bool:
     if edit.is_op(node, "Add"):  # A linear layer's bias.
-        return any(edit.producer(value, "MatMul") and edit.constant(edit.other_input(node, value)) is not None for value in edit.inputs_of(node))
+        return any(
+            edit.producer(value, "MatMul") and edit.constant(edit.other_input(node, value)) is not None
+            for value in edit.inputs_of(node)
+        )
     return edit.is_op(node, *_HEAVY) or not tidy.is_standard(node)
 
 

@@ -26,7 +26,9 @@ def retype(model: ir.Model, storage: ir.DataType, in_fp32: Collection[ir.Node]) 
 def _free_ports(op_type: str, opset: int, dtype: ir.DataType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
     """For each formal input and output of a standard node, whether it may have this type."""
     schema = onnx.defs.get_schema(op_type, max(opset, _first_version(op_type)))
-    inputs, outputs = (tuple(_TYPE_NAMES[dtype] in port.types for port in ports) for ports in (schema.inputs, schema.outputs))
+    inputs, outputs = (
+        tuple(_TYPE_NAMES[dtype] in port.types for port in ports) for ports in (schema.inputs, schema.outputs)
+    )
     return inputs, outputs
 
 
@@ -50,7 +52,9 @@ class _Retyper:
         output_types = [value.dtype for value in graph.outputs]
         for node in list(graph):
             dtype = FLOAT if node in self._in_fp32 else self._storage
-            subgraphs = [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+            subgraphs = [
+                attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH
+            ]
             for subgraph in subgraphs:
                 self.run(subgraph)
             if operator := nodes.operator_of(node):
@@ -95,7 +99,9 @@ class _Retyper:
             if float_outputs:
                 edit.set_attributes(node, to=int(dtype))
         elif node.op_type not in ("Shape", "Size"):
-            float_inputs = [index for index, value in enumerate(node.inputs) if value is not None and value.dtype in FLOATS]
+            float_inputs = [
+                index for index, value in enumerate(node.inputs) if value is not None and value.dtype in FLOATS
+            ]
             if not float_inputs or "dtype" in node.attributes:  # An attribute settles the output's type.
                 return False
             for index in float_inputs:

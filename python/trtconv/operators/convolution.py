@@ -12,7 +12,11 @@ ACTIVATIONS = ("none", "relu", "leaky_relu")
 WINDOW = {"strides": (), "pads": (), "dilations": ()}
 ACTIVATION = {"activation": "none", "alpha": 0.0}
 # The result is activation(sum * scale + bias + residual).
-FUSED_INPUTS = (Port("scale", Role.FLOATS, True), Port("bias", Role.FLOATS, True), Port("residual", Role.FEATURES, True))
+FUSED_INPUTS = (
+    Port("scale", Role.FLOATS, True),
+    Port("bias", Role.FLOATS, True),
+    Port("residual", Role.FEATURES, True),
+)
 OUTPUT = (Port("output", Role.FEATURES),)
 
 

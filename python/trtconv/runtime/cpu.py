@@ -36,7 +36,9 @@ class CpuModel:
 
 
 def _subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
-    return {name: attribute.value for name, attribute in node.attributes.items() if attribute.type == ir.AttributeType.GRAPH}
+    return {
+        name: attribute.value for name, attribute in node.attributes.items() if attribute.type == ir.AttributeType.GRAPH
+    }
 
 
 def _nested(node: ir.Node) -> Iterator[ir.Node]:
@@ -51,7 +53,9 @@ def _reads(group: Sequence[ir.Node]) -> list[ir.Value]:
     graphs = [graph for node in inner for graph in _subgraphs(node).values()]
     own = {value for node in inner for value in node.outputs}
     own.update(value for graph in graphs for value in (*graph.inputs, *graph.initializers.values()))
-    read = [value for node in inner for value in edit.inputs_of(node)] + [value for graph in graphs for value in graph.outputs]
+    read = [value for node in inner for value in edit.inputs_of(node)] + [
+        value for graph in graphs for value in graph.outputs
+    ]
     return [value for value in dict.fromkeys(read) if value not in own]
 
 
@@ -89,8 +93,14 @@ class _Program:
 def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], writes: list[ir.Value]) -> Step:
     onnxruntime = import_extra("onnxruntime", "torch", _PURPOSE)
     feeds = [value for value in reads if not value.is_initializer()]
-    view = ir.GraphView(feeds, writes, nodes=group, initializers=[value for value in reads if value.is_initializer()], name="segment")
-    proto = ir.to_proto(ir.Model(ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=min(model.ir_version, 10)))
+    view = ir.GraphView(
+        feeds, writes, nodes=group, initializers=[value for value in reads if value.is_initializer()], name="segment"
+    )
+    proto = ir.to_proto(
+        ir.Model(
+            ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=min(model.ir_version, 10)
+        )
+    )
     ir.serde.serialize_graph_into(proto.graph, view)
     proto.graph.ClearField("value_info")
     for port in (*proto.graph.input, *proto.graph.output):

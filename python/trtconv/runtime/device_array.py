@@ -30,7 +30,9 @@ def device_view(spec: TensorSpec, value: Any) -> DeviceView | None:
         return None
     shape, strides = tuple(interface["shape"]), interface.get("strides")
     if interface["typestr"] != spec.dtype.str:
-        raise Error(f"'{spec.name}' holds {np.dtype(interface['typestr'])}, but the engine has {spec.dtype}. Convert it first.")
+        raise Error(
+            f"'{spec.name}' holds {np.dtype(interface['typestr'])}, but the engine has {spec.dtype}. Convert it first."
+        )
     if strides is not None and 0 not in shape:
         dense = (spec.dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         if any(size > 1 and got != want for size, got, want in zip(shape, strides, dense, strict=True)):
@@ -68,7 +70,14 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         data = (self._memory.address, False)
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None, "stream": self._stream}
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": data,
+            "strides": None,
+            "stream": self._stream,
+        }
 
     def numpy(self) -> Array:
         """A copy on the host. It waits for the call that writes this array."""
@@ -81,3 +90,12 @@ class DeviceArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
+
+
+def upload(array: Array) -> DeviceArray:
+    """A copy of a C-ordered array, in the current context."""
+    context = cuda.Context.current()
+    with context:
+        memory = cuda.DeviceMemory(context, array.nbytes)
+        cuda.check(driver.cuMemcpyHtoD(memory.address, array.ctypes.data, array.nbytes))
+    return DeviceArray(context, memory, [], array.shape, array.dtype, None)

@@ -37,11 +37,12 @@ class Engine:
         contexts: int = 4,
         cuda_graphs: bool = True,
     ) -> None:
-        plan, name = (source, "the engine") if isinstance(source, bytes | memoryview) else (read_bytes(source), str(source))
+        plan, name = (
+            (source, "the engine") if isinstance(source, bytes | memoryview) else (read_bytes(source), str(source))
+        )
         if contexts < 1:
             raise Error(f"an engine needs at least one context, not {contexts}.")
-        if not cuda.has_gpu():
-            raise Error(f"an engine runs only on a GPU, and {cuda.absence()}. `trtconv run` and `serve` also take an .onnx file, on the CPU.")
+        plan_file.require_gpu()
         backend = get_backend(plugin_libs)
         self._context = context = cuda.Context.current()
         with context:
@@ -52,13 +53,21 @@ class Engine:
             spare_plan = plan if backend.is_8 and any(spec.profile for spec in inputs.values()) else None
 
             def make_slot(first: bool) -> Slot:
-                own = engine if first or spare_plan is None else plan_file.deserialise(backend, runtime, spare_plan, name)
+                own = (
+                    engine if first or spare_plan is None else plan_file.deserialise(backend, runtime, spare_plan, name)
+                )
                 return Slot(backend, context, own, inputs, outputs, cuda_graphs)
 
             self._pool = SlotPool(make_slot, contexts)
 
     def __call__(
-        self, inputs: Mapping[str, Any] | None = None, /, *, stream: Any = None, outputs: Mapping[str, Any] | None = None, **named: Any
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        /,
+        *,
+        stream: Any = None,
+        outputs: Mapping[str, Any] | None = None,
+        **named: Any,
     ) -> dict[str, Any]:
         """Runs the engine on inputs given as keywords or in a dict, and gives its outputs by name.
 
@@ -103,4 +112,7 @@ class Engine:
     def healthy(self) -> bool:
         """False after a CUDA error that spoils the context, from which only a new process recovers."""
         with self._context:
-            return driver.cuStreamQuery(cuda.LEGACY_STREAM)[0] in (driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_NOT_READY)
+            return driver.cuStreamQuery(cuda.LEGACY_STREAM)[0] in (
+                driver.CUresult.CUDA_SUCCESS,
+                driver.CUresult.CUDA_ERROR_NOT_READY,
+            )

@@ -22,7 +22,7 @@ class GraphCache:
 
     def __init__(self, context: cuda.Context, enabled: bool) -> None:
         self._context = context
-        self._enabled = enabled
+        self.enabled = enabled
         self._entries: OrderedDict[Hashable, _Graph | None] = OrderedDict()
         # Capturing on a blocking stream would break other threads' work on the default stream.
         self._stream = cuda.new_stream(context, self, blocking=False)
@@ -36,7 +36,7 @@ class GraphCache:
     def launch(self, key: Hashable, enqueue: Callable[[int], bool], stream: int) -> bool:
         """Does what `enqueue(stream)` does."""
         graph = self._entries.get(key)
-        if graph is None and self._enabled and key in self._entries:
+        if graph is None and self.enabled and key in self._entries:
             graph = self._capture(enqueue)
         self._entries[key] = graph
         self._entries.move_to_end(key)
@@ -59,5 +59,5 @@ class GraphCache:
         finally:
             if not status:
                 driver.cuGraphDestroy(graph)
-        self._enabled = False  # Loops and conditions wait for the device, which a capture forbids.
+        self.enabled = False  # Loops and conditions wait for the device, which a capture forbids.
         return None

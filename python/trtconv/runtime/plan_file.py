@@ -6,9 +6,17 @@ import numpy as np
 
 from trtconv.engines.backend import Backend
 from trtconv.errors import Error
+from trtconv.runtime import cuda
 from trtconv.signature import TensorSpec
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+
+
+def require_gpu() -> None:
+    if not cuda.has_gpu():
+        raise Error(
+            f"an engine needs a GPU, and {cuda.absence()}. Without one, give the .onnx file, which runs on the CPU."
+        )
 
 
 def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: str) -> Any:
@@ -20,7 +28,9 @@ def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: 
     if bytes(plan[:1]) == b"\x08":
         raise Error(f"{name} looks like an ONNX file, not an engine. Make one with `trtconv build`.")
     if "Creator" in cause and "trtconv layer" not in cause:
-        raise Error(f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. {backend.name} says: {cause}")
+        raise Error(
+            f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. {backend.name} says: {cause}"
+        )
     raise Error(
         f"{backend.name} cannot load {name}. An engine must be whole, and runs only on the TensorRT version and the "
         f"kind of GPU that built it, so build it again here. TensorRT says: {cause}"
@@ -38,7 +48,9 @@ def read_specs(backend: Backend, engine: Any) -> tuple[dict[str, TensorSpec], di
         if engine.get_tensor_mode(name) != backend.trt.TensorIOMode.INPUT:
             outputs[name] = TensorSpec(name, dtype, shape)
         elif engine.is_shape_inference_io(name):
-            raise Error(f"the values of the engine's input '{name}' decide a shape, which trtconv's runtime does not support.")
+            raise Error(
+                f"the values of the engine's input '{name}' decide a shape, which trtconv's runtime does not support."
+            )
         elif -1 in shape:
             smallest, usual, largest = map(tuple, engine.get_tensor_profile_shape(name, 0))
             inputs[name] = TensorSpec(name, dtype, shape, (smallest, usual, largest))

@@ -12,7 +12,7 @@ class SlotPool:
     """A call gets a slot that has its shapes already if one is idle, since that slot's graphs are still valid."""
 
     def __init__(self, make: Callable[[bool], Slot], size: int) -> None:
-        self._make = make
+        self.make = make
         self._unmade = size - 1
         self._idle = [make(True)]  # The longest idle comes first.
         self._changed = threading.Condition()
@@ -27,7 +27,7 @@ class SlotPool:
                 if self._unmade:
                     self._unmade -= 1
                     try:
-                        return self._make(False)
+                        return self.make(False)
                     except Error:  # Out of memory. The slots that exist will do.
                         self._unmade = 0
                 if self._idle:

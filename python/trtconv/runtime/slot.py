@@ -21,7 +21,13 @@ _ALIGNMENT = 16
 
 class Slot:
     def __init__(
-        self, backend: Backend, context: cuda.Context, engine: Any, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec], graphs: bool
+        self,
+        backend: Backend,
+        context: cuda.Context,
+        engine: Any,
+        inputs: Mapping[str, TensorSpec],
+        outputs: Mapping[str, TensorSpec],
+        graphs: bool,
     ) -> None:
         self._backend, self._context, self._engine = backend, context, engine
         self._inputs, self._outputs = inputs, outputs
@@ -39,7 +45,9 @@ class Slot:
         self._spares: dict[str, list[cuda.DeviceMemory]] = {name: [] for name in outputs}
         self._allocator: Any = None
 
-    def run(self, inputs: list[Given], given_outputs: Mapping[str, DeviceView], stream: int | None, on_device: bool) -> dict[str, Any]:
+    def run(
+        self, inputs: list[Given], given_outputs: Mapping[str, DeviceView], stream: int | None, on_device: bool
+    ) -> dict[str, Any]:
         """Gives the outputs that were not given. It waits for them unless they are on the device and there is a stream."""
         waits = stream is None or not on_device
         capturing = stream is not None and bool(cuda.check(driver.cuStreamIsCapturing(stream)))
@@ -50,7 +58,9 @@ class Slot:
         addresses = [self._input_address(name, given, stream) for name, given in zip(self._inputs, inputs, strict=True)]
         memory = {name: self._output_memory(name) for name in self._outputs if name not in given_outputs}
         for name in self._outputs:
-            addresses.append(memory[name].address if name in memory else self._output_address(name, given_outputs[name]))
+            addresses.append(
+                memory[name].address if name in memory else self._output_address(name, given_outputs[name])
+            )
 
         if self._allocator is not None:
             enqueued = self._enqueue(addresses, stream)
@@ -67,7 +77,9 @@ class Slot:
         for name, block in memory.items():
             dtype = self._outputs[name].dtype
             if on_device:
-                results[name] = DeviceArray(self._context, block, self._spares[name], shapes[name], dtype, None if waits else stream)
+                results[name] = DeviceArray(
+                    self._context, block, self._spares[name], shapes[name], dtype, None if waits else stream
+                )
             else:
                 results[name] = self._download(name, block, shapes[name], stream)
                 self._spares[name][:] = [block]
@@ -82,7 +94,9 @@ class Slot:
     def _order_after_earlier_work(self, inputs: list[Given], stream: int) -> None:
         if self._busy_on is not None:
             # The host writes pinned buffers, and TensorRT's state for a new shape, outside any stream's order.
-            if any(type(given) is not DeviceView for given in inputs) or self.shapes != tuple(given.shape for given in inputs):
+            if any(type(given) is not DeviceView for given in inputs) or self.shapes != tuple(
+                given.shape for given in inputs
+            ):
                 cuda.check(driver.cuEventSynchronize(self._event))
             elif self._busy_on != stream:
                 cuda.check(driver.cuStreamWaitEvent(stream, self._event, 0))
@@ -97,7 +111,10 @@ class Slot:
         self.shapes = None
         self.graphs.clear()  # A graph is valid only while its context keeps the shapes that it was captured with.
         self._backend.take_errors()
-        fits = all(spec.profile is None or self.execution.set_input_shape(spec.name, shape) for spec, shape in zip(self._inputs.values(), shapes, strict=True))
+        fits = all(
+            spec.profile is None or self.execution.set_input_shape(spec.name, shape)
+            for spec, shape in zip(self._inputs.values(), shapes, strict=True)
+        )
         dims = {name: self.execution.get_tensor_shape(name) for name in self._outputs} if fits else {}
         if not fits or any(sizes.__len__() < 0 for sizes in dims.values()):
             given = ", ".join(f"{name}:{format_shape(shape)}" for name, shape in zip(self._inputs, shapes, strict=True))
@@ -144,7 +161,9 @@ class Slot:
 
     def _output_address(self, name: str, view: DeviceView) -> int:
         if view.shape != self.output_shapes[name]:
-            raise Error(f"the array for '{name}' has shape {format_shape(view.shape)}, but the output has {format_shape(self.output_shapes[name])}.")
+            raise Error(
+                f"the array for '{name}' has shape {format_shape(view.shape)}, but the output has {format_shape(self.output_shapes[name])}."
+            )
         if view.address % _ALIGNMENT:
             raise Error(f"the array for '{name}' must start at a multiple of {_ALIGNMENT} bytes.")
         return view.address or int(self._buffer(self._device, cuda.DeviceMemory, name, 0).address)

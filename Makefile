@@ -1,0 +1,69 @@
+# Every target sets up .venv and builds the libraries by itself.
+PYTHON ?= python3
+# A Python that has TensorRT, if the one with PyTorch should not be used for engines.
+ENGINE_PYTHON ?=
+# Passed on to pytest or to the benchmark.
+ARGS ?=
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export TRTCONV_ENGINE_PYTHON := $(ENGINE_PYTHON)
+export PYTHONPATH := $(CURDIR)/python
+PIP := .venv/bin/python -m pip install --quiet
+CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
+
+.PHONY: demo test test-gpu sanitize benchmark lint format libraries
+
+demo: libraries .venv/demo .venv/tensorrt
+	.venv/bin/python -m samples.centernet
+
+test: libraries .venv/test
+	.venv/bin/python -m pytest -n auto --dist worksteal $(ARGS)
+
+test-gpu: libraries .venv/test .venv/tensorrt
+	.venv/bin/python -m pytest -n auto --dist worksteal -m gpu --require-gpu $(ARGS)
+
+sanitize: libraries .venv/test
+	tests/sanitize .venv/bin/python $(ARGS)
+
+benchmark: libraries .venv/test .venv/tensorrt
+	.venv/bin/python -m benchmarks $(ARGS)
+
+lint: .venv/test .venv/lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	.venv/bin/mypy
+
+format: .venv/lint
+	.venv/bin/ruff format
+	.venv/bin/ruff check --fix
+	.venv/bin/clang-format -i $(CXX_FILES)
+
+libraries: .venv/base
+	.venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING
+	.venv/bin/cmake --build build/dev
+	ln -sfn ../../build/dev/lib python/trtconv/lib
+
+.venv/base: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) --group build --editable . --config-settings wheel.cmake=false
+	touch $@
+
+.venv/demo .venv/lint: .venv/base
+	$(PIP) --group $(@F)
+	touch $@
+
+# The lean runtimes of TensorRT 10 and 11 are one package, so each goes into a folder of its own.
+.venv/test: .venv/base
+	$(PIP) --group test
+	$(PIP) --no-deps --upgrade --target .venv/lean/10 'tensorrt-lean-cu13-libs==10.16.*'
+	$(PIP) --no-deps --upgrade --target .venv/lean/11 'tensorrt-lean-cu13-libs==11.4.*'
+	touch $@
+
+# Without a GPU, only TensorRT-RTX can build an engine.
+.venv/tensorrt: .venv/base
+ifeq ($(ENGINE_PYTHON),)
+	if nvidia-smi -L >/dev/null 2>&1; then $(PIP) tensorrt; else $(PIP) 'tensorrt-rtx>=1.7,<1.8'; fi
+	touch $@
+endif

@@ -1,0 +1,1 @@
+"""Our kernels and engines beside their baselines. Run with `python -m benchmarks`."""

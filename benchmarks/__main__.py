@@ -1,0 +1,44 @@
+"""python -m benchmarks [SUITE...] [--json FILE]"""
+
+import argparse
+import sys
+
+import torch
+
+from benchmarks import deformable
+from trtconv.files import write_json
+
+SUITES = {"deform_conv": deformable.convolution}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Times are in microseconds. Every result is checked.")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; the default is all")
+    parser.add_argument("--json", default="build/benchmarks.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    suites: dict[str, list[dict[str, object]]] = {}
+    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
+    for name in arguments.suites or SUITES:
+        print(f"{name}:")
+        suites[name] = []
+        for row in SUITES[name]():
+            suites[name].append(row)
+            print(
+                "  "
+                + " ".join(
+                    f"{key}={value:.4g}" if isinstance(value, float) else f"{value}" for key, value in row.items()
+                ),
+                flush=True,
+            )
+        write_json(arguments.json, {**machine, "suites": suites})
+    if any(not row.get("error", 0) <= row.get("tolerance", 1e-3) for rows in suites.values() for row in rows):  # type: ignore[operator]
+        sys.exit("A result is beyond its tolerance.")
+
+
+main()

@@ -1,0 +1,109 @@
+"""Timing an engine."""
+
+import copy
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from trtconv.arrays import Array
+from trtconv.engines.backend import get_backend
+from trtconv.errors import Error, quoted
+from trtconv.runtime import cuda
+from trtconv.runtime.device_array import DeviceArray, upload
+from trtconv.runtime.engine import Engine
+from trtconv.runtime.pool import SlotPool
+from trtconv.signature import Sizes, TensorSpec, check_names
+
+FORMAT_VERSION = 1
+_WARM_UP_CALLS = 5
+
+
+def made_up_inputs(specs: Mapping[str, TensorSpec], shapes: Mapping[str, Sizes]) -> dict[str, Array]:
+    if "" in shapes and len(specs) == 1:
+        shapes = dict.fromkeys(specs, shapes[""])
+    if unknown := shapes.keys() - specs.keys():
+        raise Error(f"shapes are given for {quoted(unknown)}, but the inputs are {quoted(specs)}.")
+    generator, arrays = np.random.default_rng(0), {}
+    for name, spec in specs.items():
+        shape = shapes.get(name, spec.profile[1] if spec.profile else spec.shape or ())
+        spec.check_shape(shape)
+        arrays[name] = (
+            generator.standard_normal(shape).astype(spec.dtype)
+            if spec.dtype.kind == "f"
+            else np.zeros(shape, spec.dtype)
+        )
+    return arrays
+
+
+def to_device(engine: Engine, arrays: Mapping[str, Array]) -> dict[str, DeviceArray]:
+    check_names(arrays, engine.inputs)
+    return {name: upload(spec.accept(arrays[name])) for name, spec in engine.inputs.items()}
+
+
+def benchmark(engine: Engine, arrays: Mapping[str, Array], seconds: float) -> dict[str, Any]:
+    on_device = to_device(engine, arrays)
+    return {
+        "format": "trtconv.bench",
+        "version": FORMAT_VERSION,
+        "gpu": cuda.Context.current().describe()[0],
+        "tensorrt": get_backend().name,
+        "shapes": {name: list(array.shape) for name, array in on_device.items()},
+        "on_device": _summary(device_milliseconds(engine, on_device, seconds)),
+        "with_copies": _summary(wall_milliseconds(lambda: engine(arrays), seconds)),
+        "layers": _layer_times(engine, on_device),
+    }
+
+
+def _summary(milliseconds: list[float]) -> dict[str, float]:
+    percentiles = {f"p{share}_ms": float(np.percentile(milliseconds, share)) for share in (50, 90, 99)}
+    return percentiles | {"calls_per_second": 1000 / float(np.mean(milliseconds)), "calls": len(milliseconds)}
+
+
+def wall_milliseconds(call: Callable[[], object], seconds: float) -> list[float]:
+    times, end = [], time.perf_counter() + seconds
+    while len(times) <= _WARM_UP_CALLS or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(1000 * (time.perf_counter() - start))
+    return times[_WARM_UP_CALLS:]
+
+
+def device_milliseconds(engine: Engine, inputs: Mapping[str, DeviceArray], seconds: float) -> list[float]:
+    """The time between events on the stream, with calls queued back to back."""
+    context, owner = cuda.Context.current(), lambda: None
+    times: list[float] = []
+    with context:
+        stream = cuda.new_stream(context, owner, blocking=True)
+        events = [cuda.new_event(context, owner, timing=True) for _ in range(21)]
+        for _ in range(_WARM_UP_CALLS):
+            engine(inputs, stream=stream)
+        end = time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            for event in events:
+                engine(inputs, stream=stream)
+                cuda.check(driver.cuEventRecord(event, stream))
+            cuda.check(driver.cuStreamSynchronize(stream))
+            times += [cuda.check(driver.cuEventElapsedTime(*pair)) for pair in itertools.pairwise(events)]
+    return times
+
+
+def _layer_times(engine: Engine, inputs: Mapping[str, DeviceArray]) -> list[dict[str, Any]]:
+    times: dict[str, list[float]] = defaultdict(list)
+
+    def report_layer_time(_: Any, name: str, milliseconds: float) -> None:
+        times[name].append(milliseconds)
+
+    profiler = type("Profiler", (get_backend().trt.IProfiler,), {"report_layer_time": report_layer_time})()
+    profiled = copy.copy(engine)  # A context keeps its profiler for good, so it gets one of its own.
+    with cuda.Context.current():
+        slot = engine._pool.make(False)
+    slot.execution.profiler, slot.graphs.enabled = profiler, False
+    profiled._pool = SlotPool(lambda _: slot, 1)
+    for _ in range(4 * _WARM_UP_CALLS):
+        profiled(inputs)
+    return [{"name": name, "ms": float(np.median(values))} for name, values in times.items()]

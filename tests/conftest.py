@@ -1,0 +1,33 @@
+"""Imports no PyTorch: tests/runtime also runs in a Python that has only TensorRT."""
+
+import sys
+
+import pytest
+
+from trtconv.runtime import cuda
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping where there is no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if cuda.has_gpu():
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError(f"the GPU tests cannot run: {cuda.absence()}")
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+        torch.set_num_threads(2)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

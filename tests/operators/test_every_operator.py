@@ -1,0 +1,100 @@
+"""What holds for all operators."""
+
+import pytest
+import torch
+
+from tests.support.examples import BY_NAME, as_list, example, example_call
+from tests.support.kernels import ARITHMETICS, DTYPES, TOLERANCES, WAYS, arithmetic_of, assert_close, launched_as
+from trtconv.operators.spec import Role
+from trtconv_torch import kernels
+from trtconv_torch.library import torch_op
+
+every_operator = pytest.mark.parametrize("name", BY_NAME)
+differentiable = pytest.mark.parametrize(
+    "name", [name for name, operator in BY_NAME.items() if operator.outputs[0].role == Role.FEATURES]
+)
+
+
+def run(name, arguments):
+    return as_list(torch_op(BY_NAME[name])(**arguments))
+
+
+def with_gradients(arguments):
+    wanted = [
+        value.requires_grad_() for value in arguments.values() if torch.is_tensor(value) and value.is_floating_point()
+    ]
+    return arguments, wanted
+
+
+@every_operator
+def test_opcheck(name, device):
+    arguments = example(name, device=device)
+    if BY_NAME[name].outputs[0].role == Role.FEATURES:
+        with_gradients(arguments)
+    assert set(torch.library.opcheck(torch_op(BY_NAME[name]), (), arguments).values()) == {"SUCCESS"}
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_python_and_the_library_agree_on_the_outputs(name, dtype):
+    launch = kernels.Launch(example_call(name, dtype))
+    described = lambda: [(tensor.type, list(tensor.shape[: tensor.rank])) for tensor in launch.tensors]  # noqa: E731
+    planned = described()
+    for tensor in launch.tensors[len(launch.inputs) :]:
+        tensor.type = tensor.rank = 0
+    launch.layer.describe_outputs(launch.tensors)
+    assert described() == planned
+
+
+@differentiable
+def test_gradcheck(name):
+    arguments = example(name, torch.float64)
+    varied = {
+        key: value.double().requires_grad_()
+        for key, value in arguments.items()
+        if torch.is_tensor(value) and value.is_floating_point() and key != "points"
+    }
+    function = lambda *values: run(name, arguments | dict(zip(varied, values, strict=True)))[0]  # noqa: E731
+    assert not varied or torch.autograd.gradcheck(function, tuple(varied.values()), fast_mode=True)
+
+
+@pytest.mark.gpu
+@differentiable
+def test_gradients_on_the_gpu_match_the_references(name):
+    gradients = []
+    for dtype, device in ((torch.float64, "cpu"), (torch.float32, "cuda")):
+        arguments, wanted = with_gradients(example(name, dtype, device))
+        gradients.append(torch.autograd.grad(run(name, arguments)[0].square().sum(), wanted))
+    for want, got in zip(*gradients, strict=True):
+        assert_close(got, want, 1e-4)
+
+
+@pytest.mark.gpu
+@every_operator
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+def test_kernel_matches_the_reference(name, arithmetic):
+    wanted = example_call(name, DTYPES[arithmetic]).reference()
+    for way, settings in WAYS.items():
+        with arithmetic_of(arithmetic), launched_as(**settings):
+            for got, want in zip(run(name, example(name, DTYPES[arithmetic], "cuda")), wanted, strict=True):
+                assert_close(got, want, TOLERANCES[arithmetic] if got.is_floating_point() else 0, way)
+
+
+@pytest.mark.gpu
+@every_operator
+def test_another_stream_and_a_graph_give_the_same_bits(name):
+    arguments = example(name, torch.float16, "cuda")
+    first = run(name, arguments)
+    torch.cuda.synchronize()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    launch = kernels.Launch(example_call(name, torch.float16, "cuda"))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        second = run(name, arguments)
+        graph.capture_begin()
+        launch()
+        graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+    for outputs in (second, launch.outputs):
+        assert all(map(torch.equal, outputs, first))
