@@ -5,10 +5,10 @@ import sys
 
 import torch
 
-from benchmarks import deformable
+from benchmarks import deformable, masked, points, tile_rule, volumetric
 from trtconv.files import write_json
 
-SUITES = {"deform_conv": deformable.convolution}
+SUITES = {"deform_conv": deformable.convolution, "deform_sample": deformable.sampling, "masked_conv": masked.convolution, "masked_by_share": masked.by_share, "conv3d": volumetric.convolution, "points": points.clouds, "tile_rule": tile_rule.against_the_best}
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import torch
 import torchvision
 
-from benchmarks.timing import Prepared, Rows, features, queued, replayed
+from benchmarks.timing import Prepared, Row, Rows, features, queued, replayed
 from trtconv_torch import ops
 
 # Batch, input and output channels, height, width, kernel, offset groups.
@@ -33,7 +33,7 @@ def arguments(
     }
 
 
-def _measure(name: str, shape: tuple[int, ...]) -> dict[str, object]:
+def _measure(name: str, shape: tuple[int, ...]) -> Row:
     tensors, padding = arguments(*shape), shape[5] // 2
 
     def converted(dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -60,3 +60,26 @@ def _measure(name: str, shape: tuple[int, ...]) -> dict[str, object]:
 def convolution() -> Rows:
     for name, shape in WORKLOADS.items():
         yield _measure(name, shape)
+
+
+# Batch, height, width, channels, and the published kernel's time on an H200, which cannot be run beside ours.
+SAMPLING = {
+    "internimage-1": (64, 56, 56, 64, 107),
+    "internimage-2": (64, 28, 28, 128, 57),
+    "internimage-3": (64, 14, 14, 256, 30),
+    "internimage-4": (64, 7, 7, 512, 18),
+    "internimage-det": (1, 200, 320, 64, 40),
+}
+
+
+def _measure_sampling(name: str, batch: int, height: int, width: int, channels: int, recorded: float) -> Row:
+    groups = channels // 16
+    tensors = [torch.randn(batch, height, width, size, device="cuda").half() * scale for size, scale in ((channels, 1), (groups * 18, 2), (groups * 9, 1))]
+    ours = Prepared(lambda: ops.deform_sample(tensors[0], tensors[1], tensors[2], 3, padding=1, groups=groups))
+    first, offset, mask = (tensor[:2].double() for tensor in tensors)
+    return {"name": name, "ours": ours.time(), "dcnv4_recorded": float(recorded), "error": ours.error(ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups))}
+
+
+def sampling() -> Rows:
+    for name, shape in SAMPLING.items():
+        yield _measure_sampling(name, *shape)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from trtconv import native
-from trtconv.operators.spec import Role
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 
@@ -39,7 +38,7 @@ def replayed(work: Callable[[], object], budget: float = 20_000) -> float:
         graph.capture_end()
     graph.replay()
     return (
-        statistics.median(queued(graph.replay, 1, 100_000) for _ in range(max(3, min(15, int(budget / once / calls)))))
+        statistics.median(queued(graph.replay, 1, 200_000) for _ in range(max(3, min(15, int(budget / once / calls)))))
         / calls
     )
 
@@ -60,7 +59,7 @@ class EngineLaunch(kernels.Launch):
         super().__init__(call)
         ports = [port for port, _ in call.present] + list(call.operator.outputs)
         for index, (port, tensor) in enumerate(zip(ports, self.inputs + self.outputs, strict=True)):
-            if port.role in (Role.FEATURES, Role.POSITIONS) and tensor.dim() in (4, 5) and tensor.element_size() == 2:
+            if port.is_map and tensor.dim() in (4, 5) and tensor.element_size() == 2:
                 padded = torch.nn.functional.pad(tensor.movedim(1, -1), (0, -tensor.shape[1] % 8)).contiguous()
                 self.tensors[index].data, self.tensors[index].layout = padded.data_ptr(), native.CHANNELS_LAST
                 held, position = (

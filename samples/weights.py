@@ -25,6 +25,8 @@ def calibrate(
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.momentum = 1.0
+            module.weight.mul_(torch.empty_like(module.weight).uniform_(0.5, 1.5))
+            module.bias.copy_(module.weight * torch.rand_like(module.bias))
     model.train()(*inputs)
     model.eval()
     for hook in hooks:

@@ -1,6 +1,8 @@
 """trtconv for PyTorch: the operators, their layers, and the exporter."""
 
-from trtconv_torch import nn, ops
+from trtconv_torch import compat, nn, ops
 from trtconv_torch.exporting.exporter import export
+from trtconv_torch.recognisers import register_layer
+from trtconv_torch.sparse_tensor import SparseTensor
 
-__all__ = ["export", "nn", "ops"]
+__all__ = ["SparseTensor", "compat", "export", "nn", "ops", "register_layer"]

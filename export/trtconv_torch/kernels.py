@@ -11,7 +11,7 @@ from trtconv.errors import located
 from trtconv.operators.spec import NODE_VERSION, Packing, Port, Role
 from trtconv_torch.calls import Call, channels_last_format
 
-ONNX_TYPES = {torch.float32: 1, torch.int32: 6, torch.float16: 10}
+ONNX_TYPES = {torch.float32: 1, torch.int32: 6, torch.float16: 10, torch.bfloat16: 16}
 _ALIGNMENT = 16
 
 
@@ -19,8 +19,16 @@ def has_kernel(call: Call) -> bool:
     return call.device.type == "cuda" and call.dtype in ONNX_TYPES
 
 
+@functools.lru_cache(maxsize=256)
+def _on_device(picks: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(picks, device=device)
+
+
 def pack(weight: Tensor, packing: Packing) -> Tensor:
-    arranged = weight.reshape(packing.view).permute(packing.order).reshape(packing.shape)
+    arranged = weight.reshape(packing.view).permute(packing.order)
+    if packing.picks is not None:
+        arranged = torch.cat([arranged, torch.zeros_like(arranged[:, :1])], 1)[:, _on_device(packing.picks, weight.device)]
+    arranged = arranged.reshape(packing.shape)
     return torch.nn.functional.pad(arranged, (0, packing.padding)) if packing.padding else arranged
 
 
@@ -68,7 +76,7 @@ class Launch:
             tensor = pack(tensor, self._call.plan.packing)
         elif port.role == Role.FLOATS or (port.role == Role.POSITIONS and tensor.dtype != self._call.dtype):
             tensor = tensor.float()
-        layout = channels_last_format(tensor.shape) if port.role in (Role.FEATURES, Role.POSITIONS) else None
+        layout = channels_last_format(tensor.shape) if port.is_map else None
         if layout is None or not tensor.is_contiguous(memory_format=layout):
             tensor = tensor.contiguous()
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trtconv.operators import OPERATORS
-from trtconv.operators.spec import DOMAIN, Operator, Role
+from trtconv.operators.spec import DOMAIN, Operator, Role, item_type
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 
@@ -29,7 +29,7 @@ def split_arguments(
 def _schema(operator: Operator) -> str:
     parameters = [f"Tensor? {port.name}=None" if port.optional else f"Tensor {port.name}" for port in operator.inputs]
     for name, default in operator.defaults.items():
-        kind = "int[]" if isinstance(default, tuple) else type(default).__name__
+        kind = f"{item_type(default).__name__}[]" if isinstance(default, tuple) else type(default).__name__
         parameters.append(f"{kind} {name}={list(default) if isinstance(default, tuple) else default!r}")
     return f"{operator.name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(operator.outputs))})"
 
@@ -49,7 +49,7 @@ def _register(operator: Operator) -> None:
     _library.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(operator.name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(torch_op(operator), fake, lib=_library)
-    if any(port.role == Role.FEATURES for port in operator.outputs):
+    if operator.differentiable:
         _register_backward(operator)
     if any(port.role == Role.WEIGHTS for port in operator.inputs):
         for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
@@ -67,13 +67,14 @@ def _register_backward(operator: Operator) -> None:
         call = Call(operator, ctx.saved_tensors, ctx.attributes)
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
 
-        def features(*varied: Tensor) -> Tensor:
+        def features(*varied: Tensor) -> list[Tensor]:
             chosen = dict(zip(wanted, varied, strict=True))
-            return call.reference([chosen.get(index, tensor) for index, tensor in enumerate(call.inputs)])[0]
+            outputs = call.reference([chosen.get(index, tensor) for index, tensor in enumerate(call.inputs)])
+            return [output for output in outputs if output.is_floating_point()]
 
         with torch.autocast(call.device.type, enabled=False):
-            result, pull_back = torch.func.vjp(features, *(call.inputs[index] for index in wanted))[:2]
-            found = dict(zip(wanted, pull_back(gradients[0].to(result.dtype)), strict=True))
+            results, pull_back = torch.func.vjp(features, *(call.inputs[index] for index in wanted))[:2]
+            found = dict(zip(wanted, pull_back([gradient.to(result.dtype) for gradient, result in zip(gradients, results, strict=False)]), strict=True))
         return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
 
     torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)

@@ -12,7 +12,7 @@ extern "C" {
 #endif
 
 enum { TRTCONV_INTS = 0, TRTCONV_FLOATS = 1, TRTCONV_TEXT = 2 };
-enum { TRTCONV_FLOAT = 1, TRTCONV_INT32 = 6, TRTCONV_HALF = 10 };
+enum { TRTCONV_FLOAT = 1, TRTCONV_INT32 = 6, TRTCONV_HALF = 10, TRTCONV_BFLOAT16 = 16 };
 /* Channels-last pads axis 1 to a multiple of 8. */
 enum { TRTCONV_LINEAR = 0, TRTCONV_CHANNELS_LAST = 1 };
 

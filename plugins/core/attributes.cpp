@@ -28,6 +28,8 @@ int32_t Attributes::integer(const std::string& name, int32_t smallest, int32_t l
   return values[0];
 }
 
+const Attributes::Floats& Attributes::reals(const std::string& name) const { return get<Floats>(name, "floats"); }
+
 float Attributes::real(const std::string& name) const {
   const Floats& values = get<Floats>(name, "a float");
   require(values.size() == 1, "the attribute '", name, "' must hold one float");

@@ -3,16 +3,12 @@
 #include <limits>
 
 namespace trtconv {
-namespace {
 
-// Elements are addressed with 64 bits, and pixels with 32.
 void require_countable_pixels(const Shape& shape) {
   const Dim pixels = shape.with(1, 1).volume();
   require(!pixels.known() || pixels.value() < std::numeric_limits<int32_t>::max() - 1024, "a tensor of shape ", shape,
           " has 2^31 pixels or more. Split the batch");
 }
-
-}  // namespace
 
 void Fusion::check(const Shape& output) const {
   scale.require_shape({output[1]});
@@ -20,25 +16,27 @@ void Fusion::check(const Shape& output) const {
   residual.require_shape(output);
 }
 
-Convolution::Convolution(const Attributes& attributes)
+Convolution::Convolution(const Attributes& attributes, bool depthwise)
     : window_(attributes),
       groups_(attributes.integer("group", 1)),
-      input_channels_(attributes.integer("input_channels", 1)) {
+      input_channels_(attributes.integer("input_channels", 1)), depthwise_(depthwise) {
+  require(!depthwise || groups_ == input_channels_, "a depthwise layer has as many groups as channels");
   require(input_channels_ % groups_ == 0, groups_, " groups do not divide ", input_channels_, " input channels");
 }
 
 Shape Convolution::kernel(const Tensor& weight) const {
-  require(weight.shape.rank() == rank() + 2, "weight has shape ", weight.shape, ", but must have ", rank() + 2, " axes");
+  weight.require_rank(rank() + 2);
   Shape sizes;
   for (int axis = 0; axis < rank(); ++axis) sizes.append(weight.shape[axis + 1]);
   return sizes;
 }
 
 Shape Convolution::output_shape(const Tensor& input, const Tensor& weight) const {
-  const Shape output = window_.output_shape(input, weight.shape[0], kernel(weight));
+  const Shape sizes = kernel(weight);
+  const Shape output = window_.output_shape(input, depthwise_ ? Dim(input_channels_) : weight.shape[0], sizes);
   input.require_shape(input.shape.with(1, input_channels_));
-  weight.require_shape(weight.shape.with(rank() + 1, padded_channels(input_channels_ / groups_)));
-  require(weight.size(0) % groups_ == 0, groups_, " groups do not divide ", weight.size(0), " output channels");
+  weight.require_shape(weight.shape.with(rank() + 1, padded_channels(depthwise_ ? input_channels_ : input_channels_ / groups_)));
+  require(weight.size(0) >= 1 && output[1].value() % groups_ == 0, groups_, " groups do not divide ", output[1], " output channels");
   require(weight.volume() <= std::numeric_limits<int32_t>::max(), "weight has 2^31 elements or more");
   require_countable_pixels(input.shape);
   require_countable_pixels(output);

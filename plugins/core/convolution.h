@@ -7,11 +7,11 @@
 namespace trtconv {
 
 struct Activation {
-  enum Kind { kNone, kRelu, kLeakyRelu };
+  enum Kind { kNone, kRelu, kLeakyRelu, kGelu };
 
   // From the attributes `activation` and `alpha`.
   static Activation from(const Attributes& attributes) {
-    return {static_cast<Kind>(attributes.choice("activation", {"none", "relu", "leaky_relu"})),
+    return {static_cast<Kind>(attributes.choice("activation", {"none", "relu", "leaky_relu", "gelu"})),
             attributes.real("alpha")};
   }
 
@@ -29,15 +29,20 @@ struct Fusion {
   void check(const Shape& output) const;
 };
 
+// Elements are addressed with 64 bits, and pixels with 32.
+void require_countable_pixels(const Shape& shape);
+
 // Weights arrive packed as [output channels, kernel..., input channels of a group padded to 8], with zero padding.
+// If each channel is a group of its own and the operator says `depthwise`, they are [1, kernel..., channels padded to 8].
 class Convolution {
  public:
   // From the window's attributes, `group` and `input_channels`.
-  explicit Convolution(const Attributes& attributes);
+  explicit Convolution(const Attributes& attributes, bool depthwise = false);
 
   int rank() const { return window_.rank(); }
   int groups() const { return groups_; }
   int input_channels() const { return input_channels_; }
+  bool depthwise() const { return depthwise_; }
   Shape kernel(const Tensor& weight) const;
   Shape output_shape(const Tensor& input, const Tensor& weight) const;
   WindowGeometry geometry(const Tensor& input, const Tensor& weight, const Tensor& output) const;
@@ -46,6 +51,7 @@ class Convolution {
   Window window_;
   int groups_;
   int input_channels_;
+  bool depthwise_;
 };
 
 }  // namespace trtconv

@@ -14,10 +14,11 @@ const OperatorSpec& find_spec(std::string_view name) {
 
 DataType usual_type(Role role, Arithmetic arithmetic) {
   if (role == Role::kIndices) return DataType::kInt32;
-  return role != Role::kFloats && arithmetic == Arithmetic::kFp16 ? DataType::kHalf : DataType::kFloat;
+  if (role == Role::kFloats || arithmetic == Arithmetic::kFp32 || arithmetic == Arithmetic::kTf32) return DataType::kFloat;
+  return arithmetic == Arithmetic::kFp16 ? DataType::kHalf : DataType::kBFloat16;
 }
 
-bool is_map(Role role) { return role == Role::kFeatures || role == Role::kPositions; }
+bool is_map(const Port& port) { return port.channels_first && (port.role == Role::kFeatures || port.role == Role::kPositions); }
 
 }  // namespace
 
@@ -28,7 +29,7 @@ Layer::Layer(std::string_view operator_name, Attributes attributes)
           ". Upgrade trtconv");
   require(attributes_.all().count("arithmetic") != 0,
           "the node has no precision yet. Build with `trtconv build`, or first run `trtconv convert --precision`");
-  arithmetic_ = static_cast<Arithmetic>(attributes_.choice("arithmetic", {"fp32", "tf32", "fp16"}));
+  arithmetic_ = static_cast<Arithmetic>(attributes_.choice("arithmetic", {"fp32", "tf32", "fp16", "bf16"}));
 
   const Attributes::Ints& types = attributes_.integers("input_types", 0);
   require(types.size() <= spec_.inputs.size(), "the node has more inputs than ", spec_.name, " takes");
@@ -58,8 +59,8 @@ std::vector<const char*> Layer::attribute_names(const OperatorSpec& spec) {
 
 Layout Layer::preferred_layout(int position, int rank) const {
   const Slot& slot = slots_.at(position);
-  const bool image_or_volume = is_map(slot.port->role) && (rank == 4 || rank == 5);
-  return image_or_volume && slot.type == DataType::kHalf ? Layout::kChannelsLast : Layout::kLinear;
+  const bool image_or_volume = is_map(*slot.port) && (rank == 4 || rank == 5);
+  return image_or_volume && size_of(slot.type) == 2 ? Layout::kChannelsLast : Layout::kLinear;
 }
 
 Call Layer::bind(const std::vector<Tensor>& tensors) const {
@@ -85,7 +86,7 @@ Call Layer::checked_call(const std::vector<Tensor>& tensors) const {
     const Tensor& tensor = tensors[position];
     const Port& port = *slots_[position].port;
     require(tensor.type == slots_[position].type, port.name, " has another type than the node declares");
-    require(tensor.layout == Layout::kLinear || (tensor.channels_last() && is_map(port.role)), port.name,
+    require(tensor.layout == Layout::kLinear || (tensor.layout == Layout::kChannelsLast && is_map(port)), port.name,
             " has a layout that the operator does not take");
     for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
       require(tensor.size(axis) >= 0, port.name, " has the impossible shape ", tensor.shape);

@@ -26,6 +26,7 @@ class TRTCONV_EXPORT Layer {
   int input_count() const { return input_count_; }
   int output_count() const { return static_cast<int>(slots_.size()) - input_count_; }
   DataType type(int position) const { return slots_.at(position).type; }
+  bool has_tactics() const { return operator_->has_tactics(); }
   // The layout to ask of an engine for a tensor of this rank.
   Layout preferred_layout(int position, int rank) const;
 

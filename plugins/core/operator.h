@@ -10,7 +10,7 @@
 namespace trtconv {
 
 // How products are computed. Sums are always FP32.
-enum class Arithmetic { kFp32, kTf32, kFp16 };
+enum class Arithmetic { kFp32, kTf32, kFp16, kBf16 };
 
 // What a tensor is for, which settles the types and layouts that it may have.
 enum class Role {
@@ -25,6 +25,7 @@ struct Port {
   const char* name;
   Role role;
   bool optional = false;
+  bool channels_first = true;  // False if axis 1 is not the channels, so that it is only ever linear.
 };
 
 // One choice among the kernels that could run a layer. Zeros leave it to the rule.
@@ -53,6 +54,8 @@ class Operator {
   virtual std::vector<Shape> output_shapes(const Tensors& inputs) const = 0;
   // Must not shrink as a dimension grows: an engine asks once, with its largest shapes.
   virtual size_t workspace_bytes(const Call&) const { return 0; }
+  // Whether a Tactic's tile and splits change what is launched.
+  virtual bool has_tactics() const { return false; }
   // Only launches: no allocation, no synchronisation, no copy to the host. Not called if every output is empty.
   virtual void launch(const Call& call) const = 0;
 };

@@ -9,7 +9,7 @@
 namespace trtconv {
 
 // The values are ONNX's.
-enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt32 = 6, kHalf = 10 };
+enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt32 = 6, kHalf = 10, kBFloat16 = 16 };
 
 enum class Layout : int32_t {
   kLinear = 0,
@@ -19,7 +19,7 @@ enum class Layout : int32_t {
 
 constexpr int kChannelAlignment = 8;
 
-constexpr size_t size_of(DataType type) { return type == DataType::kHalf ? 2 : 4; }
+constexpr size_t size_of(DataType type) { return type == DataType::kHalf || type == DataType::kBFloat16 ? 2 : 4; }
 constexpr int64_t padded_channels(int64_t channels) {
   return (channels + kChannelAlignment - 1) / kChannelAlignment * kChannelAlignment;
 }
@@ -32,7 +32,10 @@ struct Tensor {
   const char* name = "";
 
   explicit operator bool() const { return type != DataType::kAbsent; }
-  bool channels_last() const { return layout == Layout::kChannelsLast; }
+  // Rows that need no padding are the same in both layouts.
+  bool channels_last() const {
+    return layout == Layout::kChannelsLast || (shape.rank() == 2 && size(1) % kChannelAlignment == 0);
+  }
   int64_t size(int axis) const { return shape[axis].value(); }
   int64_t volume(int first_axis = 0) const { return shape.volume(first_axis).value(); }
   size_t bytes() const { return volume() * size_of(type); }
@@ -40,6 +43,9 @@ struct Tensor {
   template <class T>
   T* as() const {
     return static_cast<T*>(data);
+  }
+  void require_rank(int rank) const {
+    require(!*this || shape.rank() == rank, name, " has shape ", shape, ", but must have ", rank, " axes");
   }
   // Passes for an optional input that was left out.
   void require_shape(const Shape& expected) const {

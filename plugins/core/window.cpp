@@ -2,6 +2,13 @@
 
 namespace trtconv {
 
+Shape shape_attribute(const Attributes& attributes, const std::string& name, int rank, int32_t smallest) {
+  Shape shape;
+  for (int32_t size : attributes.integers(name, smallest)) shape.append(size);
+  require(shape.rank() == rank, "the attribute '", name, "' must hold ", rank, " numbers");
+  return shape;
+}
+
 Window::Window(const Attributes& attributes)
     : strides_(attributes.integers("strides", 1)),
       pads_(attributes.integers("pads", 0)),
@@ -11,17 +18,31 @@ Window::Window(const Attributes& attributes)
 }
 
 Shape Window::output_shape(const Tensor& input, const Dim& channels, const Shape& kernel) const {
-  require(input.shape.rank() == rank() + 2, input.name, " has shape ", input.shape, ", but must have ", rank() + 2,
-          " axes");
+  input.require_rank(rank() + 2);
   Shape output = {input.shape[0], channels};
   for (int axis = 0; axis < rank(); ++axis) {
     require(kernel[axis].value() >= 1, "the kernel ", kernel, " is empty");
+    require(!input.shape[axis + 2].known() || input.size(axis + 2) >= 1, input.name, " of shape ", input.shape, " has no pixels");
     const Dim reach = (kernel[axis] - 1) * dilations_[axis] + 1;
     const Dim padded = input.shape[axis + 2] + (pads_[axis] + pads_[axis + rank()]);
     const Dim size = (padded - reach) / strides_[axis] + 1;
     require(!size.known() || size.value() >= 1, input.name, " of shape ", input.shape, " is smaller than the kernel ",
             kernel);
     require(!padded.known() || padded.value() < (1 << 29), input.name, " of shape ", input.shape, " is too large");
+    output.append(size);
+  }
+  return output;
+}
+
+Shape Window::transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel, const Attributes::Ints& extra) const {
+  input.require_rank(rank() + 2);
+  require(extra.size() == strides_.size(), "'output_padding' needs one value for each axis");
+  Shape output = {input.shape[0], channels};
+  for (int axis = 0; axis < rank(); ++axis) {
+    const Dim reach = (kernel[axis] - 1) * dilations_[axis] + 1;
+    const Dim size = (input.shape[axis + 2] - 1) * strides_[axis] + (reach + (extra[axis] - pads_[axis] - pads_[axis + rank()]));
+    require(!size.known() || (size.value() >= 1 && size.value() < (1 << 29)), input.name, " of shape ", input.shape,
+            " gives an output of size ", size);
     output.append(size);
   }
   return output;

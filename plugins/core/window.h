@@ -13,6 +13,9 @@ struct WindowGeometry {
   int taps() const { return kernel[0] * kernel[1] * kernel[2]; }
 };
 
+// An attribute that holds one size for each of `rank` axes.
+Shape shape_attribute(const Attributes& attributes, const std::string& name, int rank, int32_t smallest = 1);
+
 // The attributes `strides`, `pads` and `dilations`, as ONNX's Conv has them.
 class Window {
  public:
@@ -21,6 +24,8 @@ class Window {
   int rank() const { return static_cast<int>(strides_.size()); }
   // `kernel` holds the spatial sizes alone. The result keeps the input's batch.
   Shape output_shape(const Tensor& input, const Dim& channels, const Shape& kernel) const;
+  // Of the transposed convolution, with `extra` cells at the end of each axis.
+  Shape transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel, const Attributes::Ints& extra) const;
   WindowGeometry geometry(const Shape& input, const Shape& output, const Shape& kernel) const;
 
  private:

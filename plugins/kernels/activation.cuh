@@ -13,6 +13,9 @@ __device__ void activate(const Activation& activation, float (&values)[kCount]) 
   } else if (activation.kind == Activation::kLeakyRelu) {
 #pragma unroll
     for (float& value : values) value = value < 0.f ? value * activation.alpha : value;
+  } else if (activation.kind == Activation::kGelu) {
+#pragma unroll
+    for (float& value : values) value *= 0.5f + 0.5f * erff(value * 0.70710678f);
   }
 }
 

@@ -20,11 +20,12 @@ Device current_device() {
     return value;
   };
   const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  int driver = 0;
+  check_cuda(cudaDriverGetVersion(&driver), "describe the driver");
+  const bool hopper = TRTCONV_HAS_SM90A && capability == 90 && !portable_only;
   return {attribute(cudaDevAttrMultiProcessorCount), capability,
           static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-          TRTCONV_HAS_SM90A && capability == 90 && !portable_only};
+          hopper, hopper && driver >= 12030};
 }
-
-void check_launch() { check_cuda(cudaGetLastError(), "launch a kernel"); }
 
 }  // namespace trtconv

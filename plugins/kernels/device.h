@@ -9,13 +9,12 @@ struct Device {
   int compute_capability;  // 90 for sm_90.
   size_t shared_bytes;     // The most that one block may ask for.
   // Whether the sm_90a kernels are in this build, fit this GPU, and are not turned off by TRTCONV_PORTABLE=1.
-  bool warpgroup_mma;
+  bool hopper;
+  // Whether a kernel may start while the one before it ends. Older drivers cannot capture that in a graph.
+  bool overlaps_launches;
 };
 
 // The calling thread's current GPU.
 Device current_device();
-
-// Throws if the latest launch was refused.
-void check_launch();
 
 }  // namespace trtconv

@@ -1,6 +1,8 @@
 // Device views of [batch, channel, pixel...] tensors in either layout.
 #pragma once
 
+#include <algorithm>
+
 #include "core/tensor.h"
 #include "kernels/integer.cuh"
 #include "kernels/vector.cuh"
@@ -82,23 +84,55 @@ struct FeatureMap : MapStrides {
   T* data = nullptr;
 };
 
-// FP16 or FP32, chosen at run time. Loading and converting are apart, so that a load can be issued early.
-struct PositionMap : MapStrides {
-  PositionMap() = default;
-  explicit PositionMap(const Tensor& tensor)
-      : MapStrides(tensor), data(tensor.data), half(tensor.type == DataType::kHalf) {}
-
-  __device__ uint32_t load(int64_t start, int channel) const {
-    const int64_t element = start + int64_t{channel} * channel_stride();
-    return half ? __ldg(static_cast<const uint16_t*>(data) + element)
-                : __ldg(static_cast<const uint32_t*>(data) + element);
+// A channels-last map that is read in vectors. They are numbered with 32 bits, which spares kernels 64-bit products.
+template <class T>
+struct VectorMap {
+  VectorMap() = default;
+  VectorMap(const void* data, int64_t pixels, int64_t pitch_elements)
+      : data(static_cast<const uint4*>(data)), pitch(static_cast<uint32_t>(pitch_elements / Vector<T>::kSize)) {
+    require(pixels * pitch <= UINT32_MAX, "a tensor is larger than 64 GiB. Split the batch");
   }
-  __device__ float to_float(uint32_t bits) const {
-    return half ? __half2float(__ushort_as_half(static_cast<uint16_t>(bits))) : __uint_as_float(bits);
+  explicit VectorMap(const Tensor& tensor)
+      : VectorMap(tensor.data, tensor.size(0) * tensor.volume(2), padded_channels(tensor.size(1))) {}
+
+  __device__ const T* address(uint32_t vector) const { return reinterpret_cast<const T*>(data + vector); }
+  __device__ Vector<T> load(uint32_t vector) const { return Vector<T>::load(address(vector)); }
+
+  const uint4* data = nullptr;
+  uint32_t pitch = 0;  // Vectors from one pixel to the next.
+};
+
+// Of type T or FP32, chosen at run time. Loading and converting are apart, so that a load can be issued early.
+template <class T>
+struct Positions {
+  explicit Positions(const Tensor& tensor) : data(tensor.as<char>()), element_bytes(size_of(tensor.type)) {}
+
+  __host__ __device__ bool narrow() const { return sizeof(T) == 2 && element_bytes == 2; }
+  __device__ const char* address(int64_t element) const { return data + element * element_bytes; }
+  __device__ uint32_t load(const char* address) const {
+    return narrow() ? __ldg(reinterpret_cast<const uint16_t*>(address)) : __ldg(reinterpret_cast<const uint32_t*>(address));
+  }
+  __device__ float to_float(uint32_t bits) const { return narrow() ? Vector<T>{{bits}}[0] : __uint_as_float(bits); }
+  __device__ float operator[](int64_t element) const { return to_float(load(address(element))); }
+
+  const char* data;
+  uint32_t element_bytes;
+};
+
+template <class T>
+struct PositionMap : MapStrides, Positions<T> {
+  explicit PositionMap(const Tensor& tensor) : MapStrides(tensor), Positions<T>(tensor) {
+    const int64_t bytes = int64_t{this->element_bytes} * (channels_last ? 1 : image_pixels.value());
+    require(bytes <= UINT32_MAX, tensor.name, " has 2^30 pixels or more in one image");
+    channel_bytes = static_cast<uint32_t>(bytes);
   }
 
-  const void* data = nullptr;
-  bool half = false;
+  __device__ const char* pixel(int index) const { return this->address(start_of(index)); }
+  __device__ uint32_t load(const char* pixel, uint32_t channel) const {
+    return Positions<T>::load(pixel + uint64_t{channel} * channel_bytes);
+  }
+
+  uint32_t channel_bytes;
 };
 
 }  // namespace trtconv

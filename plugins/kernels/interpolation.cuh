@@ -1,46 +1,67 @@
 // Bilinear and trilinear sampling of a channels-last map, with zero outside it.
+//
+// A sample always reads a block of cells inside the map, and gives weight zero to those that are not its corners. So
+// loads need no checks, and no offset can lead one out of bounds.
 #pragma once
 
-#include "kernels/vector.cuh"
+#include "kernels/feature_map.cuh"
 
 namespace trtconv {
 
-// One axis of a position: the cell at or before it, and the weights of that cell and the next.
-struct AxisSample {
-  // The floor and the fraction come from the offset alone, so that a far-off base costs no accuracy.
-  __device__ AxisSample(int base, float offset, int size) {
-    const bool usable = fabsf(offset) < float(1 << 30);  // False for NaN too.
-    const float whole = floorf(offset), fraction = offset - whole;
-    cell = base + (usable ? static_cast<int>(whole) : 0);
-    weights[0] = usable && static_cast<unsigned>(cell) < size ? 1.f - fraction : 0.f;
-    weights[1] = usable && static_cast<unsigned>(cell + 1) < size ? fraction : 0.f;
-  }
-  AxisSample() = default;
+// A map with one base address for each corner of a sample.
+template <class T, int kRank>
+struct SampledMap {
+  static constexpr int kCorners = 1 << kRank;
 
-  int cell;
-  float weights[2];
+  __host__ __device__ static int side(int corner, int axis) { return corner >> (kRank - 1 - axis) & 1; }
+
+  SampledMap(const VectorMap<T>& map, const int* spatial_sizes) {
+    for (int axis = 0; axis < kRank; ++axis) {
+      sizes[axis] = spatial_sizes[axis];
+      last_cells[axis] = std::max(sizes[axis] - 2, 0);
+      has_next[axis] = sizes[axis] > 1;
+    }
+    for (int corner = 0; corner < kCorners; ++corner) {
+      int64_t pixels = 0;
+      for (int axis = 0; axis < kRank; ++axis) pixels = pixels * sizes[axis] + (sizes[axis] > 1 ? side(corner, axis) : 0);
+      corners[corner] = map;
+      corners[corner].data += pixels * map.pitch;
+    }
+  }
+
+  VectorMap<T> corners[kCorners];
+  int sizes[kRank], last_cells[kRank];
+  float has_next[kRank];
 };
 
-// A corner whose weight is zero is never read, and every corner outside the map has that weight.
 template <class T, int kRank>
 class Sample {
  public:
-  static constexpr int kCorners = 1 << kRank;
+  using Map = SampledMap<T, kRank>;
+  static constexpr int kCorners = Map::kCorners;
 
   Sample() = default;
-  // `sizes` are the map's spatial sizes, and `factor` scales the result.
-  __device__ Sample(int image, const AxisSample (&axes)[kRank], const int* sizes, float factor) {
-    unsigned pixel = image;  // Wraps only where no corner is read.
+  // At base + offset on each axis. `factor` scales the result. An infinite or NaN offset gives zero.
+  __device__ Sample(const Map& map, int image, const int (&bases)[kRank], const float (&offsets)[kRank], float factor) {
+    uint32_t pixel = image;
+    float sides[kRank][2];
 #pragma unroll
-    for (int axis = 0; axis < kRank; ++axis) pixel = pixel * sizes[axis] + axes[axis].cell;
-    first_pixel_ = static_cast<int>(pixel);
+    for (int axis = 0; axis < kRank; ++axis) {
+      const int cell = static_cast<int>(static_cast<uint32_t>(bases[axis]) + __float2int_rd(offsets[axis]));
+      const int first = max(0, min(cell, map.last_cells[axis]));
+      // The integers cancel before the offset is added, so that a far-off base costs no accuracy.
+      const float distance = offsets[axis] + static_cast<float>(bases[axis] - first);
+      sides[axis][0] = __saturatef(1.f - fabsf(distance));
+      sides[axis][1] = __saturatef(map.has_next[axis] - fabsf(distance - 1.f));
+      pixel = pixel * map.sizes[axis] + first;
+    }
+    first_vector_ = pixel * map.corners[0].pitch;
     float weights[kWeightVectors * Vector<T>::kSize] = {};
 #pragma unroll
     for (int corner = 0; corner < kCorners; ++corner) {
-      float weight = 1.f;
+      weights[corner] = factor;
 #pragma unroll
-      for (int axis = 0; axis < kRank; ++axis) weight *= axes[axis].weights[side(corner, axis)];
-      weights[corner] = weight == 0.f ? 0.f : weight * factor;
+      for (int axis = 0; axis < kRank; ++axis) weights[corner] *= sides[axis][Map::side(corner, axis)];
     }
 #pragma unroll
     for (int i = 0; i < kWeightVectors; ++i) weights_[i] = Vector<T>::from_floats(weights + i * Vector<T>::kSize);
@@ -49,7 +70,7 @@ class Sample {
   // The sample that lane `lane` holds, in each group of `width` lanes.
   __device__ Sample from_lane(int lane, int width) const {
     Sample other = {};
-    other.first_pixel_ = __shfl_sync(~0u, first_pixel_, lane, width);
+    other.first_vector_ = __shfl_sync(~0u, first_vector_, lane, width);
 #pragma unroll
     for (int i = 0; i < kCorners * sizeof(T) / 4; ++i) {
       other.weights_[i / 4].words[i % 4] = __shfl_sync(~0u, weights_[i / 4].words[i % 4], lane, width);
@@ -57,13 +78,10 @@ class Sample {
     return other;
   }
 
-  // `channels` points at the first pixel's. Pixels are `pitch` elements apart.
-  __device__ void load_corners(const T* channels, int pitch, const int* sizes, Vector<T> (&corners)[kCorners]) const {
+  // `vector` counts within a pixel.
+  __device__ void load_corners(const Map& map, int vector, Vector<T> (&corners)[kCorners]) const {
 #pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      corners[corner] = {};
-      if (used(corner)) corners[corner] = Vector<T>::load(channels + int64_t{pixel(corner, sizes)} * pitch);
-    }
+    for (int corner = 0; corner < kCorners; ++corner) corners[corner] = map.corners[corner].load(first_vector_ + vector);
   }
 
   __device__ Vector<T> blend(const Vector<T> (&corners)[kCorners]) const {
@@ -73,12 +91,18 @@ class Sample {
     return result;
   }
 
+  __device__ Vector<T> read(const Map& map, int vector) const {
+    Vector<T> corners[kCorners];
+    load_corners(map, vector, corners);
+    return blend(corners);
+  }
+
   // One channel alone.
-  __device__ float read_channel(const T* channel, int pitch, const int* sizes) const {
+  __device__ float read_channel(const Map& map, int channel) const {
     float result = 0.f;
 #pragma unroll
     for (int corner = 0; corner < kCorners; ++corner) {
-      if (used(corner)) result += float(weight(corner)) * float(channel[int64_t{pixel(corner, sizes)} * pitch]);
+      result += float(weight(corner)) * float(map.corners[corner].address(first_vector_)[channel]);
     }
     return result;
   }
@@ -86,17 +110,9 @@ class Sample {
  private:
   static constexpr int kWeightVectors = (kCorners + Vector<T>::kSize - 1) / Vector<T>::kSize;
 
-  __device__ static int side(int corner, int axis) { return corner >> (kRank - 1 - axis) & 1; }
   __device__ T weight(int corner) const { return weights_[corner / Vector<T>::kSize].element(corner % Vector<T>::kSize); }
-  __device__ bool used(int corner) const { return weights_[corner / Vector<T>::kSize].any_bit(corner % Vector<T>::kSize); }
-  __device__ int pixel(int corner, const int* sizes) const {
-    int step = 0;
-#pragma unroll
-    for (int axis = 0; axis < kRank; ++axis) step = step * sizes[axis] + side(corner, axis);
-    return first_pixel_ + step;
-  }
 
-  int first_pixel_;
+  uint32_t first_vector_;
   Vector<T> weights_[kWeightVectors];
 };
 

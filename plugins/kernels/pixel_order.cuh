@@ -15,6 +15,8 @@ struct Pixel {
 // read stays in L1, and no row is wasted at the edges of a map.
 class StripOrder {
  public:
+  static constexpr int kWidth = 16;
+
   StripOrder() = default;
   explicit StripOrder(const WindowGeometry& window)
       : width_(window.output[2]),
@@ -34,10 +36,25 @@ class StripOrder {
   }
 
  private:
-  static constexpr int kWidth = 16;
-
   int width_ = 0;
   Divisor height_, image_, strip_, last_width_;
+};
+
+// Numbers pixels in memory order.
+class RasterOrder {
+ public:
+  RasterOrder() = default;
+  explicit RasterOrder(const int (&sizes)[3]) : depth_(sizes[0]), height_(sizes[1]), width_(sizes[2]) {}
+
+  __device__ Pixel operator()(int index) const {
+    const auto [line, x] = width_.divide(index);
+    const auto [plane, y] = height_.divide(line);
+    const auto [image, z] = depth_.divide(plane);
+    return {index, image, {z, y, x}};
+  }
+
+ private:
+  Divisor depth_, height_, width_;
 };
 
 // Turns a tap's number into its place in the kernel, in row-major order.
@@ -48,7 +65,7 @@ class TapOrder {
   };
 
   TapOrder() = default;
-  explicit TapOrder(const WindowGeometry& window) : height_(window.kernel[1]), width_(window.kernel[2]) {}
+  explicit TapOrder(const int (&kernel)[3]) : height_(kernel[1]), width_(kernel[2]) {}
 
   __device__ Tap operator()(int tap) const {
     const auto [line, x] = width_.divide(tap);

@@ -1,6 +1,7 @@
 // Sixteen bytes of channels: the unit in which kernels read and write features.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <cstdint>
@@ -12,8 +13,13 @@ namespace trtconv {
 
 constexpr int kVectorBytes = 16;
 
-template <DataType kType>
-using ElementOf = std::conditional_t<kType == DataType::kHalf, __half, float>;
+// Calls `body` with a value of the C++ type of these floats.
+template <class Body>
+void with_element(DataType type, Body&& body) {
+  if (type == DataType::kHalf) return body(__half{});
+  if (type == DataType::kBFloat16) return body(__nv_bfloat16{});
+  body(float{});
+}
 
 template <class T>
 struct alignas(kVectorBytes) Vector {
@@ -35,8 +41,10 @@ struct alignas(kVectorBytes) Vector {
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         result.words[i] = __float_as_uint(values[i]);
-      } else {
+      } else if constexpr (std::is_same_v<T, __half>) {
         result.set_pair(i, __floats2half2_rn(values[2 * i], values[2 * i + 1]));
+      } else {
+        result.set_pair(i, __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
       }
     }
     return result;
@@ -47,13 +55,10 @@ struct alignas(kVectorBytes) Vector {
     if constexpr (std::is_same_v<T, float>) {
       return __uint_as_float(words[i]);
     } else {
-      return i % 2 ? __high2half(pair(i / 2)) : __low2half(pair(i / 2));
+      return i % 2 ? pair(i / 2).y : pair(i / 2).x;
     }
   }
   __device__ float operator[](int i) const { return float(element(i)); }
-  __device__ bool any_bit(int i) const {
-    return sizeof(T) == 4 ? words[i % 4] != 0 : (words[i / 2] & (i % 2 ? 0xffff0000u : 0xffffu)) != 0;
-  }
 
   // this += weight * other, in T.
   __device__ void add_scaled(T weight, const Vector& other) {
@@ -62,7 +67,7 @@ struct alignas(kVectorBytes) Vector {
       if constexpr (std::is_same_v<T, float>) {
         words[i] = __float_as_uint(fmaf(weight, other[i], (*this)[i]));
       } else {
-        set_pair(i, __hfma2(__half2half2(weight), other.pair(i), pair(i)));
+        set_pair(i, __hfma2(Pair(weight, weight), other.pair(i), pair(i)));
       }
     }
   }
@@ -78,8 +83,10 @@ struct alignas(kVectorBytes) Vector {
   }
 
  private:
-  __device__ __half2 pair(int i) const { return reinterpret_cast<const __half2&>(words[i]); }
-  __device__ void set_pair(int i, __half2 value) { words[i] = reinterpret_cast<const uint32_t&>(value); }
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+  __device__ Pair pair(int i) const { return reinterpret_cast<const Pair&>(words[i]); }
+  __device__ void set_pair(int i, Pair value) { words[i] = reinterpret_cast<const uint32_t&>(value); }
 };
 
 }  // namespace trtconv

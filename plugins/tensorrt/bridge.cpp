@@ -14,7 +14,22 @@ DataType from_tensorrt(nv::DataType type) {
     case nv::DataType::kFLOAT: return DataType::kFloat;
     case nv::DataType::kHALF: return DataType::kHalf;
     case nv::DataType::kINT32: return DataType::kInt32;
+#if TRTCONV_TENSORRT >= 10
+    case nv::DataType::kBF16: return DataType::kBFloat16;
+#endif
     default: return DataType::kAbsent;
+  }
+}
+
+nv::DataType to_tensorrt(DataType type) {
+  switch (type) {
+    case DataType::kFloat: return nv::DataType::kFLOAT;
+    case DataType::kHalf: return nv::DataType::kHALF;
+    case DataType::kInt32: return nv::DataType::kINT32;
+#if TRTCONV_TENSORRT >= 10
+    case DataType::kBFloat16: return nv::DataType::kBF16;
+#endif
+    default: fail("this TensorRT has no BF16");
   }
 }
 
@@ -115,9 +130,9 @@ Tensor Bridge::to_tensor(const nv::DynamicPluginTensorDesc& description) {
 }
 
 nv::DataType Bridge::output_type(int32_t index) const noexcept {
-  DataType type = DataType::kFloat;
-  attempt(name(), [&] { type = layer_->type(layer_->input_count() + index); });
-  return type == DataType::kHalf ? nv::DataType::kHALF : type == DataType::kInt32 ? nv::DataType::kINT32 : nv::DataType::kFLOAT;
+  nv::DataType type = nv::DataType::kFLOAT;
+  attempt(name(), [&] { type = to_tensorrt(layer_->type(layer_->input_count() + index)); });
+  return type;
 }
 
 // One type and one layout for each tensor. Given a choice, TensorRT would round offsets to FP16 to gain speed.
@@ -153,13 +168,13 @@ int32_t Bridge::check(const nv::PluginTensorDesc* inputs, const nv::PluginTensor
 
 int32_t Bridge::enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
                         const void* const* inputs, void* const* outputs, void* workspace,
-                        cudaStream_t stream) const noexcept {
+                        cudaStream_t stream, Tactic tactic) const noexcept {
   return attempt(name(), [&] {
     std::vector<Tensor> all = tensors(input_descriptions, output_descriptions);
     const int input_count = layer_->input_count();
     for (int i = 0; i < input_count; ++i) all[i].data = const_cast<void*>(inputs[i]);
     for (int i = 0; i < layer_->output_count(); ++i) all[input_count + i].data = outputs[i];
-    layer_->launch(all, workspace, stream);
+    layer_->launch(all, workspace, stream, tactic);
   });
 }
 

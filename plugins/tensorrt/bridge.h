@@ -41,6 +41,7 @@ class Bridge {
   const char* name() const { return name_.c_str(); }
   const char* operator_name() const { return layer_->spec().name; }
   const std::string& blob() const { return blob_; }
+  bool has_tactics() const { return layer_->has_tactics(); }
   int32_t output_count() const { return layer_->output_count(); }
 
   nv::DataType output_type(int32_t index) const noexcept;
@@ -57,7 +58,7 @@ class Bridge {
   }
   int32_t check(const nv::PluginTensorDesc* inputs, const nv::PluginTensorDesc* outputs) const noexcept;
   int32_t enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
-                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) const noexcept;
+                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream, Tactic tactic = {}) const noexcept;
 
  private:
   Bridge(std::shared_ptr<const Layer> layer, const char* name);

@@ -22,7 +22,7 @@ using DimValue = int64_t;
 constexpr int32_t kDeclaredVersion = TRTCONV_TENSORRT * 10000;
 #endif
 
-enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT32 = 3 };
+enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT32 = 3, kBF16 = 7 };
 enum class TensorFormat : int32_t { kLINEAR = 0, kHWC8 = 2, kDHWC8 = 6 };
 enum class DimensionOperation : int32_t { kSUM = 0, kPROD = 1, kSUB = 4, kFLOOR_DIV = 7 };
 enum class PluginFieldType : int32_t { kFLOAT32 = 1, kINT8 = 3, kINT32 = 5, kCHAR = 6, kUNKNOWN = 8, kINT64 = 10 };

@@ -1,5 +1,7 @@
 // Any operator as an IPluginV3.
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "tensorrt/bridge.h"
 
@@ -9,10 +11,14 @@ namespace {
 // An engine stores one field, which holds the same bytes as a V2 plugin does.
 constexpr const char* kBlobField = "blob";
 
+// An engine stores a tactic's position here, so the list may only grow. TensorRT keeps 0 for "none was chosen".
+constexpr Tactic kTactics[] = {{}, {}, {32, 0}, {64, 0}, {128, 0}, {256, 0}, {64, 1}, {128, 1}, {256, 1}};
+constexpr int32_t kTacticCount = std::size(kTactics);
+
 class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public nv::IPluginV3OneBuild, public nv::IPluginV3OneRuntime {
  public:
-  explicit PluginV3(Bridge bridge)
-      : bridge_(std::move(bridge)),
+  explicit PluginV3(Bridge bridge, Tactic tactic = {})
+      : bridge_(std::move(bridge)), tactic_(tactic), cache_id_(std::to_string(std::hash<std::string>()(bridge_.blob()))),
         blob_field_{kBlobField, bridge_.blob().data(), nv::PluginFieldType::kINT8, static_cast<int32_t>(bridge_.blob().size())},
         stored_fields_{1, &blob_field_} {}
 
@@ -26,7 +32,7 @@ class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public
   }
   nv::IPluginV3* clone() noexcept override {
     PluginV3* copy = nullptr;
-    attempt(bridge_.name(), [&] { copy = new PluginV3(bridge_); });
+    attempt(bridge_.name(), [&] { copy = new PluginV3(bridge_, tactic_); });
     return copy;
   }
 
@@ -53,6 +59,17 @@ class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public
     return bridge_.workspace_bytes(inputs, outputs);
   }
 
+  int32_t getNbTactics() noexcept override { return bridge_.has_tactics() ? kTacticCount - 1 : 0; }
+  int32_t getValidTactics(int32_t* tactics, int32_t count) noexcept override {
+    std::iota(tactics, tactics + count, 1);
+    return 0;
+  }
+  const char* getTimingCacheID() noexcept override { return cache_id_.c_str(); }
+  int32_t setTactic(int32_t number) noexcept override {
+    tactic_ = number >= 0 && number < kTacticCount ? kTactics[number] : Tactic{};
+    return 0;
+  }
+
   nv::IPluginV3* attachToContext(nv::IPluginResourceContext*) noexcept override { return clone(); }
   const nv::PluginFieldCollection* getFieldsToSerialize() noexcept override { return &stored_fields_; }
   int32_t onShapeChange(const nv::PluginTensorDesc* inputs, int32_t, const nv::PluginTensorDesc* outputs, int32_t) noexcept override {
@@ -60,11 +77,13 @@ class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public
   }
   int32_t enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
                   const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    return bridge_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream);
+    return bridge_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream, tactic_);
   }
 
  private:
   Bridge bridge_;
+  Tactic tactic_;
+  std::string cache_id_;
   nv::PluginField blob_field_;
   nv::PluginFieldCollection stored_fields_;
 };

@@ -1,12 +1,12 @@
 """`convert`: any ONNX file to one with our nodes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
-from trtconv.graph import epilogue, foreign, inference, lowering, modulation, nodes, tidy
+from trtconv.graph import cutting, epilogue, foreign, inference, lowering, masking, modulation, nodes, rows, tidy, to_standard, volumes
 from trtconv.graph.model_file import load_model, save_model
 from trtconv.graph.precision import check_precision
 from trtconv.graph.specialise import specialise
@@ -18,6 +18,10 @@ def convert(
     *,
     precision: str | None = None,
     keep_fp32: Collection[str] = (),
+    conv3d: str = "auto",
+    capacity: int | None = None,
+    outputs: Sequence[str] = (),
+    standard: bool = False,
     tensorrt8: bool = False,
 ) -> None:
     """Rewrites other tools' nodes as ours, and folds their neighbours into them.
@@ -26,34 +30,72 @@ def convert(
         precision: Writes the copy that an engine of this precision is built from, for `trtexec`. Without it, the file
             serves every precision.
         keep_fp32: Layers or modules that stay in FP32 at that precision.
+        conv3d: Which 3D convolutions are plugins: "auto" by a rule from their shapes, "plugin", "native" or "keep".
+        capacity: The rows that a strided sparse layer has room for. The default is twice the network's input.
+        outputs: Tensors or layers at which to end the graph.
+        standard: Goes the other way, and writes our nodes as standard ONNX.
         tensorrt8: Also rewrites what TensorRT 8 cannot parse.
     """
     check_writable(destination)
+    volumes.check_mode(conv3d)
     if keep_fp32 and precision is None:
         raise Error("layers can be kept in FP32 only together with a precision.")
-    model = load_converted(source)
+    if standard and (precision or tensorrt8):
+        raise Error("a standard file is for other runtimes, so it takes no precision and is not for TensorRT 8.")
+    model = load_model(source)
+    if outputs:
+        require_portable(model)
+        tidy.normalise(model)
+        cutting.cut_at(model, [outputs] if isinstance(outputs, str) else outputs)
+    rewrite(model, "keep" if standard else conv3d, capacity)
+    if standard:
+        _make_standard(model)
     prepare(model, precision, keep_fp32, tensorrt8)
     save_model(model, destination)
 
 
-def load_converted(path: PathLike) -> ir.Model:
+def load_converted(path: PathLike, conv3d: str = "keep", capacity: int | None = None) -> ir.Model:
+    volumes.check_mode(conv3d)
     model = load_model(path)
-    rewrite(model)
+    rewrite(model, conv3d, capacity)
     return model
 
 
-def rewrite(model: ir.Model) -> None:
+def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None) -> None:
     """Makes the portable form. A model that has a precision already is left as it is."""
     nodes.check_versions(model)
     if nodes.PRECISION_KEY in model.metadata_props:
+        if capacity is not None or conv3d in ("plugin", "native"):
+            require_portable(model)
         return
     tidy.normalise(model)
+    inference.infer(model, check=False)
     foreign.adopt_foreign_nodes(model)
-    inference.infer(model)
+    if capacity is not None:
+        rows.set_capacity(model, capacity)
+    inference.infer(model, check=False)
     tidy.fold_constants(model)
     inference.infer(model)
+    masking.adopt_masked_convolutions(model)
+    tidy.merge_duplicates(model)
     modulation.fold_modulation(model)
+    route_volumes(model, conv3d)
+    rows.expose_counts(model)
+    tidy.finish(model)
+
+
+def route_volumes(model: ir.Model, conv3d: volumes.Choice) -> None:
+    volumes.route_layers(model, conv3d)
+    inference.infer(model)
     epilogue.fold_epilogues(model)
+    tidy.finish(model)
+
+
+def _make_standard(model: ir.Model) -> None:
+    require_portable(model)
+    tidy.raise_opset(model, to_standard.OPSET)
+    inference.infer(model)
+    to_standard.expand_all(model)
     tidy.finish(model)
     inference.infer(model)
 

@@ -42,7 +42,7 @@ def _ports(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
 def _inspect_onnx(path: PathLike, plugin_libs: Iterable[PathLike], report: dict[str, Any]) -> None:
     model = load_model(path)
     try:
-        converter.rewrite(model)
+        converter.rewrite(model, "auto")
     except Error as error:
         report["problems"].append(str(error))
         model = load_model(path)

@@ -13,6 +13,11 @@ from trtconv.errors import Error, quoted
 Sizes = tuple[int, ...]
 Profile = tuple[Sizes, Sizes, Sizes]  # Smallest, usual, largest.
 
+# An output with unused rows has a second output, under its name and this suffix, that counts the real ones.
+COUNT_SUFFIX = "__count"
+# Under a layer's name and this suffix: zero, or the rows that it needed and had no room for.
+OVERFLOW_SUFFIX = "__overflow"
+
 
 def format_shape(shape: Sequence[int]) -> str:
     return "x".join("?" if size < 0 else str(size) for size in shape) or "scalar"

@@ -56,7 +56,7 @@ struct Ports {
       const TrtconvTensor& tensor = tensors[i];
       PluginTensorDesc description = {{tensor.rank, {}}};
       std::copy_n(tensor.shape, tensor.rank, description.dims.d);
-      description.type = tensor.type == TRTCONV_HALF ? DataType::kHALF : tensor.type == TRTCONV_INT32 ? DataType::kINT32 : DataType::kFLOAT;
+      description.type = tensor.type == TRTCONV_BFLOAT16 ? DataType::kBF16 : tensor.type == TRTCONV_HALF ? DataType::kHALF : tensor.type == TRTCONV_INT32 ? DataType::kINT32 : DataType::kFLOAT;
       description.format = tensor.layout == TRTCONV_LINEAR ? TensorFormat::kLINEAR : tensor.rank == 5 ? TensorFormat::kDHWC8 : TensorFormat::kHWC8;
       plain.push_back(description);
       dynamic.push_back({description, description.dims, description.dims, description.dims});

@@ -7,7 +7,7 @@ import torch
 import torchvision
 
 import trtconv
-from tests.support.kernels import ARITHMETICS, DTYPES, assert_close, check_kernel, in_fp64, on_gpu
+from tests.support.kernels import ARITHMETICS, DTYPES, assert_close, check_kernel, exactly, in_fp64, on_gpu
 from trtconv_torch import kernels, ops
 from trtconv_torch.calls import Call
 from trtconv_torch.library import split_arguments
@@ -74,7 +74,7 @@ def random_case(seed, dtype, rank=2):
 
 
 def torchvision_result(arguments):
-    return torchvision.ops.deform_conv2d(**in_fp64(on_gpu(arguments) if torch.cuda.is_available() else arguments))
+    return exactly(torchvision.ops.deform_conv2d, arguments)
 
 
 def grid_sample_result(input, offset, weight, bias, mask, stride, padding, dilation):
@@ -178,15 +178,16 @@ def test_large_fp32_offsets_with_fp16_features(channels):
     check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), "fp16")
 
 
-@pytest.mark.parametrize("channels", [3, 16, 64])
+@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (16, 1), (64, 1), (64, 8)])
 @pytest.mark.parametrize("wild", [math.nan, math.inf, -math.inf, 3e9, -1e30, 2.0**30 - 64])
-def test_wild_offsets_contribute_zero(wild, channels, device):
-    arguments = make(2, channels, 8, (6, 7), (3, 3), padding=1, dtype=torch.float32)
+def test_wild_offsets_contribute_zero(wild, channels, offset_groups, device):
+    arguments = make(2, channels, 8, (6, 7), (3, 3), padding=1, offset_groups=offset_groups, dtype=torch.float32)
     spoiled = torch.rand(arguments["offset"].shape) < 0.2
     want = torchvision_result(arguments | {"offset": arguments["offset"].masked_fill(spoiled, 1000)})
     arguments["offset"].masked_fill_(spoiled, wild)
     if device == "cuda":
         check_kernel(ops.deform_conv, arguments, want, "fp32")
+        check_kernel(ops.deform_conv, arguments, want, "tf32")
     else:
         assert_close(ops.deform_conv(**arguments), want, 1e-5)
 

@@ -5,13 +5,12 @@ import torch
 
 from tests.support.examples import BY_NAME, as_list, example, example_call
 from tests.support.kernels import ARITHMETICS, DTYPES, TOLERANCES, WAYS, arithmetic_of, assert_close, launched_as
-from trtconv.operators.spec import Role
 from trtconv_torch import kernels
 from trtconv_torch.library import torch_op
 
 every_operator = pytest.mark.parametrize("name", BY_NAME)
 differentiable = pytest.mark.parametrize(
-    "name", [name for name, operator in BY_NAME.items() if operator.outputs[0].role == Role.FEATURES]
+    "name", [name for name, operator in BY_NAME.items() if operator.differentiable]
 )
 
 
@@ -29,7 +28,7 @@ def with_gradients(arguments):
 @every_operator
 def test_opcheck(name, device):
     arguments = example(name, device=device)
-    if BY_NAME[name].outputs[0].role == Role.FEATURES:
+    if BY_NAME[name].differentiable:
         with_gradients(arguments)
     assert set(torch.library.opcheck(torch_op(BY_NAME[name]), (), arguments).values()) == {"SUCCESS"}
 
@@ -52,10 +51,10 @@ def test_gradcheck(name):
     varied = {
         key: value.double().requires_grad_()
         for key, value in arguments.items()
-        if torch.is_tensor(value) and value.is_floating_point() and key != "points"
+        if torch.is_tensor(value) and value.is_floating_point()
     }
     function = lambda *values: run(name, arguments | dict(zip(varied, values, strict=True)))[0]  # noqa: E731
-    assert not varied or torch.autograd.gradcheck(function, tuple(varied.values()), fast_mode=True)
+    assert torch.autograd.gradcheck(function, tuple(varied.values()), fast_mode=True)
 
 
 @pytest.mark.gpu
@@ -64,7 +63,7 @@ def test_gradients_on_the_gpu_match_the_references(name):
     gradients = []
     for dtype, device in ((torch.float64, "cpu"), (torch.float32, "cuda")):
         arguments, wanted = with_gradients(example(name, dtype, device))
-        gradients.append(torch.autograd.grad(run(name, arguments)[0].square().sum(), wanted))
+        gradients.append(torch.autograd.grad(sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point()), wanted))
     for want, got in zip(*gradients, strict=True):
         assert_close(got, want, 1e-4)
 
@@ -98,3 +97,23 @@ def test_another_stream_and_a_graph_give_the_same_bits(name):
     torch.cuda.synchronize()
     for outputs in (second, launch.outputs):
         assert all(map(torch.equal, outputs, first))
+
+
+@differentiable
+def test_compiles_with_gradients(name, device):
+    arguments, wanted = with_gradients(example(name, device=device))
+    loss = lambda arguments: sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point())  # noqa: E731
+    torch.compiler.reset()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    for got, want in zip(*(torch.autograd.grad(f(arguments), wanted) for f in (compiled, loss)), strict=True):
+        assert_close(got, want, 1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name, operator in BY_NAME.items() if operator.has_port("weight")])
+def test_autocast_lowers_features_and_keeps_gradients(name, device):
+    arguments, wanted = with_gradients(example(name, device=device))
+    with torch.autocast(device, torch.float16):
+        (output,) = run(name, arguments)
+    assert output.dtype == torch.float16
+    assert_close(output, run(name, arguments)[0], 2e-3)
+    assert all(gradient.dtype == torch.float32 for gradient in torch.autograd.grad(output.sum(), wanted))

@@ -9,27 +9,66 @@ BY_NAME = {operator.name: operator for operator in OPERATORS}
 WINDOW = {"strides": [2, 1], "pads": [1, 2, 1, 2], "dilations": [1, 2]}
 
 
-def _arguments(randn):
-    fused = lambda *shape: {
-        "scale": randn(shape[1]).float(),
-        "bias": randn(shape[1]).float(),
-        "residual": randn(*shape),
-        "activation": "leaky_relu",
-        "alpha": 0.1,
-    }  # noqa: E731
+def _arguments(randn, integers):
+    def fused(*shape):
+        return {"scale": randn(shape[1]).float(), "bias": randn(shape[1]).float(), "residual": randn(*shape), "activation": "leaky_relu", "alpha": 0.1}
+
+    mask = integers(0, 2, 2, 1, 4, 11)
+    pixels, count = Call(BY_NAME["active_pixels"], [mask], {}).reference()
+    norm = {name: randn(*shape).float() for name, shape in (("mean", (2, 3)), ("rstd", (2, 3)), ("gamma", (12,)), ("beta", (12,)))}
+    volume = {"strides": [1, 2, 1], "pads": [1, 0, 1, 0, 1, 1]}
+    sites, kernel = torch.cat([integers(0, 2, 200, 1), integers(0, 6, 200, 3)], 1), {"kernel_shape": [3, 2, 3]}
+    # These fill their outputs, since what unused rows hold is not defined.
     return {
         "deform_conv": {
             "input": randn(2, 16, 7, 9), "offset": randn(2, 2 * 6 * 3, 4, 11), "weight": randn(12, 8, 3, 2),
             "group": 2, "offset_group": 2, "joint_mask": 1, "mask_sigmoid": 1, "mask_gain": 2.0,
             **WINDOW, **fused(2, 12, 4, 11),
         },
+        "deform_sample": {
+            "input": randn(2, 7, 9, 16), "offset": randn(2, 4, 11, 24), "mask": randn(2, 4, 11, 12),
+            "kernel_shape": [3, 2], "group": 2, "offset_scale": 1.5, "softmax": 1, **WINDOW,
+        },
+        "active_pixels": {"mask": mask},
+        "masked_conv": {
+            "input": randn(2, 16, 7, 9), "pixels": pixels, "count": count, "weight": randn(12, 16, 3, 2),
+            "fill": -5.0, **norm, **WINDOW, **fused(2, 12, 4, 11),
+        },
+        "conv": {"input": randn(2, 10, 4, 5, 6), "weight": randn(12, 5, 2, 3, 3), "group": 2, **volume, **fused(2, 12, 4, 2, 6)},
+        "conv_transpose": {
+            "input": randn(2, 10, 4, 2, 6), "weight": randn(10, 6, 2, 3, 3), "group": 2, "output_padding": [0, 1, 0],
+            **volume, **fused(2, 12, 4, 5, 6),
+        },
+        "group_norm": {"input": randn(2, 12, 3, 4, 5), "groups": 3, **fused(2, 12, 3, 4, 5), "activation": "gelu"},
+        "group_statistics": {"input": randn(2, 12, 4, 5), "groups": 3, "unbiased": 1},
+        "vol2col": {"input": randn(2, 3, 4, 5, 6), "kernel_shape": [2, 3, 3], **volume},
+        "col2vol": {"columns": randn(2, 54, 48), "output_size": [4, 5, 6], "kernel_shape": [2, 3, 3], **volume},
+        "voxelize": {
+            "points": randn(2, 300, 4).float(), "lengths": integers(200, 300, 2), "spatial_shape": [3, 4, 5],
+            "corner": [-1.5, -1.0, -1.0], "voxel_size": [0.6, 0.5, 0.7], "max_points": 3, "capacity": 50,
+        },
+        "sparse_sites": {"coordinates": sites, "count": integers(150, 151, 1), "spatial_shape": [6, 3, 6], "capacity": 100, **kernel, **volume},
+        "sparse_map": {"inputs": sites, "outputs": sites[:90], "input_count": integers(150, 151, 1), **kernel, **volume},
+        "sparse_conv": {"features": randn(50, 5), "map": integers(-20, 55, 9, 140), "weight": randn(12, 9, 5), **fused(140, 12)},
+        "sparse_pool": {"features": randn(50, 12), "map": integers(-90, 55, 4, 140)},
+        "to_dense": {"features": randn(200, 12), "coordinates": sites, "count": integers(150, 151, 1), "batch_size": 2, "spatial_shape": [5, 6, 7]},
+        "direct_max_pool": {"in_map": integers(-1, 52, 200), "out_map": integers(-1, 72, 200), "features": randn(50, 12), "out_rows": 70},
+        "flex_pool": {"features": randn(2, 12, 70), "neighbours": integers(-30, 72, 2, 3, 70)},
+        "flex_conv": {
+            "features": randn(2, 12, 70), "weight": randn(10, 4, 12), "neighbours": integers(-1, 72, 2, 9, 70),
+            "positions": randn(2, 3, 70).float(), **fused(2, 10, 70),
+        },
+        "knn": {"positions": randn(2, 3, 70).float(), "k": 5},
     }  # fmt: skip
 
 
 def example(name, dtype=torch.float32, device="cpu"):
     """The operator's inputs and attributes by name."""
     generator = torch.Generator().manual_seed(0)
-    arguments = _arguments(lambda *shape: torch.randn(shape, generator=generator).to(dtype))[name]
+    arguments = _arguments(
+        lambda *shape: torch.randn(shape, generator=generator).to(dtype),
+        lambda low, high, *shape: torch.randint(low, high, shape, generator=generator, dtype=torch.int32),
+    )[name]
     return {key: value.to(device) if torch.is_tensor(value) else value for key, value in arguments.items()}
 
 

@@ -4,16 +4,20 @@ import contextlib
 import math
 from unittest import mock
 
+import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from samples.demo import relative_error
 from trtconv import native
-from trtconv.operators.spec import Role
 from trtconv_torch import kernels
 
-TOLERANCES = {"fp32": 1e-5, "tf32": 1e-3, "fp16": 1e-3}
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
+TOLERANCES = {"fp32": 1e-5, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 ARITHMETICS = list(TOLERANCES)
+DTYPES["reference"] = torch.float64
+# The reference on the CPU, and the kernels in each arithmetic.
+every_arithmetic = pytest.mark.parametrize("arithmetic", ["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ARITHMETICS)])
 GUARD = 256  # Elements of poison on either side of a tensor.
 
 
@@ -54,7 +58,7 @@ class GuardedLaunch(kernels.Launch):
         ports = [port for port, _ in self._call.present] + list(self._call.operator.outputs)
         self.guarded = [
             Guarded(
-                tensor, self.channels_last and port.role in (Role.FEATURES, Role.POSITIONS) and tensor.dim() in (4, 5)
+                tensor, self.channels_last and port.is_map and tensor.dim() in (4, 5)
             )
             for port, tensor in zip(ports, self.inputs + self.outputs, strict=True)
         ]
@@ -102,14 +106,16 @@ WAYS = {
 
 
 def on_gpu(arguments):
-    return {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), arguments)
 
 
 def in_fp64(arguments):
-    return {
-        name: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
-        for name, value in arguments.items()
-    }
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+
+
+def exactly(function, arguments):
+    """In FP64, and on the GPU if there is one."""
+    return function(**in_fp64(on_gpu(arguments) if torch.cuda.is_available() else arguments))
 
 
 def assert_close(got, want, tolerance, label=""):
@@ -117,13 +123,22 @@ def assert_close(got, want, tolerance, label=""):
     assert error <= tolerance, f"{label}: error {error:.2e}"
 
 
+def check(function, arguments, want, arithmetic):
+    """On the CPU if the arithmetic is "reference"."""
+    if arithmetic == "reference":
+        assert_close(function(**arguments), want, 1e-12)
+    else:
+        check_kernel(function, arguments, want, arithmetic)
+
+
 def check_kernel(function, arguments, want, arithmetic):
     """`function(**arguments)` is within tolerance of `want` in every way, and the same on a second run."""
     arguments = on_gpu(arguments)
     with arithmetic_of(arithmetic), torch.no_grad():
         first = function(**arguments)
-        assert_close(first, want, TOLERANCES[arithmetic], "as PyTorch launches it")
+        errors = {"as PyTorch launches it": relative_error(first, want)}
         assert torch.equal(first, function(**arguments))
         for way, settings in WAYS.items():
             with launched_as(**settings):
-                assert_close(function(**arguments), want, TOLERANCES[arithmetic], way)
+                errors[way] = relative_error(function(**arguments), want)
+    assert all(error <= TOLERANCES[arithmetic] for error in errors.values()), {way: f"{e:.1e}" for way, e in errors.items()}

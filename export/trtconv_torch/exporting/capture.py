@@ -15,8 +15,18 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from trtconv.errors import Error
 from trtconv.importing import describe_failure
 from trtconv_torch.exporting.flat import Axes, FlatModel
+from trtconv_torch.exporting.following import ExampleValues
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__)
+
+
+def run_example(model: FlatModel) -> None:
+    model.mode = ExampleValues()
+    try:
+        with torch.no_grad():
+            model(*(example.clone() for example in model.examples))
+    except Exception as error:
+        raise Error(f"the model fails on the example inputs: {describe_failure(error, _LIBRARIES)}") from None
 
 
 def capture(model: FlatModel, axes: Sequence[Axes]) -> torch.export.ExportedProgram:

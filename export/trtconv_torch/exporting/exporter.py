@@ -11,6 +11,7 @@ from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
 from trtconv.graph import inference
 from trtconv.graph.model_file import save_model
+from trtconv.graph.volumes import check_mode
 from trtconv_torch.exporting import capture, patching, translation
 from trtconv_torch.exporting.flat import FlatModel
 
@@ -24,6 +25,8 @@ def export(
     output_names: Sequence[str] | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    conv3d: str = "auto",
+    follow_example: bool = False,
 ) -> None:
     """Writes the model, as it is in eval mode, to an ONNX file with our nodes. The model is left unchanged.
 
@@ -33,10 +36,13 @@ def export(
         input_names: The default is the names of forward's parameters.
         output_names: The default is the keys of a returned dict, or "output", or "output_0" and so on.
         kwargs: Example keyword arguments.
+        conv3d: Which 3D convolutions become plugins: "auto" by a rule from their shapes, "plugin" or "native".
+        follow_example: Where Python branches on a tensor's value, take the example's branch instead of refusing.
     """
     if not isinstance(model, nn.Module):
         raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
     check_writable(path)
+    check_mode(conv3d)
     while isinstance(model, patching.WRAPPERS):
         model = model.module
     if isinstance(args, Mapping):
@@ -45,13 +51,15 @@ def export(
     inputs = _names("input", input_names, flat.input_names)
     axes = flat.dynamic_axes(dynamic_shapes, inputs)
     with patching.exportable(model), capture.quiet():
+        if follow_example:
+            capture.run_example(flat)
         program = capture.capture(flat, axes)
         try:
             graph = translation.to_onnx(program)
         except torch.onnx.OnnxExporterError as error:
             raise Error(f"PyTorch cannot write the model as ONNX: {_root_cause(error)}") from None
     translation.name_ports(graph, inputs, _names("output", output_names, flat.output_names), axes)
-    converter.rewrite(graph)
+    converter.rewrite(graph, conv3d)
     if any(axes):
         inference.at_shapes(graph, {name: example.shape for name, example in zip(inputs, flat.examples, strict=True)})
     save_model(graph, path)

@@ -1,5 +1,6 @@
 """A model as a function from named tensors to named tensors, whatever its arguments and results are nested in."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trtconv.errors import Error, quoted
+from trtconv_torch.recognisers.spconv import is_sparse, with_rows
 
 Axes = dict[int, str]  # The names of a tensor's dynamic axes.
 
@@ -33,7 +35,9 @@ class FlatModel(nn.Module):
                 names.append(name)
         self._positional = names
         self._arguments = dict(zip(names, args, strict=True)) | dict(kwargs)
-        leaves, self._structure = pytree.tree_flatten_with_path(self._arguments)
+        self._sparse = {name: value for name, value in self._arguments.items() if is_sparse(value)}
+        leaves, self._structure = pytree.tree_flatten_with_path(self._arguments | {name: _rows(value) for name, value in self._sparse.items()})
+        self.mode: Any = contextlib.nullcontext()  # Entered around the model.
         self._constants = [leaf.__class__ if isinstance(leaf, Tensor) else leaf for _, leaf in leaves]
         self._is_input = [isinstance(leaf, Tensor) for _, leaf in leaves]
         # Copies, since one tensor given twice would become one input, and the model may write to them.
@@ -55,8 +59,10 @@ class FlatModel(nn.Module):
             next(given) if is_input else leaf for leaf, is_input in zip(self._constants, self._is_input, strict=True)
         ]
         arguments = pytree.tree_unflatten(leaves, self._structure)
+        arguments |= {name: with_rows(example, **arguments[name]) for name, example in self._sparse.items()}
         positional = [arguments.pop(name) for name in self._positional]
-        result = self.model(*positional, **arguments)
+        with self.mode:
+            result = self.model(*positional, **arguments)
         outputs = list(_named_tensors(result, ()))
         if not outputs:
             raise Error(f"the model returns a {type(result).__name__} with no tensor in it.")
@@ -84,6 +90,10 @@ class _Names:
     names: list[str]
 
 
+def _rows(sparse: Any) -> dict[str, Tensor]:
+    return {"features": sparse.features, "indices": sparse.indices}
+
+
 def _key(entry: Any) -> Any:
     return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
 
@@ -107,7 +117,9 @@ def _named_tensors(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[An
         yield path, value
         return
     items: Any = ()
-    if isinstance(value, Mapping):
+    if is_sparse(value):
+        path, items = path or ("output",), _rows(value).items()
+    elif isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))

@@ -1,23 +1,28 @@
 """Puts a model into its exportable state for a while, and leaves it as it was."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 from torch import nn
 
+from trtconv_torch import recognisers
+
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_lock = threading.RLock()  # Classes are patched, and all threads share those.
 
 
 @contextmanager
 def exportable(model: nn.Module) -> Iterator[None]:
-    saved = [(module, dict(module.__dict__)) for module in model.modules()]
-    try:
-        for module, _ in saved:
-            module.training = False
+    with _lock, ExitStack() as undo:
+        for name, module in model.named_modules():
+            # Buffers that forward replaces are in a dict of their own.
+            for state in (vars(module), module._buffers):
+                undo.enter_context(mock.patch.dict(state))
+            vars(module).update(training=False, export_name=name)
             if isinstance(module, WRAPPERS):
-                module.forward = module.module.__call__  # type: ignore[method-assign]
+                vars(module)["forward"] = module.module.__call__
+        for owner, attribute, stand_in in list(recognisers.patches(model)):
+            undo.enter_context(mock.patch.object(owner, attribute, stand_in, create=True))
         yield
-    finally:
-        for module, state in saved:
-            module.__dict__.clear()
-            module.__dict__.update(state)

@@ -1,6 +1,9 @@
-"""PyTorch's ways to give a window, as the attributes of our nodes."""
+"""PyTorch's ways to give windows and indices, as our operators take them."""
 
 from collections.abc import Sequence
+
+import torch
+from torch import Tensor
 
 from trtconv.errors import Error
 
@@ -20,3 +23,12 @@ def window(rank: int, stride: Ints, padding: Ints, dilation: Ints) -> dict[str, 
         "pads": per_axis("padding", padding, rank) * 2,
         "dilations": per_axis("dilation", dilation, rank),
     }
+
+
+def as_indices(name: str, values: Tensor) -> Tensor:
+    """As int32. An index that does not fit stays out of range."""
+    if values.dtype not in (torch.int32, torch.int64):
+        raise Error(f"{name} holds {values.dtype}, but must hold torch.int32 or torch.int64.")
+    if values.dtype == torch.int64 and not torch.compiler.is_exporting():
+        values = values.clamp(-(2**31), 2**31 - 1)
+    return values.int()

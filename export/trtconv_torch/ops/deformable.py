@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trtconv.errors import located
 from trtconv.operators.shapes import require, require_rank, show
-from trtconv_torch.ops.arguments import Ints, window
+from trtconv_torch.ops.arguments import Ints, per_axis, window
 
 
 def deform_conv(
@@ -36,3 +36,23 @@ def deform_conv(
     return torch.ops.trtconv.deform_conv(
         input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes
     )
+
+
+def deform_sample(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    kernel_size: Ints,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    softmax: bool = False,
+    remove_center: bool = False,
+) -> Tensor:
+    """The core of DCNv3 and DCNv4, on [N, H, W, C] tensors. Without a mask, `offset` is DCNv4's packed tensor."""
+    with located("deform_sample"):
+        attributes = {"kernel_shape": per_axis("kernel_size", kernel_size, 2), **window(2, stride, padding, dilation)}
+    options = {"offset_scale": float(offset_scale), "softmax": int(softmax), "remove_center": int(remove_center)}
+    return torch.ops.trtconv.deform_sample(input, offset, mask, group=groups, **attributes, **options)

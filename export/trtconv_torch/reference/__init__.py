@@ -1,14 +1,14 @@
 """One definition of each operator in plain PyTorch. It runs on CPUs, in FP64 anywhere, and in backward passes.
 
-Each function takes the operator's inputs and completed attributes as the fields of one object.
+Each function bears its operator's name, and takes the inputs and the completed attributes as the fields of one object.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+from trtconv.operators import OPERATORS
 from trtconv.operators.spec import Arguments
-from trtconv_torch.reference import deformable
+from trtconv_torch.reference import deformable, masked, points, sparse, volumetric
 
-REFERENCES: dict[str, Callable[[Arguments], Any]] = {
-    function.__name__: function for function in (deformable.deform_conv,)
-}
+_FUNCTIONS = {name: value for family in (deformable, masked, volumetric, sparse, points) for name, value in vars(family).items()}
+REFERENCES: dict[str, Callable[[Arguments], Any]] = {operator.name: _FUNCTIONS[operator.name] for operator in OPERATORS}

@@ -62,3 +62,27 @@ def deform_conv(a: Arguments) -> Tensor:
             samples = samples * mask[:, :, tap]
         sums = sums + weight[..., tap] @ samples.reshape(batch, a.group, channels // a.group, pixels)
     return epilogue(a, sums.reshape(batch, columns, *sizes))
+
+
+def deform_sample(a: Arguments) -> Tensor:
+    batch, height, width, channels = a.input.shape
+    sizes = a.offset.shape[1:3]
+    places = [(y, x) for x in range(a.kernel_shape[1]) for y in range(a.kernel_shape[0])]
+    if a.remove_center:
+        del places[len(places) // 2]
+    taps, pixels = len(places), math.prod(sizes)
+
+    def by_group(values: Tensor, count: int) -> Tensor:
+        return values[..., : a.group * count].reshape(batch, pixels, a.group, count).permute(3, 0, 2, 1)
+
+    offset, mask = by_group(a.offset, 3 * taps).split([2 * taps, taps]) if a.mask is None else (by_group(a.offset, 2 * taps), by_group(a.mask, taps))
+    if a.softmax:
+        mask = mask.softmax(0)
+    maps = a.input.permute(0, 3, 1, 2).reshape(batch, a.group, channels // a.group, height, width)
+    centres = [dilation * (size - 1) // 2 for dilation, size in zip(a.dilations, a.kernel_shape, strict=True)]
+    bases = [origin + centre for origin, centre in zip(window_origins(a, sizes), centres, strict=True)]
+    sums = a.input.new_zeros(())
+    for tap, place in enumerate(places):
+        moves = [(place[axis] * a.dilations[axis] - centres[axis] + offset[2 * tap + 1 - axis]) * a.offset_scale for axis in (0, 1)]
+        sums = sums + mask[tap].unsqueeze(2) * interpolate(maps, bases, moves)
+    return sums.permute(0, 3, 1, 2).reshape(batch, *sizes, channels)

@@ -22,6 +22,8 @@ def activate(a: Arguments, values: Tensor) -> Tensor:
         values = values + a.residual
     if a.activation == "relu":
         return torch.relu(values)
+    if a.activation == "gelu":
+        return torch.nn.functional.gelu(values)
     return torch.nn.functional.leaky_relu(values, a.alpha) if a.activation == "leaky_relu" else values
 
 

@@ -16,9 +16,10 @@ __device__ inline void store_shared(uint32_t address, const uint32_t (&words)[4]
                "r"(words[3]));
 }
 
-__device__ inline float4 load_shared(uint32_t address) {
-  float4 v;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address));
+template <class T>
+__device__ Vector<T> load_shared(uint32_t address) {
+  Vector<T> v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3]) : "r"(address));
   return v;
 }
 
@@ -76,7 +77,15 @@ __device__ inline void mma_fp16(float (&d)[4], const uint32_t (&a)[4], uint32_t 
 #endif
 }
 
-// sm_75 has no TF32. The host runs FP32 there, so these two are never reached.
+// sm_75 has neither TF32 nor BF16. The host runs FP32 for one and refuses the other, so these are never reached there.
+__device__ inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
 __device__ inline void round_to_tf32(uint32_t& word) {
 #if __CUDA_ARCH__ >= 800
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
@@ -89,6 +98,14 @@ __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
+}
+
+// A 16 x 8 product over 32 bytes of K.
+template <class T>
+__device__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, __half>) mma_fp16(d, a, b0, b1);
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) mma_bf16(d, a, b0, b1);
+  if constexpr (std::is_same_v<T, float>) mma_tf32(d, a, b0, b1);
 }
 
 }  // namespace trtconv::gemm

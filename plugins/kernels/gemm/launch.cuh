@@ -1,13 +1,12 @@
-// Chooses a tile and a multiply policy for a loader, and launches the main loop.
+// The implicit GEMM that every convolution shares: chooses a main loop and a tile for a loader, and launches them.
 #pragma once
 
-#include <algorithm>
 #include <climits>
+#include <functional>
 
-#include "kernels/device.h"
-#include "kernels/gemm/main_loop.cuh"
-#include "kernels/gemm/multiply_warp.cuh"
-#include "kernels/gemm/multiply_warpgroup.cuh"
+#include "kernels/gemm/hopper_loop.cuh"
+#include "kernels/gemm/portable_loop.cuh"
+#include "kernels/gemm/tile_choice.cuh"
 #include "kernels/workspace.h"
 
 namespace trtconv::gemm {
@@ -19,7 +18,16 @@ struct Request {
   int channels;  // Of a group's input.
   int rows;      // The most there can be.
   Scratch scratch;
+  int expected_rows = rows;
+  // Launches a kernel that needs nothing of the main loop's, and may run on the multiprocessors that it leaves idle.
+  std::function<void()> beside = [] {};
 };
+
+// wgmma cuts FP32 off at TF32. So only a loader that computes, and can round, brings TF32 to it.
+inline bool uses_hopper_loop(const Call& call, bool loader_copies) {
+  const bool fits = call.arithmetic == Arithmetic::kTf32 ? !loader_copies : call.arithmetic != Arithmetic::kFp32;
+  return fits && !call.tactic.portable && current_device().hopper;
+}
 
 template <class Loader, class Epilogue>
 class Launcher {
@@ -33,82 +41,87 @@ class Launcher {
     problem_.taps = static_cast<int>(weight.volume(1) / problem_.padded_channels);
     problem_.depth = DepthOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
     problem_.weights = weight.data;
-    problem_.partial_sums = static_cast<float*>(request.scratch.data);
-    problem_.partial_capacity = static_cast<int64_t>(request.scratch.bytes / sizeof(float));
-    problem_.least_steps = Loader::kCopies ? 8 : 4;
+    problem_.partial_sums = Scratch(request.scratch).take<float>(0);
     problem_.forced_splits = request.call.tactic.splits;
-    require(tiles(Loader::kNarrowestTile) < INT_MAX / kMaxSplits, "the layer is too large for one launch");
+    require(int64_t{ceil_div(request.rows, kTileRows)} * ceil_div(problem_.columns, 32) * request.groups < INT_MAX / 2,
+            "the layer is too large for one launch");
+    require(request.call.arithmetic != Arithmetic::kBf16 || device_.compute_capability >= 80, "this GPU has no BF16");
   }
 
   void launch() {
-    const Call& call = request_.call;
-    if constexpr (std::is_same_v<T, __half>) {
-      if constexpr (TRTCONV_HAS_SM90A) {
-        if (device_.warpgroup_mma && !call.tactic.portable) return choose_tile<WarpgroupMultiply, Loader::kWidestTile>();
+    constexpr bool kFloat = std::is_same_v<T, float>;
+    if constexpr (TRTCONV_HAS_SM90A && Loader::kHopperLoop && !(kFloat && Loader::kCopies)) {
+      if (uses_hopper_loop(request_.call, Loader::kCopies)) return choose<true, Loader::kNarrowestTile, Loader::kWidestTile>();
+    }
+    if constexpr (Loader::kPortableLoop) {
+      if constexpr (kFloat) {
+        if (request_.call.arithmetic == Arithmetic::kFp32 || device_.compute_capability < 80) {
+          plan<false, 64>();
+          return launch_portable<WarpMultiply<float, 64, false>>();
+        }
       }
-      choose_tile<Fp16, kWidestPortableTile>();
-    } else if (call.arithmetic == Arithmetic::kTf32 && device_.compute_capability >= 80) {
-      choose_tile<Tf32, kWidestPortableTile>();
+      choose<false, Loader::kNarrowestTile, std::min(Loader::kWidestTile, 128)>();
     } else {
-      launch_tile<WarpMultiply<Arithmetic::kFp32, 64>>();
+      fail("this layer's kernel needs a Hopper GPU");
     }
   }
 
  private:
   using T = typename Loader::Element;
-  template <int kColumns>
-  using Fp16 = WarpMultiply<Arithmetic::kFp16, kColumns>;
-  template <int kColumns>
-  using Tf32 = WarpMultiply<Arithmetic::kTf32, kColumns>;
 
-  static constexpr int kWidestPortableTile = std::min(Loader::kWidestTile, 128);
+  template <bool kHopper, int kColumns>
+  int64_t plan() {
+    const int blocks = kHopper ? 1 : PortablePipeline<Loader, kColumns>::kResidentBlocks;
+    return blocks * plan_tile(problem_, kColumns, device_.multiprocessors * blocks, Loader::kStepCycles, request_.scratch.left(), request_.expected_rows);
+  }
 
-  int64_t tiles(int tile_columns) const {
-    return int64_t{ceil_div(request_.rows, kTileRows)} * ceil_div(problem_.columns, tile_columns) * problem_.groups;
+  template <bool kHopper, int kColumns, int kWidest>
+  int64_t least_cycles() {
+    if constexpr (kColumns < kWidest) return std::min(plan<kHopper, kColumns>(), least_cycles<kHopper, 2 * kColumns, kWidest>());
+    return plan<kHopper, kColumns>();
+  }
+
+  template <bool kHopper, int kColumns, int kWidest>
+  void choose() {
+    if constexpr (kColumns < kWidest) {
+      const int forced = request_.call.tactic.tile_columns;
+      const bool wider = forced ? forced > kColumns : least_cycles<kHopper, 2 * kColumns, kWidest>() < plan<kHopper, kColumns>();
+      if (wider && problem_.columns > kColumns) return choose<kHopper, 2 * kColumns, kWidest>();
+    }
+    plan<kHopper, kColumns>();
+    if constexpr (kHopper) {
+      launch_hopper<kColumns>();
+    } else {
+      launch_portable<WarpMultiply<T, kColumns>>();
+    }
+  }
+
+  template <int kColumns>
+  void launch_hopper() {
+    using Pipe = HopperPipeline<Loader, kColumns>;
+    const Tensor& weight = request_.weight;
+    const CUtensorMap weights = hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, {weight.size(0), weight.volume(1), kColumns}});
+    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : std::min(Schedule(problem_, request_.rows).blocks(), problem_.resident_blocks);
+    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes}, request_.call.stream, loader_, epilogue_, problem_, weights);
+    finish();
   }
 
   template <class Multiply>
-  size_t shared_bytes() const {
-    using Pipe = Pipeline<Loader, Multiply>;
-    return size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
+  void launch_portable() {
+    using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
+    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : Schedule(problem_, request_.rows).blocks();
+    const size_t bytes = size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
+    launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_, epilogue_, problem_);
+    finish();
   }
 
-  // A wide tile fetches A less often, but leaves a small layer with too few blocks.
-  bool too_wide(int tile_columns) const {
-    if (const int forced = request_.call.tactic.tile_columns) return tile_columns > forced;
-    return problem_.columns <= tile_columns / 2 || (tile_columns > 64 && tiles(tile_columns) * 8 < device_.multiprocessors);
-  }
-
-  template <template <int> class Multiply, int kColumns>
-  void choose_tile() {
-    if constexpr (kColumns > Loader::kNarrowestTile) {
-      if (too_wide(kColumns) || shared_bytes<Multiply<kColumns>>() > device_.shared_bytes) {
-        return choose_tile<Multiply, kColumns / 2>();
-      }
-    }
-    launch_tile<Multiply<kColumns>>();
-  }
-
-  template <class Multiply>
-  void launch_tile() {
-    const cudaStream_t stream = request_.call.stream;
-    const auto kernel = implicit_gemm<Loader, Multiply, Epilogue>;
-    const size_t bytes = shared_bytes<Multiply>();
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
-               "prepare a kernel (was trtconv built for this GPU?)");
-    problem_.resident_blocks = device_.multiprocessors * Pipeline<Loader, Multiply>::kResidentBlocks;
-    const Schedule schedule(problem_, request_.rows, Multiply::kColumns);
-    const int blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : schedule.blocks();
-    kernel<<<blocks, kThreads, bytes, stream>>>(loader_, epilogue_, problem_);
-    check_launch();
-
-    if (Loader::kRowsOnDevice || schedule.splits() > 1) {
-      constexpr int kReduceThreads = 128;
-      const int64_t runs = request_.rows * problem_.partial_pitch() / kChannelAlignment;
-      const auto grid = std::min<int64_t>(ceil_div<int64_t>(runs, kReduceThreads), 8 * device_.multiprocessors);
-      reduce_splits<<<grid, kReduceThreads, 0, stream>>>(loader_, epilogue_, problem_, Multiply::kColumns);
-      check_launch();
-    }
+  void finish() {
+    request_.beside();
+    const int most = 8 * device_.multiprocessors;
+    const int parts = Schedule(problem_, request_.rows).split_tiles() * problem_.tile_columns / kChannelAlignment;
+    const bool may_split = problem_.forced_splits ? problem_.forced_splits > 1 : problem_.depth.steps() > problem_.least_saving;
+    const unsigned blocks = Loader::kRowsOnDevice ? may_split * most : std::min(parts, most);
+    launch_kernel(reduce_splits<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_, problem_);
   }
 
   const Loader& loader_;
@@ -118,7 +131,6 @@ class Launcher {
   Problem problem_ = {};
 };
 
-// Besides what the main loop asks, the loader names the tiles worth compiling: kNarrowestTile to kWidestTile columns.
 template <class Loader, class Epilogue>
 void launch(const Loader& loader, const Epilogue& epilogue, const Request& request) {
   Launcher<Loader, Epilogue>(loader, epilogue, request).launch();

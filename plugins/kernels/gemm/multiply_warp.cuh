@@ -1,25 +1,19 @@
-// The portable multiply policy: eight warps in a 4 x 2 grid, on mma.sync for FP16 and TF32 and on FMA for FP32.
+// The portable multiply policy: eight warps in a 4 x 2 grid, on the tensor cores, or on FMA for true FP32.
 #pragma once
 
-#include "core/operator.h"
 #include "kernels/gemm/tile.cuh"
 
 namespace trtconv::gemm {
 
-template <Arithmetic kArithmetic, int kTileColumns>
+template <class T, int kTileColumns, bool kTensorCores = true>
 class WarpMultiply {
  public:
   static constexpr int kColumns = kTileColumns;
-  static constexpr bool kAsynchronous = false;
 
-  __device__ static void publish_stage() {}
-  template <int kPending>
-  __device__ void wait() {}
-
-  __device__ void start(uint32_t stage) {
+  __device__ void add_step(uint32_t stage) {
     const uint32_t a = stage + first_row() * kStepBytes;
     const uint32_t b = stage + kRowTileBytes + first_column() * kStepBytes;
-    if constexpr (kArithmetic == Arithmetic::kFp32) {
+    if constexpr (!kTensorCores) {
       multiply_scalars(a, b);
     } else {
       multiply_matrices(a, b);
@@ -51,14 +45,13 @@ class WarpMultiply {
 
   __device__ static void load_operand(uint32_t (&words)[4], uint32_t address) {
     load_matrices(words, address);
-    if constexpr (kArithmetic == Arithmetic::kTf32) {
+    if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
       for (uint32_t& word : words) round_to_tf32(word);
     }
   }
 
   __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile) {
-    constexpr auto mma = kArithmetic == Arithmetic::kFp16 ? mma_fp16 : mma_tf32;
 #pragma unroll
     for (int vector = 0; vector < kTeamLanes; vector += 2) {
       uint32_t a[kRowBlocks][4];
@@ -72,8 +65,8 @@ class WarpMultiply {
         load_operand(b, b_tile + n * 8 * kStepBytes + swizzled(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2));
 #pragma unroll
         for (int m = 0; m < kRowBlocks; ++m) {
-          mma(sums_[m][n], a[m], b[0], b[1]);
-          mma(sums_[m][n + 1], a[m], b[2], b[3]);
+          mma<T>(sums_[m][n], a[m], b[0], b[1]);
+          mma<T>(sums_[m][n + 1], a[m], b[2], b[3]);
         }
       }
     }
@@ -82,16 +75,16 @@ class WarpMultiply {
   __device__ void multiply_scalars(uint32_t a_tile, uint32_t b_tile) {
 #pragma unroll 2
     for (int vector = 0; vector < kTeamLanes; ++vector) {
-      float4 a[2 * kRowBlocks];
+      Vector<float> a[2 * kRowBlocks];
 #pragma unroll
-      for (int i = 0; i < 2 * kRowBlocks; ++i) a[i] = load_shared(a_tile + swizzled(i * 8 + lane() / 4, vector));
+      for (int i = 0; i < 2 * kRowBlocks; ++i) a[i] = load_shared<float>(a_tile + swizzled(i * 8 + lane() / 4, vector));
 #pragma unroll
       for (int j = 0; j < 2 * kColumnBlocks; ++j) {
-        const float4 b = load_shared(b_tile + swizzled(j / 2 * 8 + lane() % 4 * 2 + j % 2, vector));
+        const Vector<float> b = load_shared<float>(b_tile + swizzled(j / 2 * 8 + lane() % 4 * 2 + j % 2, vector));
 #pragma unroll
         for (int i = 0; i < 2 * kRowBlocks; ++i) {
           float& sum = sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
-          sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+          sum = fmaf(a[i][3], b[3], fmaf(a[i][2], b[2], fmaf(a[i][1], b[1], fmaf(a[i][0], b[0], sum))));
         }
       }
     }

@@ -18,7 +18,7 @@ constexpr int kRowsPerThread = kTileRows / kTeams;
 constexpr int kStepBytes = kTeamLanes * kVectorBytes;
 constexpr int kRowTileBytes = kTileRows * kStepBytes;
 
-__device__ inline int team() { return threadIdx.x / kTeamLanes; }
+__device__ inline int team() { return threadIdx.x % kThreads / kTeamLanes; }
 __device__ inline int team_lane() { return threadIdx.x % kTeamLanes; }
 // The i-th of the rows that this thread loads.
 __device__ inline int thread_row(int i) { return team() + i * kTeams; }
@@ -28,12 +28,17 @@ __device__ inline uint32_t swizzled(int row, int vector) {
 }
 
 // Writes this thread's vector of each of its rows.
+template <bool kRoundsToTf32 = false>
 class StageWriter {
  public:
   __device__ explicit StageWriter(uint32_t tile) : address_(tile + swizzled(team(), team_lane())) {}
 
   template <class T>
-  __device__ void store(int i, const Vector<T>& vector) const {
+  __device__ void store(int i, Vector<T> vector) const {
+    if constexpr (kRoundsToTf32) {
+#pragma unroll
+      for (uint32_t& word : vector.words) round_to_tf32(word);
+    }
     store_shared(address(i), vector.words);
   }
   // Copies `bytes` bytes, from 0 to 16, and fills up with zeros.
@@ -53,6 +58,7 @@ struct Slot {
   int tap;
   int channel;   // The vector's first, within the group.
   int channels;  // How many of the vector's are real. Zero in padding and past the end of K.
+  int vector;    // `channel` in vectors.
 };
 
 // The order of K. Where the channels fill whole steps, all taps of one step's channels come before the next channels,
@@ -61,27 +67,34 @@ class DepthOrder {
  public:
   DepthOrder() = default;
   DepthOrder(int taps, int channels, int padded_channels, int vector_size)
-      : channels_(channels), vector_size_(vector_size) {
+      : channels_(channels), vector_size_(vector_size), taps_(taps) {
     const int tap_vectors = padded_channels / vector_size;
     vectors_ = taps * tap_vectors;
     run_ = Divisor(tap_vectors % kTeamLanes == 0 ? kTeamLanes : tap_vectors);
     pass_ = Divisor(int64_t{run_.value()} * taps);
   }
 
-  __host__ __device__ int steps() const { return ceil_div(vectors_, kTeamLanes); }
+  __host__ __device__ int steps() const { return ceil_div<unsigned>(vectors_, kTeamLanes); }
 
+  // With `kWholeSteps` the caller knows that the channels fill whole steps, and a warp works most of it out as one.
+  template <bool kWholeSteps>
   __device__ Slot slot(int step) const {
+    if constexpr (kWholeSteps) {
+      const auto [pass, tap] = taps_.divide(min(step, steps() - 1));
+      const int in_tap = pass * kTeamLanes + team_lane();
+      return {tap, in_tap * vector_size_, vector_size_, in_tap};
+    }
     const int vector = step * kTeamLanes + team_lane();
-    if (vector >= vectors_) return {0, 0, 0};
+    if (vector >= vectors_) return {0, 0, 0, 0};
     const auto [pass, in_pass] = pass_.divide(vector);
     const auto [tap, in_run] = run_.divide(in_pass);
-    const int channel = (pass * run_.value() + in_run) * vector_size_;
-    return {tap, channel, max(0, min(vector_size_, channels_ - channel))};
+    const int in_tap = pass * run_.value() + in_run, channel = in_tap * vector_size_;
+    return {tap, channel, max(0, min(vector_size_, channels_ - channel)), in_tap};
   }
 
  private:
   int channels_ = 0, vector_size_ = 0, vectors_ = 0;
-  Divisor run_, pass_;
+  Divisor taps_, run_, pass_;
 };
 
 }  // namespace trtconv::gemm

@@ -33,8 +33,9 @@ class DeformConv final : public Operator {
 
   void launch(const Call& call) const override {
     const Tensors& in = call.inputs;
-    const DeformConvLaunch launch = {call,
-                                     stage_input(in[kInput], call),
+    Scratch scratch(call);
+    const Tensor input = stage_input(in[kInput], scratch, call.stream);
+    const DeformConvLaunch launch = {call, input, scratch,
                                      in[kOffset],
                                      in[modulation_.joint ? kOffset : kMask],
                                      in[kWeight],
@@ -43,13 +44,10 @@ class DeformConv final : public Operator {
                                      convolution_.groups(),
                                      offset_groups_,
                                      modulation_};
-    const bool half = call.arithmetic == Arithmetic::kFp16;
-    if (convolution_.rank() == 2) {
-      (half ? launch_deform_conv<DataType::kHalf, 2> : launch_deform_conv<DataType::kFloat, 2>)(launch);
-    } else {
-      (half ? launch_deform_conv<DataType::kHalf, 3> : launch_deform_conv<DataType::kFloat, 3>)(launch);
-    }
+    (convolution_.rank() == 2 ? launch_deform_conv_2d : launch_deform_conv_3d)(launch);
   }
+
+  bool has_tactics() const override { return true; }
 
  private:
   Fusion fusion(const Tensors& inputs) const { return {inputs[kScale], inputs[kBias], inputs[kResidual], activation_}; }

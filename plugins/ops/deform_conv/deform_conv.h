@@ -14,7 +14,8 @@ struct Modulation {
 
 struct DeformConvLaunch {
   const Call& call;
-  StagedInput staged;
+  Tensor input;  // Channels-last.
+  Scratch scratch;
   const Tensor& offset;
   const Tensor& mask;  // The offset tensor if the mask is joint. Absent for DCNv1.
   const Tensor& weight;
@@ -25,8 +26,7 @@ struct DeformConvLaunch {
   Modulation modulation;
 };
 
-// Instantiated in one file for each type and rank, which compile in parallel.
-template <DataType kType, int kRank>
-void launch_deform_conv(const DeformConvLaunch& launch);
+void launch_deform_conv_2d(const DeformConvLaunch& launch);
+void launch_deform_conv_3d(const DeformConvLaunch& launch);
 
 }  // namespace trtconv

@@ -85,11 +85,10 @@ def _add_profile(builder: Any, config: Any, network: Any, profiles: Mapping[str,
             raise Error(
                 f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, or take the size from another input's shape."
             )
-    if profiles:
-        profile = builder.create_optimization_profile()
-        for name, shapes in profiles.items():
-            profile.set_shape(name, *shapes)
-        config.add_optimization_profile(profile)
+    profile = builder.create_optimization_profile()  # Shapes that depend on the data need one even if it is empty.
+    for name, shapes in profiles.items():
+        profile.set_shape(name, *shapes)
+    config.add_optimization_profile(profile)
 
 
 def _drop_missing_libraries(backend: Backend, config: Any) -> None:

@@ -111,6 +111,10 @@ def _fold_activation(node: ir.Node, _: Operator, follower: ir.Node) -> bool:
         edit.set_attributes(node, activation="relu")
     elif edit.is_op(follower, "LeakyRelu"):
         edit.set_attributes(node, activation="leaky_relu", alpha=follower.attributes.get_float("alpha", 0.01))
+    elif edit.is_op(follower, "PRelu") and (slope := edit.constant(follower.inputs[1])) is not None and slope.size == 1:
+        edit.set_attributes(node, activation="leaky_relu", alpha=float(slope.item()))
+    elif edit.is_op(follower, "Gelu") and follower.attributes.get_string("approximate", "none") == "none":
+        edit.set_attributes(node, activation="gelu")
     else:
         return False
     return True

@@ -1,4 +1,4 @@
-"""Other tools' deformable convolution nodes, rewritten as ours."""
+"""Other tools' deformable nodes, rewritten as ours."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
-from trtconv.operators.deformable import DEFORM_CONV
+from trtconv.operators.deformable import DEFORM_CONV, DEFORM_SAMPLE
 from trtconv.operators.shapes import differ, show
 
 
@@ -37,7 +37,7 @@ def _pair(attributes: dict[str, Any], name: str) -> tuple[int, ...]:
     return value * 2 if len(value) == 1 else value
 
 
-def _count(attributes: dict[str, Any], *spellings: str) -> Any:
+def _required(attributes: dict[str, Any], *spellings: str) -> Any:
     for name in spellings:
         if name in attributes:
             return attributes[name]
@@ -56,8 +56,8 @@ def _from_mmcv(node: ir.Node, inputs: dict[str, ir.Value | None]) -> None:
         # mmdeploy writes four paddings as (top, bottom, left, right).
         pads=padding[0::2] + padding[1::2] if len(padding) == 4 else padding * 2,
         dilations=_pair(attributes, "dilation"),
-        group=_count(attributes, "groups", "group"),
-        offset_group=_count(attributes, "deform_groups", "deformable_group", "deformable_groups"),
+        group=_required(attributes, "groups", "group"),
+        offset_group=_required(attributes, "deform_groups", "deformable_group", "deformable_groups"),
     )
 
 
@@ -78,3 +78,19 @@ def from_nvidia(node: ir.Node) -> None:
                 "its meaning is unknown. Export the model with `trtconv export`, or as a standard DeformConv."
             )
     from_mmcv_v2(node)
+
+
+def _from_sampling(node: ir.Node, inputs: dict[str, ir.Value | None], names: tuple[str, ...], scale: str) -> None:
+    """`names` are those of the kernel, stride, padding and dilation, with {} for the axis. Neither applies a softmax."""
+    attributes = edit.attributes_of(node)
+    kernel, strides, pads, dilations = (tuple(_required(attributes, name.format(axis)) for axis in "hw") for name in names)
+    options = {"group": _required(attributes, "group"), "offset_scale": _required(attributes, scale), "remove_center": attributes.get("remove_center", 0)}
+    nodes.replace_node(node, DEFORM_SAMPLE, **inputs, kernel_shape=kernel, strides=strides, pads=pads * 2, dilations=dilations, **options)
+
+
+def from_dcnv3(node: ir.Node) -> None:
+    _from_sampling(node, _inputs(node, ("input", "offset", "mask"), 3), ("kernel_{}", "stride_{}", "pad_{}", "dilation_{}"), "offset_scale")
+
+
+def from_dcnv4(node: ir.Node) -> None:
+    _from_sampling(node, _inputs(node, ("input", "offset"), 2), ("k{}", "s{}", "p{}", "d{}"), "offscale")

@@ -13,7 +13,7 @@ from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.operators import OPERATORS
 from trtconv.operators.shapes import Dynamic, Shape
-from trtconv.operators.spec import DOMAIN, Operator, Role
+from trtconv.operators.spec import DOMAIN, Operator, Role, item_type
 
 _ANY_TYPE = [f"tensor({name})" for name in ("float", "float16", "bfloat16", "double", "int32")]
 _KINDS = {
@@ -23,14 +23,20 @@ _KINDS = {
     str: OpSchema.AttrType.STRING,
 }
 
+_ADDED_WITH_A_PRECISION = {"arithmetic": "", "input_types": (), "input_channels": 0, "output_channels": 0, "depthwise": 0, "kernel_shape": ()}
 
-def infer(model: ir.Model) -> None:
+
+def _kind(default: Any) -> OpSchema.AttrType:
+    return OpSchema.AttrType.FLOATS if isinstance(default, tuple) and item_type(default) is float else _KINDS[type(default)]
+
+
+def infer(model: ir.Model, check: bool = True) -> None:
     """Fills in what can be known of each value, and checks our nodes."""
     register_schemas()
     if any(nodes.our_nodes(model)):
         model.opset_imports[DOMAIN] = 1
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
-    for node, _ in nodes.our_nodes(model):
+    for node, _ in nodes.our_nodes(model) if check else ():
         nodes.plan_of(node)
 
 
@@ -56,9 +62,7 @@ def register_schemas() -> None:
         formal = [
             OpSchema.FormalParameter(port.name, f"T{index}", param_option=optional) for index, port in enumerate(ports)
         ]
-        # The last six are those that a precision adds.
-        examples = {**operator.defaults, "version": 0, "arithmetic": "", "input_types": (), "input_channels": 0}
-        examples |= {"plugin_version": "", "plugin_namespace": ""}
+        examples = {**_ADDED_WITH_A_PRECISION, **operator.defaults, "version": 0}
         schema = OpSchema(
             operator.node_type,
             DOMAIN,
@@ -67,7 +71,7 @@ def register_schemas() -> None:
             outputs=formal[len(operator.inputs) :],
             type_constraints=[(f"T{index}", _ANY_TYPE, "") for index in range(len(ports))],
             attributes=[
-                OpSchema.Attribute(name, _KINDS[type(value)], required=False) for name, value in examples.items()
+                OpSchema.Attribute(name, _kind(value), required=False) for name, value in examples.items()
             ],
         )
         schema.set_type_and_shape_inference_function(functools.partial(_infer_node, operator))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes, tidy
 from trtconv.graph.norms import expand_norm
+from trtconv.graph.to_standard import gelu
 from trtconv.operators.shapes import Shape
 
 NEWEST_OPSET = 17
@@ -83,9 +84,9 @@ def _gelu(node: ir.Node, emit: edit.Emitter) -> None:
     if node.attributes.get_string("approximate", "none") == "tanh":
         inner = emit("Mul", x, emit("Add", emit("Mul", emit("Mul", x, x), 0.044715), 1.0))
         curve = emit("Tanh", emit("Mul", inner, math.sqrt(2 / math.pi)))
+        edit.substitute(node.outputs[0], emit("Mul", emit("Mul", x, 0.5), emit("Add", curve, 1.0)))
     else:
-        curve = emit("Erf", emit("Mul", x, math.sqrt(0.5)))
-    edit.substitute(node.outputs[0], emit("Mul", emit("Mul", x, 0.5), emit("Add", curve, 1.0)))
+        edit.substitute(node.outputs[0], gelu(emit, x))
 
 
 def _mish(node: ir.Node, emit: edit.Emitter) -> None:

@@ -35,9 +35,15 @@ def _pack(emit: edit.Emitter, weight: ir.Value, packing: Packing) -> ir.Value:
     zeros = np.zeros((*packing.shape[:-1], packing.padding), weight.dtype.numpy())
     array = edit.constant(weight)
     if array is not None:
-        arranged = array.reshape(packing.view).transpose(packing.order).reshape(packing.shape)
-        return emit.constant(np.concatenate([arranged, zeros], -1))
-    value = emit("Reshape", emit("Transpose", emit("Reshape", weight, packing.view), perm=packing.order), packing.shape)
+        array = array.reshape(packing.view).transpose(packing.order)
+        if packing.picks is not None:
+            array = np.concatenate([array, np.zeros_like(array[:, :1])], 1).take(packing.picks, 1)
+        return emit.constant(np.concatenate([array.reshape(packing.shape), zeros], -1))
+    value = emit("Transpose", emit("Reshape", weight, packing.view), perm=packing.order)
+    if packing.picks is not None:
+        entry = [1 if position == 1 else packing.view[axis] for position, axis in enumerate(packing.order)]
+        value = emit("Gather", emit("Concat", value, np.zeros(entry, zeros.dtype), axis=1), packing.picks, axis=1)
+    value = emit("Reshape", value, packing.shape)
     return emit("Concat", value, zeros, axis=-1) if packing.padding else value
 
 

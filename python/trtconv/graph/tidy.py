@@ -46,6 +46,28 @@ def fold_constants(model: ir.Model) -> None:
     finish(model)
 
 
+def merge_duplicates(model: ir.Model) -> None:
+    """Layers with one mask then share its list of pixels, and layers with the same sites their map."""
+    passes.DeduplicateInitializersPass(size_limit=16)(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+
+
+def raise_opset(model: ir.Model, opset: int) -> None:
+    if model.opset_imports.get(edit.STANDARD, opset) >= opset:
+        return
+    for node in edit.walk(model):  # The converter stops at a node that it cannot find in ONNX's own domain.
+        if node.domain == edit.STANDARD and not is_standard(node):
+            node.domain = "other"
+    finish(model)
+    try:
+        ir.external_data.load_to_model(model)
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
+    except (RuntimeError, ValueError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise Error(f"this needs opset {opset}, to which the model cannot be raised: {error}") from None
+    model.graph, model.ir_version = converted.graph, max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    normalise(model)
+
+
 def is_standard(node: ir.Node) -> bool:
     """Some exporters put their plugins' nodes in ONNX's own domain."""
     return node.domain == edit.STANDARD and onnx.defs.has(node.op_type)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from trtconv.errors import quoted
-from trtconv.operators.shapes import Dim, Shape, fixed, require, require_rank, require_shape, show
+from trtconv.operators.shapes import Dim, Shape, differ, fixed, require, require_rank, require_shape, show
 from trtconv.operators.spec import Arguments, Packing, Port, Role
 
-ACTIVATIONS = ("none", "relu", "leaky_relu")
+ACTIVATIONS = ("none", "relu", "leaky_relu", "gelu")
 
 # As ONNX's Conv has them. An empty list stands for the default on every axis.
 WINDOW = {"strides": (), "pads": (), "dilations": ()}
@@ -30,6 +30,13 @@ def complete_list(a: Arguments, name: str, length: int, smallest: int) -> None:
     setattr(a, name, values)
 
 
+def required_list(a: Arguments, name: str, *lengths: int) -> tuple[int, ...]:
+    values: tuple[int, ...] = getattr(a, name)
+    count = " or ".join(map(str, lengths))
+    require(len(values) in lengths and min(values) >= 1, f"'{name}' is {list(values)}, but must be {count} positive numbers")
+    return values
+
+
 def complete_window(a: Arguments, rank: int) -> None:
     complete_list(a, "strides", rank, 1)
     complete_list(a, "pads", 2 * rank, 0)
@@ -41,6 +48,7 @@ def window_sizes(a: Arguments, sizes: Sequence[Dim], kernel: Sequence[int]) -> S
     rank = len(kernel)
     complete_window(a, rank)
     require(min(kernel) >= 1, f"the kernel {show(kernel)} is empty")
+    require(all(differ(size, 0) or not isinstance(size, int) for size in sizes), f"the input's size {show(sizes)} is empty")
     result = []
     for axis, size in enumerate(sizes):
         slack = a.pads[axis] + a.pads[rank + axis] - a.dilations[axis] * (kernel[axis] - 1) - 1

@@ -3,8 +3,8 @@
 import math
 
 from trtconv.operators import convolution
-from trtconv.operators.shapes import require, require_shape, with_channels
-from trtconv.operators.spec import Arguments, Operator, Planned, Port, Role
+from trtconv.operators.shapes import fixed, require, require_rank, require_shape, with_channels
+from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Planned, Port, Role
 
 
 def _plan_deform_conv(a: Arguments) -> Planned:
@@ -39,4 +39,32 @@ DEFORM_CONV = Operator(
         **convolution.ACTIVATION,
     },
     _plan_deform_conv,
+)
+
+
+def _plan_deform_sample(a: Arguments) -> Planned:
+    require_rank("input", a.input, 4)
+    kernel = convolution.required_list(a, "kernel_shape", 2)
+    convolution.require_groups(a.group, "groups", fixed("the channel count", a.input[3]), "input")
+    taps = math.prod(kernel)
+    require(not a.remove_center or (taps % 2 == 1 and taps > 1), "only an odd kernel has a centre to remove")
+    samples = a.group * (taps - bool(a.remove_center))
+    pixels = (a.input[0], *convolution.window_sizes(a, a.input[1:3], kernel))
+    packed = 3 * samples + -3 * samples % CHANNEL_ALIGNMENT
+    require_shape("offset", a.offset, (*pixels, packed if a.mask is None else 2 * samples))
+    require_shape("mask", a.mask, (*pixels, samples))
+    return [(*pixels, a.input[3])], {}, None
+
+
+# Without a mask, `offset` is DCNv4's packed tensor.
+DEFORM_SAMPLE = Operator(
+    "deform_sample",
+    (
+        Port("input", Role.FEATURES, channels_first=False),
+        Port("offset", Role.POSITIONS, channels_first=False),
+        Port("mask", Role.POSITIONS, optional=True, channels_first=False),
+    ),
+    (Port("output", Role.FEATURES, channels_first=False),),
+    {"kernel_shape": (), **convolution.WINDOW, "group": 1, "offset_scale": 1.0, "softmax": 0, "remove_center": 0},
+    _plan_deform_sample,
 )

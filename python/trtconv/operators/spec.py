@@ -27,6 +27,12 @@ class Port:
     name: str
     role: Role
     optional: bool = False
+    channels_first: bool = True  # False if axis 1 is not the channels, so that it is only ever linear.
+
+    @property
+    def is_map(self) -> bool:
+        """Whether it may be channels-last."""
+        return self.channels_first and self.role in (Role.FEATURES, Role.POSITIONS)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Packing:
     view: tuple[int, ...]
     order: tuple[int, ...]
     shape: tuple[int, ...]
+    # After the transposition, these entries of axis 1 are taken. The one past its end is zero.
+    picks: tuple[int, ...] | None = None
 
     @property
     def padding(self) -> int:
@@ -63,7 +71,7 @@ class Operator:
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    # An int, a float, a str or a tuple of ints, which also settles the attribute's kind.
+    # An int, a float, a str, a tuple of ints or one of floats, which also settles the attribute's kind.
     defaults: Mapping[str, Any]
     # Checks its arguments, and may fill in those whose default depends on the shapes.
     planner: Callable[[Arguments], Planned]
@@ -71,6 +79,10 @@ class Operator:
     @property
     def node_type(self) -> str:
         return "Trtconv" + self.name.title().replace("_", "")
+
+    @property
+    def differentiable(self) -> bool:
+        return any(port.role == Role.FEATURES for port in self.inputs)
 
     def port(self, name: str) -> int:
         return [port.name for port in self.inputs].index(name)
@@ -98,11 +110,16 @@ class Operator:
         return Plan(output_shapes, {name: getattr(arguments, name) for name in self.defaults}, derived, packing)
 
 
+def item_type(default: tuple[Any, ...]) -> Any:
+    return type(default[0]) if default else int
+
+
 def _like(default: Any, name: str, value: Any) -> Any:
     if isinstance(default, tuple):
-        if isinstance(value, tuple | list) and all(isinstance(item, int) for item in value):
-            return tuple(value)
+        kind_of_item = item_type(default)
+        if isinstance(value, tuple | list) and all(isinstance(item, int | kind_of_item) for item in value):
+            return tuple(map(kind_of_item, value))
     elif isinstance(value, int | float if isinstance(default, float) else type(default)):
         return type(default)(value)
-    kind = {tuple: "a list of integers", int: "an integer", float: "a number", str: "text"}[type(default)]
+    kind = {tuple: "a list of numbers", int: "an integer", float: "a number", str: "text"}[type(default)]
     raise Error(f"the attribute '{name}' must be {kind}, not {value!r}.")

@@ -11,6 +11,7 @@ from trtconv.arrays import Array
 from trtconv.converter import require_portable
 from trtconv.errors import Error, import_extra
 from trtconv.graph import edit, nodes, tidy
+from trtconv.runtime import rows
 from trtconv.signature import join_inputs, specs_of
 
 Scope = dict[ir.Value, Any]
@@ -29,7 +30,7 @@ class CpuModel:
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         named = join_inputs(inputs, named, self.inputs)
         arrays = [spec.accept(named[name]) for name, spec in self.inputs.items()]
-        return dict(zip(self.outputs, self._program.run(arrays, {}), strict=True))
+        return rows.trim_rows(dict(zip(self.outputs, self._program.run(arrays, {}), strict=True)))
 
     def healthy(self) -> bool:
         return True

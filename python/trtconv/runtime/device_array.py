@@ -64,6 +64,10 @@ class DeviceArray:
         if len(self._spares) < 4:
             self._spares.append(self._memory)
 
+    def _keep_rows(self, count: int) -> "DeviceArray":
+        self.shape = (min(count, self.shape[0]), *self.shape[1:])
+        return self
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 

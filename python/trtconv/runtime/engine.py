@@ -8,7 +8,7 @@ from cuda.bindings import driver
 from trtconv.engines.backend import get_backend
 from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, read_bytes
-from trtconv.runtime import cuda, plan_file
+from trtconv.runtime import cuda, plan_file, rows
 from trtconv.runtime.device_array import DeviceView, device_view
 from trtconv.runtime.pool import SlotPool
 from trtconv.runtime.slot import Given, Slot
@@ -59,6 +59,7 @@ class Engine:
                 return Slot(backend, context, own, inputs, outputs, cuda_graphs)
 
             self._pool = SlotPool(make_slot, contexts)
+        self._has_counts = rows.has_counts(outputs)
 
     def __call__(
         self,
@@ -72,7 +73,8 @@ class Engine:
         """Runs the engine on inputs given as keywords or in a dict, and gives its outputs by name.
 
         NumPy arrays in give NumPy arrays out. If an input has `__cuda_array_interface__`, it is used in place and the
-        outputs stay on the device.
+        outputs stay on the device. Sparse outputs are cut to their real rows, and an overflow is an Error. That
+        takes a wait, so it is left to the caller who gives `outputs`.
 
         Args:
             stream: The CUDA stream to run on. With outputs on the device, the call then returns without waiting.
@@ -95,8 +97,8 @@ class Engine:
             finally:
                 self._pool.give_back(slot)
         if outputs:
-            results = {name: outputs[name] if name in outputs else results[name] for name in self.outputs}
-        return results
+            return {name: outputs[name] if name in outputs else results[name] for name in self.outputs}
+        return rows.trim_rows(results) if self._has_counts else results
 
     def _output_views(self, outputs: Mapping[str, Any]) -> dict[str, DeviceView]:
         views = {}

@@ -1,0 +1,78 @@
+"""Point-cloud operators beside PyTorch. Each comes at two sizes, which shows how time and memory grow."""
+
+import itertools
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import Prepared, Row, Rows, features, replayed
+from samples.centerpoint import scene
+from trtconv_torch import SparseTensor, ops
+
+SPCONV_TRITON_RECORDED = 2726.0  # On an H200. Its first call tunes for minutes.
+
+
+def _mebibytes(prepared: Prepared) -> float:
+    return sum(tensor.nbytes for launch in prepared.launches for tensor in (launch.workspace, *launch.outputs)) / 2**20
+
+
+def _max_pool(name: str, rows: int, outputs: int) -> Row:
+    values, targets = features(rows, 64), torch.randint(outputs, (rows,), device="cuda", dtype=torch.int32)
+    sources, index = torch.arange(rows, device="cuda", dtype=torch.int32), targets.long()[:, None].expand(-1, 64)
+    ordered, order = targets.sort()
+    ours = Prepared(lambda: ops.direct_max_pool(sources, targets, values, outputs)[0])
+    presorted = Prepared(lambda: ops.direct_max_pool(order.int(), ordered, values, outputs, True)[0])
+
+    def theirs() -> Tensor:
+        return values.new_zeros(outputs, 64).scatter_reduce_(0, index, values, "amax", include_self=False)
+
+    times = {"ours": ours.time(), "ours_sorted": presorted.time(), "pytorch": replayed(theirs)}
+    return {"name": name, **times, "error": max(ours.error(theirs()), presorted.error(theirs())), "mib": _mebibytes(ours)}
+
+
+def _flex(name: str, size: int) -> Row:
+    values, theta, beta = features(1, 64, size), features(3, 64, 64, scale=0.05), features(64, 64, scale=0.05)
+    positions = torch.randn(1, 3, size, device="cuda")
+    neighbours = (torch.arange(size, device="cuda") + torch.randint(-64, 65, (1, 8, size), device="cuda")).clamp(0, size - 1)
+    ours = Prepared(lambda: ops.flex_conv(values, theta, beta, neighbours, positions))
+    rows, places, index, weight = values[0].T.contiguous(), positions[0].T.contiguous(), neighbours[0].T.contiguous(), torch.cat([theta, beta[None]]).flatten(0, 1)
+
+    def theirs(dtype: torch.dtype = torch.float16) -> Tensor:
+        factors = torch.nn.functional.pad(places[index] - places[:, None], (0, 1), value=1).to(dtype)
+        return torch.bmm(factors.mT, rows.to(dtype)[index]).flatten(1) @ weight.to(dtype)
+
+    return {"name": name, "ours": ours.time(), "pytorch": replayed(theirs), "error": ours.error(theirs(torch.float64).T[None]), "mib": _mebibytes(ours)}
+
+
+def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
+    for weight in weights:
+        x = ops.submanifold_conv(x, weight) if weight.shape[0] == weight.shape[-1] else ops.sparse_conv(x, weight, stride=2, padding=1)
+    return x.features
+
+
+def _centerpoint(name: str, sweeps: int, copies: int = 1) -> Row:
+    """As in an engine: every stage has room for twice the input's rows, and a count on the device."""
+    one = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
+    indices = torch.cat([one + one.new_tensor([image, 0, 0, 0]) for image in range(copies)])
+    widths = [width for stage in (16, 32, 64, 128) for width in [stage] * 5]
+    weights = [torch.randn(b, 3, 3, 3, a, device="cuda").half() * (9 * a) ** -0.5 for a, b in itertools.pairwise(widths)]
+    values = features(len(indices), 16)
+    with mock.patch.object(torch.compiler, "is_exporting", return_value=True):
+        ours = Prepared(lambda: _backbone(SparseTensor(values, indices, scene.GRID, copies), weights))
+    want = _backbone(SparseTensor(values[: len(one)].double(), one, scene.GRID), [weight.double() for weight in weights])
+    maps = [launch for launch in ours.launches if launch.attributes["arithmetic"] != "fp16"]
+    row = {"name": name, "rows": len(indices), "ours": ours.time(), "of_which_maps": replayed(lambda: [launch() for launch in maps])}
+    # The tolerance is that of a whole model.
+    return row | {"error": ours.error(want, 1e-2), "tolerance": 1e-2, "mib": _mebibytes(ours)}
+
+
+def clouds() -> Rows:
+    yield _max_pool("maxpool-100k", 100_000, 30_000)
+    yield _max_pool("maxpool-200k", 200_000, 50_000)
+    yield _max_pool("maxpool-2m", 2_000_000, 500_000)
+    yield _flex("flex-32k", 2**15)
+    yield _flex("flex-105k", 2**20 // 10)
+    yield _flex("flex-1m", 2**20)
+    yield _centerpoint("centerpoint", 10) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
+    yield _centerpoint("centerpoint-x10", 10, 10)

@@ -1,0 +1,82 @@
+"""The layers of spconv 2, and of the copies of spconv 1 in mmcv and mmdet3d.
+
+The model keeps its own SparseConvTensor. Our sites ride on its `indices`, which every copy of it shares.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtconv.errors import Error
+from trtconv_torch.nn.sparse import keyed_sites, spconv_forward
+from trtconv_torch.ops.sparse import geometry_of
+from trtconv_torch.recognisers.tables import METHODS, layer
+from trtconv_torch.sparse_tensor import SparseTensor
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, SparseTensor) or type(value).__name__ == "SparseConvTensor"
+
+
+def with_rows(example: Any, features: Tensor, indices: Tensor) -> Any:
+    """A new sparse tensor of the example's class and grid."""
+    return type(example)(features, indices, example.spatial_shape, example.batch_size)
+
+
+def _ours(theirs: Any) -> SparseTensor:
+    x = SparseTensor(theirs.features, theirs.indices, theirs.spatial_shape, theirs.batch_size)
+    sites = vars(theirs.indices).setdefault("trtconv_sites", x.sites)
+    if sites.spatial_shape != x.sites.spatial_shape:  # The model made a tensor with these sites on another grid.
+        x.sites.count, x.sites.first, sites = sites.count, sites.first, x.sites
+    x.sites, x.keyed = sites, theirs.indice_dict
+    return x
+
+
+def _theirs(x: SparseTensor, like: Any) -> Any:
+    result = copy.copy(like)
+    vars(result)["_features" if "_features" in vars(like) else "features"] = x.features
+    result.indices, result.spatial_shape, result.indice_dict = x.indices, x.spatial_shape, x.keyed
+    vars(x.indices)["trtconv_sites"] = x.sites
+    return result
+
+
+def _refuse(module: Any, what: str) -> Error:
+    return Error(f"the layer '{module.export_name}' is {what}, which trtconv does not have.")
+
+
+@layer("SparseConvolution", "subm", "indice_key", "kernel_size")
+def _convolution(module: Any, input: Any, add_input: Any = None) -> Any:
+    activation = str(getattr(module, "act_type", "None")).rpartition(".")[2]
+    if module.transposed:
+        raise _refuse(module, "a sparse transposed convolution that makes new sites")
+    if activation not in ("None", "None_", "ReLU", "LeakyReLU"):
+        raise _refuse(module, f"a sparse convolution with a fused {activation}")
+    weight, old_shape = module.weight, (*module.kernel_size, module.in_channels, module.out_channels)
+    if not hasattr(module, "algo") or (weight.shape == old_shape and weight.shape[0] != module.out_channels):  # spconv 1.
+        weight = weight if module.conv1x1 and set(module.stride) == {1} else weight.movedim(-1, 0)
+    x = spconv_forward(_ours(input), module, weight)
+    features = x.features if add_input is None else x.features + add_input.features
+    if activation.endswith("ReLU"):
+        features = torch.relu(features) if activation == "ReLU" else torch.nn.functional.leaky_relu(features, module.act_alpha)
+    return _theirs(x.replace_feature(features), input)
+
+
+@layer("SparseMaxPool", "subm", "kernel_size")
+def _max_pool(module: Any, input: Any) -> Any:
+    vars(module).setdefault("indice_key", None)
+    x = _ours(input)
+    x, sites, neighbours = keyed_sites(x, module, geometry_of(x, module.kernel_size, module.stride, module.padding, module.dilation))
+    # spconv 1, and spconv 2 on a CPU, start each maximum at zero. Models pool after a ReLU, where that cannot show.
+    features = torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count)
+    return _theirs(x.replace_feature(features if hasattr(module, "algo") else features.relu(), sites), input)
+
+
+@layer("SparseAvgPool", "subm")
+@layer("SparseGlobalMaxOrAvgPool", "is_mean")
+def _other_pool(module: Any, _: Any) -> Any:
+    raise _refuse(module, "a sparse average or global pool")
+
+
+METHODS["SparseConvTensor"] = {"dense": lambda tensor, channels_first=True: _ours(tensor).dense(channels_first), "sparity": property(lambda _: 0.0)}  # type: ignore[dict-item]

@@ -1,0 +1,33 @@
+"""What stands in for what during an export. The modules beside this one fill these in."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+
+# By a layer's class: the attributes that mark it, and its forward.
+LAYERS: dict[str, tuple[tuple[str, ...], Function]] = {}
+# By an autograd function's class: words in the names of its first parameters, and its forward.
+FUNCTIONS: dict[str, list[tuple[tuple[str, ...], Function]]] = defaultdict(list)
+# By a name in the module of a layer's class: what makes its stand-in from the original.
+GLOBALS: dict[str, Callable[[Any], Any]] = {}
+# By any other class: its methods.
+METHODS: dict[str, dict[str, Function]] = {}
+
+
+def function(parameters: str, *class_names: str) -> Callable[[Function], Function]:
+    def register(forward: Function) -> Function:
+        for name in class_names:
+            FUNCTIONS[name].append((tuple(parameters.split(",")), forward))
+        return forward
+
+    return register
+
+
+def layer(class_name: str, *attributes: str) -> Callable[[Function], Function]:
+    def register(forward: Function) -> Function:
+        LAYERS[class_name] = attributes, forward
+        return forward
+
+    return register

@@ -1,0 +1,125 @@
+"""A sparse voxel tensor, and the sites that the tensors of one resolution share."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trtconv.errors import Error, located
+from trtconv.operators.convolution import window_sizes
+from trtconv.operators.shapes import require_rank, require_shape
+from trtconv.operators.spec import Arguments
+
+
+class Geometry(NamedTuple):
+    """Tap k of output q reads q * stride - padding + k * dilation."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def attributes(self) -> dict[str, Any]:
+        return {"kernel_shape": self.kernel, "strides": self.stride, "pads": self.padding * 2, "dilations": self.dilation}
+
+
+@dataclasses.dataclass(eq=False)
+class Sites:
+    """Coordinates, with the maps and the coarser sites that have been made from them.
+
+    PyTorch cuts the rows to their count. An exported graph cannot, so there the count goes along with them.
+    """
+
+    coordinates: Tensor
+    count: Tensor | None
+    spatial_shape: tuple[int, ...] | None  # None by MinkowskiEngine's rules.
+    tensor_stride: tuple[int, ...]
+    first: Tensor  # The coordinates that the network started from.
+    finer: "tuple[Sites, Geometry] | None" = None
+    made: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def map_from(self, inputs: "Sites", geometry: Geometry, transposed: bool = False) -> Tensor:
+        key = (inputs, geometry, transposed)
+        if key not in self.made:
+            arguments = inputs.coordinates, self.coordinates, inputs.count, self.count
+            self.made[key] = torch.ops.trtconv.sparse_map(*arguments, **geometry.attributes(), transposed=int(transposed))
+        return self.made[key]
+
+    def strided(self, geometry: Geometry) -> "Sites":
+        """By spconv's rules."""
+        if geometry not in self.made:
+            attributes = geometry.attributes()
+            shape = window_sizes(Arguments(**attributes), self.spatial_shape or (), geometry.kernel)
+            if not torch.compiler.is_exporting():
+                reach = zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
+                attributes["capacity"] = max(len(self.coordinates), 1) * math.prod(min(k, (k - 1) * d // s + 1) for k, s, d in reach)
+            found = torch.ops.trtconv.sparse_sites(self.coordinates, self.count, self.first, **attributes, spatial_shape=shape)
+            self.made[geometry] = Sites(*counted(*found[:2]), shape, self.tensor_stride, self.first, (self, geometry))
+        return self.made[geometry]
+
+    def snapped(self, stride: Sequence[int], geometry: Geometry) -> "Sites":
+        """By MinkowskiEngine's rules."""
+        step = tuple(old * new for old, new in zip(self.tensor_stride, stride, strict=True))
+        if step not in self.made:
+            found = torch.ops.trtconv.sparse_sites(self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski")
+            self.made[step] = Sites(*counted(*found[:2]), None, step, self.first, (self, geometry))
+        return self.made[step]
+
+
+def counted(rows: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    keeps_count = count is None or torch.compiler.is_exporting() or (rows.is_cuda and torch.cuda.is_current_stream_capturing())
+    return (rows, count) if count is None or keeps_count else (rows[: max(int(count), 0)], None)
+
+
+class SparseTensor:
+    """Features [rows, C] at int32 coordinates [rows, 1 + 2 or 3], each the batch and then (z,) y, x.
+
+    Args:
+        spatial_shape: The grid. With it the layers follow spconv's rules, and without it MinkowskiEngine's.
+        count: One int32 that says how many rows are real, if the others are padding.
+    """
+
+    def __init__(self, features: Tensor, indices: Tensor, spatial_shape: Sequence[int] | None = None, batch_size: int = 1, count: Tensor | None = None) -> None:
+        with located("SparseTensor"):
+            require_rank("features", tuple(features.shape), 2)
+            require_rank("indices", tuple(indices.shape), 2)
+            rank = int(indices.shape[1]) - 1 if spatial_shape is None else len(spatial_shape)
+            require_shape("indices", tuple(indices.shape), (features.shape[0], rank + 1))
+            if indices.is_floating_point() or rank not in (2, 3):
+                raise Error("indices must be integers: the batch, and two or three coordinates.")
+        count = None if count is None else count.reshape(1).int()
+        self.features = counted(features, count)[0]
+        indices, count = counted(indices.int(), count)
+        shape = None if spatial_shape is None else tuple(map(int, spatial_shape))
+        self.sites = Sites(indices, count, shape, (1,) * rank, indices)
+        self.batch_size = int(batch_size)
+        # By `indice_key`: the first layer that used it, its geometry, and its input's and output's sites.
+        self.keyed: dict[str, tuple[str, Geometry, Sites, Sites]] = {}
+
+    @property
+    def indices(self) -> Tensor:
+        return self.sites.coordinates
+
+    @property
+    def spatial_shape(self) -> list[int] | None:
+        return None if self.sites.spatial_shape is None else list(self.sites.spatial_shape)
+
+    def replace_feature(self, features: Tensor, sites: Sites | None = None) -> "SparseTensor":
+        result = object.__new__(SparseTensor)
+        result.__dict__.update(self.__dict__, features=features, sites=sites or self.sites)
+        return result
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        if other.sites is not self.sites:
+            raise Error("only sparse tensors on the same sites can be added.")
+        return self.replace_feature(self.features + other.features)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """[batch, C, *spatial_shape]. Sites outside the grid are left out."""
+        if self.spatial_shape is None:
+            raise Error("a sparse tensor without a spatial_shape has no dense form.")
+        dense = torch.ops.trtconv.to_dense(self.features, self.indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape)
+        return dense if channels_first else dense.movedim(1, -1)

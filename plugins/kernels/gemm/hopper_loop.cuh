@@ -1,0 +1,146 @@
+// The main loop for sm_90a. Blocks are persistent. Producer warps fetch A while the copy engine brings the weights, and
+// two warpgroups multiply 64 rows each and finish them.
+#pragma once
+
+#include "kernels/gemm/loader.cuh"
+#include "kernels/gemm/results.cuh"
+#include "kernels/hopper/pipeline.cuh"
+
+namespace trtconv::gemm {
+
+#ifndef TRTCONV_CREWS
+#define TRTCONV_CREWS 2
+#endif
+
+template <class Loader, int kColumns>
+struct HopperPipeline {
+  // A crew is the 256 threads that fetch one step. Where the registers allow two, they take turns.
+  static constexpr int kCrews = !Loader::kCopies && kColumns <= 64 ? TRTCONV_CREWS : 1;
+  static constexpr int kBlockThreads = (1 + kCrews) * kThreads;
+  static constexpr int kLoadsInFlight = kCrews == 1 && kColumns < 256 ? 16 : 8;
+
+  // What the stages leave of shared memory is L1, through which loaders read.
+  static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
+  static constexpr int kStages = !Loader::kCopies ? 3 : kColumns <= 64 ? 5 : 4;
+  static constexpr int kSlabsAt = kStages * kStageBytes;
+  static constexpr int kLoaderAt = kSlabsAt + kThreads / 32 * hopper::kSlabBytes;
+  static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
+  static constexpr int kSharedBytes = kBarriersAt + hopper::Ring::kBytes;
+};
+
+// All producers of a block, for a loader that has shared memory of its own.
+template <int kCount>
+struct Producers {
+  static constexpr int kTeams = kCount / kTeamLanes;
+
+  __device__ static int team() { return (threadIdx.x - kThreads) / kTeamLanes; }
+  __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory"); }
+};
+
+template <int kColumns, class Loader>
+__device__ void produce(const Loader& loader, const Problem& problem, const CUtensorMap& weights, uint32_t shared, hopper::Ring ring) {
+  using Pipe = HopperPipeline<Loader, kColumns>;
+  constexpr int kCrews = Pipe::kCrews;
+  const Schedule schedule(problem, loader.rows());
+  int turns_to_wait = kCrews == 1 ? 0 : hopper::warp_number() / 8 - 1;
+  for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
+    const Work work = schedule.work(block);
+    Slot slot = problem.depth.slot<Loader::kWholeSteps>(work.first_step + turns_to_wait);
+    typename Loader::Cursor cursor(loader, work, slot);
+#pragma unroll 1
+    for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
+      if constexpr (Loader::kSharedBytes > 0) {
+        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt, Producers<kCrews * kThreads>());
+      }
+      if constexpr (kCrews > 1) {
+        turns_to_wait ^= 1;
+        if (turns_to_wait == 0) continue;
+      }
+      const uint32_t stage = shared + ring.stage() * Pipe::kStageBytes;
+      const Slot next = problem.depth.slot<Loader::kWholeSteps>(step + kCrews);
+      ring.wait_until_free();
+      if (threadIdx.x % kThreads == 0) {
+        ring.expect(kColumns * kStepBytes);
+        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel, work.group * problem.columns + work.first_column);
+      }
+      __syncwarp();
+      cursor.template fetch<Pipe::kLoadsInFlight>(slot, next, StageWriter<std::is_same_v<typename Loader::Element, float>>(stage));
+      Loader::kCopies ? ring.mark_full_after_copies() : ring.mark_full();
+      slot = next;
+    }
+  }
+  if constexpr (Loader::kCopies) {
+    commit_copies();
+    wait_for_copies<0>();
+  }
+}
+
+template <int kColumns, class Loader, class Epilogue>
+__device__ void consume(const Loader& loader, const Epilogue& epilogue, const Problem& problem, char* shared, hopper::Ring ring) {
+  using Pipe = HopperPipeline<Loader, kColumns>;
+  // Behind a loader that copies, the tensor cores are the limit, so a step starts before the last has ended.
+  constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
+  const int rows = loader.rows(), warp = hopper::warp_number();
+  const Schedule schedule(problem, rows);
+  float* slab = reinterpret_cast<float*>(shared + Pipe::kSlabsAt + warp * hopper::kSlabBytes);
+
+  for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
+    const Work work = schedule.work(block);
+    float sums[kColumns / 2] = {};
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < work.steps; ++step, ring.advance()) {
+      const uint32_t stage = shared_address(shared) + ring.stage() * Pipe::kStageBytes;
+      const uint64_t a = hopper::matrix_descriptor<kStepBytes>(stage + warp / 4 * 64 * kStepBytes);
+      const uint64_t b = hopper::matrix_descriptor<kStepBytes>(stage + kRowTileBytes);
+      ring.wait_until_full();
+      hopper::fence_async_proxy();  // Here and not in the producers, where it would wait for their early loads.
+      hopper::pin(sums);
+      hopper::wgmma_fence();
+#pragma unroll
+      for (int vector = 0; vector < kTeamLanes; vector += 2) hopper::wgmma<typename Loader::Element>(sums, a + vector, b + vector);
+      hopper::wgmma_commit();
+      hopper::wgmma_wait<kStepsInFlight>();
+      if (step >= kStepsInFlight) ring.mark_free(kStepsInFlight ? previous : ring.stage());
+      previous = ring.stage();
+    }
+    hopper::wgmma_wait<0>();
+    hopper::pin(sums);
+    if constexpr (kStepsInFlight) ring.mark_free(previous);
+
+    // In a linear output, neighbouring threads take neighbouring pixels.
+    const int lane = threadIdx.x % 32, run = (epilogue.channels_last() ? lane % 4 : lane / 8) * kChannelAlignment;
+    const int top_row = 16 * warp + (epilogue.channels_last() ? lane / 4 : lane % 8);
+    const int upper = loader.output_pixel(min(work.first_row + top_row, rows - 1));
+    const int lower = loader.output_pixel(min(work.first_row + top_row + 8, rows - 1));
+#pragma unroll 1
+    for (int part = 0; part < kColumns / 32 && work.first_column + 32 * part < problem.columns; ++part) {
+      hopper::write_slab(sums, part, slab);
+      deliver(epilogue, problem, work, 32 * part + run, top_row, min(16 * warp + 16, rows - work.first_row), 8,
+              [&](int row) { return slab + row % 16 * hopper::kSlabPitch + run; }, [&](int row) { return row == top_row ? upper : lower; });
+    }
+  }
+}
+
+template <class Loader, int kColumns, class Epilogue>
+__global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads, 1) void hopper_gemm(
+    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue, const __grid_constant__ Problem problem,
+    const __grid_constant__ CUtensorMap weights) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Pipe = HopperPipeline<Loader, kColumns>;
+  extern __shared__ __align__(1024) char memory[];
+  const hopper::Ring ring(shared_address(memory) + Pipe::kBarriersAt, Pipe::kStages);
+  if (threadIdx.x == 0) ring.initialise(1 + (Loader::kCopies ? kThreads : kThreads / 32), kThreads / 32);
+  __syncthreads();
+  await_earlier_kernels();
+  if (hopper::warp_number() < kThreads / 32) {
+    if constexpr (kColumns == 256) hopper::take_registers<Loader::kCopies ? 192 : 176>();
+    consume<kColumns>(loader, epilogue, problem, memory, ring);
+  } else {
+    if constexpr (kColumns == 256) hopper::give_registers<Loader::kCopies ? 64 : 80>();
+    produce<kColumns>(loader, problem, weights, shared_address(memory), ring);
+  }
+#endif
+}
+
+}  // namespace trtconv::gemm

@@ -1,0 +1,110 @@
+// The main loop for every GPU: all eight warps fetch, and all multiply.
+#pragma once
+
+#include "kernels/gemm/loader.cuh"
+#include "kernels/gemm/multiply_warp.cuh"
+#include "kernels/gemm/results.cuh"
+
+namespace trtconv::gemm {
+
+template <class Loader, int kColumns>
+struct PortablePipeline {
+  static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
+  // Two blocks on a multiprocessor hide each other's waits, where their registers fit.
+  static constexpr int kResidentBlocks = kColumns <= (Loader::kCopies ? 128 : 64) ? 2 : 1;
+  // The sums pass through shared memory in slabs, to reach the epilogue in runs of eight channels.
+  static constexpr int kSlabColumns = kColumns < 64 ? kColumns : 64;
+  static constexpr int kSlabPitch = kSlabColumns + 8;
+  static_assert(kTileRows * kSlabPitch * sizeof(float) <= 2 * kStageBytes);
+
+  // A loader that computes reads through L1, which is whatever the stages leave of shared memory.
+  __host__ __device__ static constexpr int stages(int compute_capability) {
+    return Loader::kCopies && compute_capability >= 80 ? 3 : 2;
+  }
+};
+
+template <class Loader, class Multiply>
+__device__ void accumulate(const Loader& loader, const Problem& problem, const Work& work, uint32_t shared, Multiply& multiply) {
+#ifdef __CUDA_ARCH__
+  using T = typename Loader::Element;
+  using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
+  constexpr int kStages = Pipe::stages(__CUDA_ARCH__ / 10), kLead = kStages - 1;
+
+  const int depth = problem.taps * problem.padded_channels;
+  const T* weights = static_cast<const T*>(problem.weights) + work.group * problem.columns * depth;
+  Slot slot = problem.depth.slot<Loader::kWholeSteps>(work.first_step);
+  typename Loader::Cursor cursor(loader, work, slot);
+
+  // The first turns only fetch, and the last ones only multiply.
+  int fetch_stage = 0, multiply_stage = 0;
+#pragma unroll 1
+  for (int step = -kLead; step < work.steps; ++step) {
+    if (step >= 0) {
+      wait_for_copies<kLead - 1>();
+      __syncthreads();
+    }
+    if (step + kLead < work.steps) {
+      const uint32_t stage = shared + fetch_stage * Pipe::kStageBytes;
+      const StageWriter<> weight_writer(stage + kRowTileBytes);
+      const int k = slot.tap * problem.padded_channels + slot.channel;
+#pragma unroll
+      for (int i = 0; i < Multiply::kColumns / kTeams; ++i) {
+        const int column = min(work.first_column + thread_row(i), problem.columns - 1);
+        weight_writer.copy<Cache::kL2Only>(i, weights + (column * depth + k), slot.channels ? kVectorBytes : 0);
+      }
+      const Slot next = problem.depth.slot<Loader::kWholeSteps>(work.first_step + step + kLead + 1);
+      cursor.template fetch<Pipe::kResidentBlocks == 1 ? 16 : 8>(slot, next, StageWriter<>(stage));
+      slot = next;
+      fetch_stage = fetch_stage + 1 == kStages ? 0 : fetch_stage + 1;
+    }
+    commit_copies();
+    if (step >= 0) {
+      multiply.add_step(shared + multiply_stage * Pipe::kStageBytes);
+      multiply_stage = multiply_stage + 1 == kStages ? 0 : multiply_stage + 1;
+    }
+  }
+#endif
+}
+
+template <class Loader, class Multiply, class Epilogue>
+__device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
+                           int rows, float* slab, const Multiply& multiply) {
+  using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
+  constexpr int kRuns = Pipe::kSlabColumns / kChannelAlignment, kRowStride = kThreads / kRuns;
+  const bool across_channels = work.partial >= 0 || epilogue.channels_last();
+  const int slab_column = (across_channels ? threadIdx.x % kRuns : threadIdx.x / kRowStride) * kChannelAlignment;
+  const int top_row = across_channels ? threadIdx.x / kRuns : threadIdx.x % kRowStride;
+
+#pragma unroll 1
+  for (int first = 0; first < Multiply::kColumns && work.first_column + first < problem.columns; first += Pipe::kSlabColumns) {
+    __syncthreads();
+    multiply.for_each_pair([&](int row, int column, float sum, float next) {
+      if (column / Pipe::kSlabColumns * Pipe::kSlabColumns == first) {
+        *reinterpret_cast<float2*>(slab + row * Pipe::kSlabPitch + column % Pipe::kSlabColumns) = {sum, next};
+      }
+    });
+    __syncthreads();
+    deliver(epilogue, problem, work, first + slab_column, top_row, min(kTileRows, rows - work.first_row), kRowStride,
+            [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; },
+            [&](int row) { return loader.output_pixel(work.first_row + row); });
+  }
+}
+
+template <class Loader, class Multiply, class Epilogue>
+__global__ __launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResidentBlocks) void portable_gemm(
+    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue, const __grid_constant__ Problem problem) {
+  await_earlier_kernels();
+  extern __shared__ __align__(1024) float shared[];
+  const int rows = loader.rows();
+  const Schedule schedule(problem, rows);
+  for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
+    const Work work = schedule.work(block);
+    Multiply multiply;
+    accumulate(loader, problem, work, shared_address(shared), multiply);
+    write_sums(loader, epilogue, problem, work, rows, shared, multiply);
+    if constexpr (!Loader::kRowsOnDevice) break;
+    __syncthreads();
+  }
+}
+
+}  // namespace trtconv::gemm

@@ -1,0 +1,85 @@
+// The loader of plain convolutions: A(row, tap) is a copy of the input's pixel under that tap, or zero.
+#pragma once
+
+#include "kernels/gemm/launch.cuh"
+#include "kernels/pixel_order.cuh"
+
+namespace trtconv {
+
+// Every pixel of the output.
+struct AllPixels {
+  static constexpr bool kOnDevice = false;
+
+  AllPixels(const WindowGeometry& window, int64_t batch)
+      : order(window), total(static_cast<int>(batch * window.output[0] * window.output[1] * window.output[2])) {}
+
+  __host__ __device__ int count() const { return total; }
+  __device__ Pixel operator()(int row) const { return order(row); }
+
+  StripOrder order;
+  int total;
+};
+
+// `Pixels` says which pixel of the output a row is.
+template <class T, class Pixels>
+struct WindowLoader : gemm::LoaderDefaults {
+  using Element = T;
+  static constexpr bool kRowsOnDevice = Pixels::kOnDevice;
+
+  // `staged` is as `stage_input` leaves it for these groups.
+  WindowLoader(const Tensor& staged, int groups, const WindowGeometry& window, const Pixels& pixels)
+      : input(staged), window(window), pixels(pixels), tap_order(window.kernel), group_vectors(input.pitch / groups) {}
+
+  __device__ int rows() const { return pixels.count(); }
+  __device__ int output_pixel(int row) const { return pixels(row).index; }
+
+  class Cursor {
+   public:
+    __device__ Cursor(const WindowLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader_(loader) {
+      const WindowGeometry& g = loader.window;
+#pragma unroll
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
+        const Pixel pixel = loader.pixels(min(work.first_row + gemm::thread_row(i), loader.rows() - 1));
+        uint32_t first = pixel.image;  // Wraps only where nothing is read.
+#pragma unroll
+        for (int axis = 0; axis < 3; ++axis) {
+          origins_[i][axis] = pixel.at[axis] * g.stride[axis] - g.pad[axis];
+          first = first * g.input[axis] + origins_[i][axis];
+        }
+        first_vectors_[i] = first * loader.input.pitch + work.group * loader.group_vectors;
+      }
+    }
+
+    template <int, class Writer>
+    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) const {
+      const WindowGeometry& g = loader_.window;
+      TapOrder::Tap tap = loader_.tap_order(slot.tap);
+      uint32_t step = 0;
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        tap.at[axis] *= g.dilation[axis];
+        step = step * g.input[axis] + tap.at[axis];
+      }
+      step = step * loader_.input.pitch + slot.vector;
+#pragma unroll
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
+        bool inside = true;
+#pragma unroll
+        for (int axis = 0; axis < 3; ++axis) inside &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
+        writer.template copy<gemm::Cache::kL1>(i, loader_.input.address(inside ? first_vectors_[i] + step : 0), inside ? slot.channels * sizeof(T) : 0);
+      }
+    }
+
+   private:
+    const WindowLoader& loader_;
+    uint32_t origins_[gemm::kRowsPerThread][3], first_vectors_[gemm::kRowsPerThread];
+  };
+
+  VectorMap<T> input;
+  WindowGeometry window;
+  Pixels pixels;
+  TapOrder tap_order;
+  uint32_t group_vectors;
+};
+
+}  // namespace trtconv

@@ -1,0 +1,58 @@
+#include "ops/conv/conv.h"
+
+namespace trtconv {
+namespace {
+
+enum Input { kInput, kWeight, kScale, kBias, kResidual };
+
+class Conv final : public Operator {
+ public:
+  explicit Conv(const Attributes& attributes)
+      : convolution_(attributes, attributes.flag("depthwise")), activation_(Activation::from(attributes)) {}
+
+  std::vector<Shape> output_shapes(const Tensors& inputs) const override {
+    const Shape output = convolution_.output_shape(inputs[kInput], inputs[kWeight]);
+    fusion(inputs).check(output);
+    return {output};
+  }
+
+  size_t workspace_bytes(const Call& call) const override {
+    const Tensor& input = call.inputs[kInput];
+    return convolution_.depthwise() ? staged_bytes(input) : convolution_workspace_bytes(input, call.outputs[0], groups());
+  }
+
+  bool has_tactics() const override { return !convolution_.depthwise(); }
+
+  void launch(const Call& call) const override {
+    const Tensors& in = call.inputs;
+    Scratch scratch(call);
+    const Tensor input = stage_input(in[kInput], scratch, call.stream, groups());
+    const ConvLaunch launch = {call, input, scratch, in[kWeight], fusion(in), convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+                               groups(), convolution_.input_channels() / groups()};
+    if (convolution_.depthwise()) {
+      if (!try_depthwise_strips(launch)) launch_depthwise(launch, false);
+    } else if (!launch.allows_own_kernel() || !(try_thin_input(launch) || try_patches(launch) || try_thin_output(launch))) {
+      launch_dense(launch);
+    }
+  }
+
+ private:
+  // A depthwise layer's weights and input are laid out as those of one group.
+  int groups() const { return convolution_.depthwise() ? 1 : convolution_.groups(); }
+  Fusion fusion(const Tensors& in) const { return {in[kScale], in[kBias], in[kResidual], activation_}; }
+
+  Convolution convolution_;
+  Activation activation_;
+};
+
+}  // namespace
+
+OperatorSpec conv_spec() {
+  return {"TrtconvConv",
+          {{"input", Role::kFeatures}, {"weight", Role::kWeights}, {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"output", Role::kFeatures}},
+          {"strides", "pads", "dilations", "group", "input_channels", "depthwise", "activation", "alpha"},
+          make_operator<Conv>};
+}
+
+}  // namespace trtconv

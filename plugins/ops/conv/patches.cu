@@ -1,0 +1,164 @@
+// Narrow dense layers of stride 1 on sm_90a, in 16 bits.
+//
+// With up to 64 output channels the main loop is bound by fetching each input once for every tap. Here the copy engine
+// brings a patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are
+// eight rows of A, and the next eight lie one line further.
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/hopper/pipeline.cuh"
+#include "kernels/launching.cuh"
+#include "kernels/pixel_order.cuh"
+#include "ops/conv/conv.h"
+
+namespace trtconv {
+namespace {
+
+constexpr int kSide = 8;                          // A block's outputs are a cube.
+constexpr int kPlanes = kSide / 2;                // Of each of the two warpgroups that multiply.
+constexpr int kChannels = 16, kPixelBytes = 32;  // Of a stage.
+constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 1);
+constexpr int kOtherBytes = kConsumerWarps * hopper::kSlabBytes + hopper::Ring::kBytes;
+
+struct Layer {
+  WindowGeometry g;
+  RasterOrder cubes;
+  int cube_count, steps, stages, columns;
+  int patch[3];
+  int weights_at, stage_bytes, copied_bytes;
+};
+
+template <class T, int kColumns>
+__device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane, float (&sums)[kPlanes][kColumns / 2]) {
+  constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
+  const WindowGeometry& g = layer.g;
+  const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
+  const uint64_t patch = hopper::matrix_descriptor<kPixelBytes>(stage, layer.patch[2] * kPixelBytes) + first_plane * plane;
+  uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + layer.weights_at);
+#pragma unroll 1
+  for (int u = 0; u < g.kernel[0]; ++u) {
+#pragma unroll 1
+    for (int v = 0; v < g.kernel[1]; ++v) {
+#pragma unroll 1
+      for (int w = 0; w < g.kernel[2]; ++w, weights += kColumns * kUnit) {
+        const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + w * g.dilation[2] * kUnit);
+        hopper::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(sums[i], a + i * plane, weights);
+        hopper::wgmma_commit();
+      }
+    }
+  }
+  hopper::wgmma_wait<0>();
+#pragma unroll
+  for (auto& plane_sums : sums) hopper::pin(plane_sums);
+}
+
+template <class T, int kColumns>
+__device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp, float* slab,
+                             float (&sums)[kPlanes][kColumns / 2]) {
+  constexpr int kParts = kColumns / 32;
+  const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
+  const int* sizes = layer.g.output;
+#pragma unroll 1
+  for (int part = 0; part < kParts; ++part) {
+    const int channel = 32 * part + lane % 4 * kChannelAlignment, count = min(kChannelAlignment, layer.columns - channel);
+    const auto store = epilogue.run(channel, max(count, 0));
+#pragma unroll 1
+    for (int i = 0; i < kPlanes; ++i) {
+      hopper::write_slab(reinterpret_cast<float (&)[kPlanes * kColumns / 2]>(sums), i * kParts + part, slab);
+      const int z = kSide * cube.at[0] + warp / 4 * kPlanes + i;
+      if (count <= 0 || z >= sizes[0] || x >= sizes[2]) continue;
+#pragma unroll 1
+      for (int y = top; y < min(top + 2, sizes[1]); ++y) {
+        gemm::Sums values;
+        gemm::load_sums(slab + (8 * (y - top) + lane / 4) * hopper::kSlabPitch + lane % 4 * kChannelAlignment, values);
+        store(((cube.image * sizes[0] + z) * sizes[1] + y) * sizes[2] + x, values);
+      }
+    }
+  }
+}
+
+template <class T, int kColumns>
+__global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant__ Layer layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
+                           const __grid_constant__ CUtensorMap input, const __grid_constant__ CUtensorMap weights) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) char memory[];
+  char* slabs = memory + layer.stages * layer.stage_bytes;
+  hopper::Ring ring(gemm::shared_address(slabs + kConsumerWarps * hopper::kSlabBytes), layer.stages);
+  if (threadIdx.x == 0) ring.initialise(1, kConsumerWarps);
+  __syncthreads();
+  await_earlier_kernels();
+  const int warp = hopper::warp_number();
+  const auto stage = [&] { return gemm::shared_address(memory) + ring.stage() * layer.stage_bytes; };
+
+  if (warp == kConsumerWarps) {
+    for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x % 32 == 0; index += gridDim.x) {
+      const Pixel cube = layer.cubes(index);
+      const auto origin = [&](int axis) { return kSide * cube.at[axis] - layer.g.pad[axis]; };
+      for (int step = 0; step < layer.steps; ++step, ring.advance()) {
+        ring.wait_until_free();
+        ring.expect(layer.copied_bytes);
+        ring.copy(stage(), input, step * kChannels, origin(2), origin(1), origin(0), cube.image);
+        ring.copy(stage() + layer.weights_at, weights, step * kChannels, 0, 0, 0, 0);
+      }
+    }
+    return;
+  }
+  for (int index = blockIdx.x; index < layer.cube_count; index += gridDim.x) {
+    float sums[kPlanes][kColumns / 2] = {};
+#pragma unroll 1
+    for (int step = 0; step < layer.steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, sums);
+      ring.mark_free(ring.stage());
+    }
+    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, reinterpret_cast<float*>(slabs + warp * hopper::kSlabBytes), sums);
+  }
+#endif
+}
+
+template <class T, int kColumns>
+bool try_columns(const ConvLaunch& launch, const Device& device) {
+  const WindowGeometry& g = launch.window;
+  const int cubes[3] = {ceil_div(g.output[0], kSide), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)};
+  const int64_t cube_count = launch.input.size(0) * cubes[0] * cubes[1] * cubes[2], channels = launch.group_channels;
+  Layer layer = {g, RasterOrder(cubes), static_cast<int>(cube_count), ceil_div(launch.group_channels, kChannels), 0, static_cast<int>(launch.output().size(1))};
+  int patch_bytes = kPixelBytes;
+  for (int axis = 0; axis < 3; ++axis) {
+    const int64_t side = kSide + int64_t{g.kernel[axis] - 1} * g.dilation[axis];
+    if (g.stride[axis] != 1 || side > 4 * kSide) return false;
+    patch_bytes *= layer.patch[axis] = static_cast<int>(side);
+  }
+  const int weight_bytes = g.taps() * kColumns * kPixelBytes;
+  layer.weights_at = ceil_div(patch_bytes, 1024) * 1024;
+  layer.stage_bytes = layer.weights_at + weight_bytes;
+  layer.copied_bytes = patch_bytes + weight_bytes;
+  layer.stages = std::min<int>((device.shared_bytes - kOtherBytes) / layer.stage_bytes, 4);
+  // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
+  const int64_t paid = ceil_div<int64_t>(cube_count, device.multiprocessors) * device.multiprocessors * kSide * kSide * kSide;
+  if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
+
+  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1], filter = pitch * g.taps();
+  const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels}, {g.input[2], pitch, layer.patch[2]}, {g.input[1], line, layer.patch[1]},
+                     {g.input[0], plane, layer.patch[0]}, {launch.input.size(0), plane * g.input[0], 1}});
+  const CUtensorMap weights = hopper::make_tensor_map(launch.weight, {{channels, 1, kChannels}, {layer.columns, filter, kColumns}, {g.kernel[2], pitch, g.kernel[2]},
+                      {g.kernel[1], pitch * g.kernel[2], g.kernel[1]}, {g.kernel[0], pitch * g.kernel[2] * g.kernel[1], g.kernel[0]}});
+  const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.multiprocessors)), kThreads, static_cast<size_t>(layer.stages * layer.stage_bytes + kOtherBytes)};
+  launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
+  return true;
+}
+
+}  // namespace
+
+bool try_patches(const ConvLaunch& launch) {
+  const Device device = current_device();
+  const int64_t columns = launch.output().size(1);
+  // A single output channel is quicker without the tensor cores.
+  if (!device.hopper || launch.call.tactic.portable || launch.input.type == DataType::kFloat || columns == 1 || columns > 64) return false;
+  const auto run = [&](auto element) {
+    using T = decltype(element);
+    return columns <= 32 ? try_columns<T, 32>(launch, device) : try_columns<T, 64>(launch, device);
+  };
+  return launch.input.type == DataType::kHalf ? run(__half{}) : run(__nv_bfloat16{});
+}
+
+}  // namespace trtconv

@@ -1,0 +1,151 @@
+// Layers with one to four input channels, in 16 bits. The main loop would multiply their padding too. Here K holds
+// only real channels, and each lane gathers its part of an mma fragment straight from the input.
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/instructions.cuh"
+#include "kernels/launching.cuh"
+#include "kernels/pixel_order.cuh"
+#include "ops/conv/conv.h"
+
+namespace trtconv {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32, kColumns = 32, kMostInputs = 4;
+constexpr int kAxisBits = 10;  // A mask has a bit for each of a kernel's planes, lines and columns.
+constexpr uint32_t kNever = 1u << 31;
+
+// One element of K: where it lies from the window's start, and the bits that a pixel's mask must have for it.
+struct Element {
+  uint32_t offset, needs;
+};
+
+struct Layer {
+  const uint16_t *input, *weights;
+  WindowGeometry g;
+  RasterOrder pixels;
+  TapOrder taps;
+  Divisor channels;
+  int rows, columns, steps;  // A step is 16 of K.
+
+  size_t shared_bytes() const { return size_t{16} * steps * (sizeof(Element) + 2 * kColumns); }
+};
+
+// Weights are stored as lanes read them: [step, pair of 8-column blocks, lane, 8]. The columns are dealt so that a
+// lane's sums are eight neighbouring channels.
+__device__ void prepare(const Layer& layer, Element* elements, uint16_t* fragments) {
+  const WindowGeometry& g = layer.g;
+  const int taps = g.kernel[0] * g.kernel[1] * g.kernel[2];
+  for (int k = threadIdx.x; k < 16 * layer.steps; k += kThreads) {
+    const auto [tap, channel] = layer.channels.divide(k);
+    const TapOrder::Tap place = layer.taps(tap);
+    Element element = {0, 0};
+    for (int axis = 0; axis < 3; ++axis) {
+      element.offset = element.offset * g.input[axis] + place.at[axis] * g.dilation[axis];
+      element.needs |= 1u << ((axis * kAxisBits + place.at[axis]) % 32);
+    }
+    elements[k] = {element.offset * kChannelAlignment + channel, tap < taps ? element.needs : kNever};
+  }
+  for (int i = threadIdx.x; i < 16 * layer.steps * kColumns; i += kThreads) {
+    const int lane = i / 8 % 32, block = i / 256 % 2 * 2 + i % 8 / 4;
+    const auto [tap, channel] = layer.channels.divide(i / 512 * 16 + lane % 4 * 4 + i % 4);
+    const int column = blockIdx.y * kColumns + lane / 8 * 8 + block * 2 + lane / 4 % 2;
+    fragments[i] = tap < taps && column < layer.columns ? layer.weights[(column * taps + tap) * kChannelAlignment + channel] : 0;
+  }
+}
+
+struct Window {
+  __device__ Window(const Layer& layer, int row) {
+    const WindowGeometry& g = layer.g;
+    const Pixel pixel = layer.pixels(min(row, layer.rows - 1));
+    start = pixel.image;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const int origin = pixel.at[axis] * g.stride[axis] - g.pad[axis];
+      start = start * g.input[axis] + origin;
+      const int first = min(max(-origin, 0), kAxisBits), end = min(max(g.input[axis] - origin, 0), kAxisBits);
+      inside |= (((1u << end) - 1) >> first << first) << (axis * kAxisBits);
+    }
+    start *= kChannelAlignment;
+  }
+
+  __device__ Window from_lane(int lane) const {
+    Window other = *this;
+    other.start = __shfl_sync(~0u, start, lane), other.inside = __shfl_sync(~0u, inside, lane);
+    return other;
+  }
+  __device__ uint32_t read(const uint16_t* input, uint32_t offset, uint32_t needs) const {
+    return (needs & ~inside) == 0 ? __ldg(input + (start + offset)) : 0;
+  }
+  __device__ uint32_t read_pair(const uint16_t* input, uint4 pair) const {
+    return read(input, pair.x, pair.y) | read(input, pair.z, pair.w) << 16;
+  }
+
+  uint32_t start, inside = 0;
+};
+
+// A warp takes 32 pixels at a time.
+template <class T>
+__global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant__ Layer layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+  await_earlier_kernels();
+  extern __shared__ uint4 tables[];
+  uint4 *elements = tables, *fragments = tables + 8 * layer.steps;
+  prepare(layer, reinterpret_cast<Element*>(elements), reinterpret_cast<uint16_t*>(fragments));
+  __syncthreads();
+
+  const int lane = threadIdx.x % 32, channel = blockIdx.y * kColumns + lane % 4 * kChannelAlignment;
+  const int count = min(kChannelAlignment, layer.columns - channel);
+  const auto store = epilogue.run(channel, max(count, 0));
+  for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows; first += gridDim.x * kThreads) {
+    const Window own(layer, first + lane);
+    const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16), own.from_lane(lane / 4 + 24)};
+    float sums[2][4][4] = {};
+#pragma unroll 2
+    for (int step = 0; step < layer.steps; ++step) {
+      const uint4 low = elements[8 * step + lane % 4 * 2], high = elements[8 * step + lane % 4 * 2 + 1];
+      const uint4 left = fragments[64 * step + lane], right = fragments[64 * step + 32 + lane];
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        const uint32_t a[4] = {windows[2 * m].read_pair(layer.input, low), windows[2 * m + 1].read_pair(layer.input, low),
+                               windows[2 * m].read_pair(layer.input, high), windows[2 * m + 1].read_pair(layer.input, high)};
+        gemm::mma<T>(sums[m][0], a, left.x, left.y);
+        gemm::mma<T>(sums[m][1], a, left.z, left.w);
+        gemm::mma<T>(sums[m][2], a, right.x, right.y);
+        gemm::mma<T>(sums[m][3], a, right.z, right.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      gemm::Sums values;
+#pragma unroll
+      for (int j = 0; j < kChannelAlignment; ++j) values[j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+      const int row = static_cast<int>(first) + 8 * i + lane / 4;
+      if (row < layer.rows && count > 0) store(row, values);
+    }
+  }
+}
+
+}  // namespace
+
+bool try_thin_input(const ConvLaunch& launch) {
+  const WindowGeometry& g = launch.window;
+  const Tensor& output = launch.output();
+  const Device device = current_device();
+  const bool narrow = launch.input.type == DataType::kHalf || (launch.input.type == DataType::kBFloat16 && device.compute_capability >= 80);
+  if (!narrow || launch.group_channels > kMostInputs || launch.input.size(0) * launch.input.volume(2) > UINT32_MAX / kChannelAlignment) return false;
+  for (int axis = 0; axis < 3; ++axis) {
+    if (g.kernel[axis] > kAxisBits || g.dilation[axis] != 1) return false;
+  }
+  const Layer layer = {launch.input.as<uint16_t>(), launch.weight.as<uint16_t>(), g, RasterOrder(g.output), TapOrder(g.kernel), Divisor(launch.group_channels),
+                       static_cast<int>(output.size(0) * output.volume(2)), static_cast<int>(output.size(1)), ceil_div(g.taps() * launch.group_channels, 16)};
+  // Each 32 columns gather the input again, so a wide or deep layer is better off on the main loop.
+  const int column_tiles = ceil_div(layer.columns, kColumns);
+  if (column_tiles * launch.group_channels > 2 * kMostInputs || layer.shared_bytes() > 48 * 1024) return false;
+  const dim3 blocks(std::min<unsigned>(block_count(layer.rows, kThreads), ceil_div(2 * device.multiprocessors, column_tiles)), column_tiles);
+  const auto run = [&](auto element) {
+    using T = decltype(element);
+    launch_kernel(thin_input<T>, {blocks, kThreads, layer.shared_bytes()}, launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, output));
+  };
+  launch.input.type == DataType::kHalf ? run(__half{}) : run(__nv_bfloat16{});
+  return true;
+}
+
+}  // namespace trtconv

@@ -1,3 +1,0 @@
-#include "ops/deform_conv/loader.cuh"
-
-template void trtconv::launch_deform_conv<trtconv::DataType::kFloat, 2>(const DeformConvLaunch&);

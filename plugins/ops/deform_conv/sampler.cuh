@@ -1,0 +1,93 @@
+// What the deformable loaders share: reading a sample's offsets and mask, and turning them into a place in the input.
+#pragma once
+
+#include "kernels/gemm/launch.cuh"
+#include "kernels/interpolation.cuh"
+#include "kernels/pixel_order.cuh"
+#include "ops/deform_conv/deform_conv.h"
+
+namespace trtconv {
+
+template <class T, int kRank>
+struct DeformSampler : gemm::LoaderDefaults {
+  using Element = T;
+  static constexpr bool kCopies = false;
+  static constexpr int kNarrowestTile = 64;
+  static constexpr int kFirstAxis = 3 - kRank;
+
+  // A sample's offsets and mask, as they are stored.
+  struct Stored {
+    uint32_t offsets[kRank];
+    uint32_t mask;
+  };
+
+  explicit DeformSampler(const DeformConvLaunch& launch)
+      : input(VectorMap<T>(launch.input), launch.window.input + kFirstAxis),
+        offset(launch.offset),
+        mask(launch.mask),
+        modulation(launch.modulation),
+        window(launch.window),
+        pixels(launch.window),
+        tap_order(launch.window.kernel),
+        taps(launch.window.taps()),
+        row_count(static_cast<int>(launch.offset.size(0) * launch.offset.volume(2))),
+        group_channels(static_cast<int>(launch.input.size(1) / launch.groups)),
+        first_mask_channel(launch.modulation.joint ? kRank * launch.offset_groups * taps : 0),
+        offset_group_channels(launch.input.size(1) / launch.offset_groups) {}
+
+  __host__ __device__ int rows() const { return row_count; }
+  __device__ int output_pixel(int row) const { return pixels(row).index; }
+  __device__ Pixel pixel_of(const gemm::Work& work, int i) const { return pixels(min(work.first_row + gemm::thread_row(i), row_count - 1)); }
+  __device__ int sample_of(int tap, int channel) const { return offset_group_channels.divide(channel).quotient * taps + tap; }
+
+  // `offset_start` and `mask_start` are those of the pixel.
+  __device__ Stored load_offsets(const char* offset_start, const char* mask_start, int sample) const {
+    Stored stored = {};
+#pragma unroll
+    for (int axis = 0; axis < kRank; ++axis) stored.offsets[axis] = offset.load(offset_start, sample * kRank + axis);
+    if (mask.data) stored.mask = mask.load(mask_start, first_mask_channel + sample);
+    return stored;
+  }
+  __device__ Stored load_offsets(const Pixel& pixel, int tap, int channel) const {
+    return load_offsets(offset.pixel(pixel.index), mask.pixel(pixel.index), sample_of(tap, channel));
+  }
+
+  __device__ float factor(uint32_t stored_mask) const {
+    if (!mask.data) return 1.f;
+    const float value = mask.to_float(stored_mask);
+    return modulation.sigmoid ? __fdividef(modulation.gain, 1.f + __expf(-value)) : modulation.gain * value;
+  }
+
+  __device__ Sample<T, kRank> locate(const Pixel& pixel, const gemm::Slot& slot, const Stored& stored) const {
+    const TapOrder::Tap tap = tap_order(slot.tap);
+    int bases[kRank];
+    float offsets[kRank];
+#pragma unroll
+    for (int axis = 0; axis < kRank; ++axis) {
+      const int i = kFirstAxis + axis;
+      bases[axis] = pixel.at[i] * window.stride[i] - window.pad[i] + tap.at[i] * window.dilation[i];
+      offsets[axis] = offset.to_float(stored.offsets[axis]);
+    }
+    return {input, pixel.image, bases, offsets, factor(stored.mask)};
+  }
+
+  SampledMap<T, kRank> input;
+  PositionMap<T> offset, mask;
+  Modulation modulation;
+  WindowGeometry window;
+  StripOrder pixels;
+  TapOrder tap_order;
+  int taps, row_count, group_channels, first_mask_channel;
+  Divisor offset_group_channels;
+};
+
+template <class Loader>
+void run_deform_loader(const DeformConvLaunch& launch, const Loader& loader) {
+  gemm::launch(loader, gemm::FusedEpilogue<typename Loader::Element>(launch.fusion, launch.call.outputs[0]),
+               {launch.call, launch.weight, launch.groups, loader.group_channels, loader.rows(), launch.scratch});
+}
+
+// Whether each of `groups` groups is a whole number of `span` channels.
+inline bool fills(const DeformConvLaunch& launch, int groups, int span) { return launch.input.size(1) / groups % span == 0; }
+
+}  // namespace trtconv

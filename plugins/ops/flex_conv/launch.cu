@@ -1,0 +1,143 @@
+// The flex loader: A(point, tap) is the sum of its neighbours' features, each times its distance along the tap's axis,
+// or times one for the last tap.
+#include "kernels/gemm/launch.cuh"
+#include "kernels/sorting.h"
+#include "ops/flex_conv/flex_conv.h"
+
+namespace trtconv {
+
+// Who adds to each point. Forwards that is its neighbours. Transposed it is the points that list it, in a fixed order.
+struct FlexSources {
+  const int* entries;  // Points within their cloud.
+  const int* starts;   // Of each point's entries. Null forwards, where they are a column of [cloud, neighbour, point].
+  int neighbours;
+  Divisor points;
+};
+
+template <class T>
+struct FlexLoader : gemm::LoaderDefaults {
+  using Element = T;
+  static constexpr bool kCopies = false;
+  static constexpr int kStepCycles = 1500;
+  static constexpr int kNarrowestTile = 64;
+  static constexpr int kWidestTile = 128;
+
+  FlexLoader(const Tensor& features, const Tensor& positions, const FlexSources& sources)
+      : input(features), positions(positions.as<float>()), axes(static_cast<int>(positions.size(1))), sources(sources),
+        row_count(static_cast<int>(features.size(0) * features.size(2))) {}
+
+  __device__ int rows() const { return row_count; }
+  __device__ int output_pixel(int row) const { return row; }
+
+  // A team's lanes look up eight sources at a time, one each, and exchange them. Only where the channels do not fill
+  // whole steps do the lanes differ in their tap, and then each fetches its own positions.
+  __device__ Vector<T> gather(int row, const gemm::Slot& slot, bool same_tap) const {
+    const int size = sources.points.value();
+    const int cloud = sources.points.divide(row).quotient, point = row - cloud * size;
+    const int first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * size + point;
+    const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours, stride = sources.starts ? 1 : size;
+    const float* axis = positions + (cloud * axes + min(slot.tap, axes - 1)) * size;
+    const auto weight = [&](uint32_t source) {
+      return slot.tap == axes ? 1.f : (__ldg(axis + source) - __ldg(axis + point)) * (sources.starts ? -1.f : 1.f);
+    };
+    const unsigned team = 0xffu << (threadIdx.x % 32 / 8 * 8);
+    const uint32_t base = cloud * size * input.pitch + slot.vector;
+    float sums[Vector<T>::kSize] = {};
+#pragma unroll 1
+    for (int done = 0; done < count; done += gemm::kTeamLanes) {
+      const uint32_t own = done + gemm::team_lane() < count ? __ldg(sources.entries + first + (done + gemm::team_lane()) * stride) : ~0u;
+      const float own_weight = same_tap && own < size ? weight(own) : 0.f;
+      uint32_t found[gemm::kTeamLanes];
+      Vector<T> vectors[gemm::kTeamLanes] = {};
+#pragma unroll
+      for (int k = 0; k < gemm::kTeamLanes; ++k) {
+        found[k] = __shfl_sync(team, own, k, gemm::kTeamLanes);
+        if (found[k] < size) vectors[k] = input.load(base + found[k] * input.pitch);
+      }
+#pragma unroll
+      for (int k = 0; k < gemm::kTeamLanes; ++k) {
+        const float factor = same_tap ? __shfl_sync(team, own_weight, k, gemm::kTeamLanes) : found[k] < size ? weight(found[k]) : 0.f;
+#pragma unroll
+        for (int i = 0; i < Vector<T>::kSize; ++i) sums[i] = fmaf(factor, vectors[k][i], sums[i]);
+      }
+    }
+    return Vector<T>::from_floats(sums);
+  }
+
+  struct Cursor {
+    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader(loader), first_row(work.first_row) {}
+
+    template <int, class Writer>
+    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) const {
+#pragma unroll 1
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
+        const int row = min(first_row + gemm::thread_row(i), loader.row_count - 1);
+        Vector<T> vector = loader.input.pitch % gemm::kTeamLanes == 0 ? loader.gather(row, slot, true) : loader.gather(row, slot, false);
+        if (slot.channels < Vector<T>::kSize) vector.keep_first(slot.channels);
+        writer.store(i, vector);
+      }
+    }
+
+    const FlexLoader& loader;
+    int first_row;
+  };
+
+  VectorMap<T> input;
+  const float* positions;
+  int axes;
+  FlexSources sources;
+  int row_count;
+};
+
+struct ReversedEdges {
+  ReversedEdges(Scratch& scratch, const Tensor& neighbours)
+      : sorter(scratch, neighbours.volume()), starts(scratch.take<int>(neighbours.size(0) * neighbours.size(2) + 1)) {}
+
+  PairSorter sorter;
+  int* starts;
+};
+
+FlexSources reverse_edges(const Tensor& neighbours, Scratch& scratch, cudaStream_t stream) {
+  ReversedEdges reversed(scratch, neighbours);
+  const int* targets = neighbours.as<int>();
+  const int edges = static_cast<int>(neighbours.volume());
+  const uint32_t rows = neighbours.size(0) * neighbours.size(2);
+  const Divisor points(neighbours.size(2)), per_point(neighbours.size(1));
+  for_each(edges, stream, [=, keys = reversed.sorter.keys, sources = reversed.sorter.values] __device__(int edge) {
+    const Divisor::Result place = points.divide(edge);
+    const uint32_t target = targets[edge];
+    keys[edge] = target < points.value() ? per_point.divide(place.quotient).quotient * points.value() + target : rows;
+    sources[edge] = place.remainder;
+  });
+  reversed.sorter.sort(rows, stream);
+  for_each(rows + 1, stream, [=, keys = reversed.sorter.keys, starts = reversed.starts] __device__(uint32_t row) {
+    int low = 0;
+    for (int high = edges; low < high;) {
+      const int middle = low + (high - low) / 2;
+      keys[middle] < row ? low = middle + 1 : high = middle;
+    }
+    starts[row] = low;
+  });
+  return {reversed.sorter.values, reversed.starts, 0, points};
+}
+
+size_t flex_workspace_bytes(const Call& call, bool transposed) {
+  Scratch scratch;
+  if (transposed) ReversedEdges(scratch, call.inputs[kFlexNeighbours]);
+  return scratch.used() + convolution_workspace_bytes(call.inputs[kFlexFeatures], call.outputs[0]);
+}
+
+void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
+  const Tensor& neighbours = call.inputs[kFlexNeighbours];
+  Scratch scratch(call);
+  const FlexSources sources = transposed ? reverse_edges(neighbours, scratch, call.stream)
+                 : FlexSources{neighbours.as<int>(), nullptr, static_cast<int>(neighbours.size(1)), Divisor(neighbours.size(2))};
+  const Tensor features = stage_input(call.inputs[kFlexFeatures], scratch, call.stream);
+  with_element(features.type, [&](auto element) {
+    using T = decltype(element);
+    const FlexLoader<T> loader(features, call.inputs[kFlexPositions], sources);
+    gemm::launch(loader, gemm::FusedEpilogue<T>(fusion, call.outputs[0]), {call, call.inputs[kFlexWeight], 1, static_cast<int>(features.size(1)), loader.row_count, scratch});
+  });
+}
+
+}  // namespace trtconv

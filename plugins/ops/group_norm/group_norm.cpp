@@ -1,0 +1,69 @@
+// GroupNorm, which with a group for each channel is InstanceNorm, and its statistics alone.
+#include "ops/group_norm/group_norm.h"
+
+namespace trtconv {
+namespace {
+
+void check_groups(const Tensor& input, int groups) {
+  require(input.shape.rank() >= 3, "input has shape ", input.shape, ", but must have at least 3 axes");
+  require(input.size(1) % groups == 0, groups, " groups do not divide ", input.size(1), " channels");
+  require_countable_pixels(input.shape);
+}
+
+class GroupStatistics final : public Operator {
+ public:
+  explicit GroupStatistics(const Attributes& attributes)
+      : groups_(attributes.integer("groups", 1)), epsilon_(attributes.real("epsilon")), unbiased_(attributes.flag("unbiased")) {}
+
+  std::vector<Shape> output_shapes(const Tensors& in) const override {
+    check_groups(in[kNormInput], groups_);
+    const Shape shape = {in[kNormInput].shape[0], groups_};
+    return {shape, shape};
+  }
+
+  size_t workspace_bytes(const Call& call) const override { return group_norm_workspace_bytes(call.inputs[kNormInput]); }
+  void launch(const Call& call) const override { launch_group_statistics(call, groups_, epsilon_, unbiased_); }
+
+ private:
+  int groups_;
+  float epsilon_;
+  bool unbiased_;
+};
+
+class GroupNorm final : public Operator {
+ public:
+  explicit GroupNorm(const Attributes& attributes)
+      : groups_(attributes.integer("groups", 1)), epsilon_(attributes.real("epsilon")), activation_(Activation::from(attributes)) {}
+
+  std::vector<Shape> output_shapes(const Tensors& in) const override {
+    check_groups(in[kNormInput], groups_);
+    fusion(in).check(in[kNormInput].shape);
+    return {in[kNormInput].shape};
+  }
+
+  size_t workspace_bytes(const Call& call) const override { return group_norm_workspace_bytes(call.inputs[kNormInput]); }
+  void launch(const Call& call) const override { launch_group_norm(call, fusion(call.inputs), groups_, epsilon_); }
+
+ private:
+  Fusion fusion(const Tensors& in) const { return {in[kNormScale], in[kNormBias], in[kNormResidual], activation_}; }
+
+  int groups_;
+  float epsilon_;
+  Activation activation_;
+};
+
+}  // namespace
+
+OperatorSpec group_statistics_spec() {
+  return {"TrtconvGroupStatistics", {{"input", Role::kFeatures}}, {{"mean", Role::kFloats}, {"rstd", Role::kFloats}}, {"groups", "epsilon", "unbiased"}, make_operator<GroupStatistics>};
+}
+
+OperatorSpec group_norm_spec() {
+  return {"TrtconvGroupNorm",
+          {{"input", Role::kFeatures}, {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"output", Role::kFeatures}},
+          {"groups", "epsilon", "activation", "alpha"},
+          make_operator<GroupNorm>};
+}
+
+}  // namespace trtconv

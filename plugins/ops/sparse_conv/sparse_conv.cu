@@ -1,0 +1,119 @@
+// Sparse convolution of any kind: A(row, tap) is the input row that the neighbour map names, or zero.
+#include "core/rows.h"
+#include "kernels/gemm/launch.cuh"
+#include "kernels/sites.cuh"
+
+namespace trtconv {
+namespace {
+
+template <class T>
+struct NeighbourLoader : gemm::LoaderDefaults {
+  using Element = T;
+  static constexpr bool kRowsOnDevice = true;
+  static constexpr int kWidestTile = 128;
+
+  NeighbourLoader(const Tensor& features, const Tensor& map, const Tensor& count)
+      : input(features), map(map.as<int>()), count(count, map.size(1)), taps(static_cast<int>(map.size(0))), input_rows(static_cast<uint32_t>(features.size(0))) {}
+
+  __device__ int rows() const { return count(); }
+  __device__ int output_pixel(int row) const { return row; }
+
+  class Cursor {
+   public:
+    __device__ Cursor(const NeighbourLoader& loader, const gemm::Work& work, const gemm::Slot& first) : loader_(loader) {
+      const int last = loader.rows() - 1;
+#pragma unroll
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
+      // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
+      // The compiler would drop loads that nothing uses, so they decide what no map of ours can change.
+      constexpr int kSectors = gemm::kTileRows / 8;
+      int least = -1;
+#pragma unroll 2
+      for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads) {
+        least = min(least, loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last)));
+      }
+      limit_ = least == INT32_MIN ? 0 : loader.input_rows;
+      prefetch(first);
+    }
+
+    template <int, class Writer>
+    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
+#pragma unroll
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
+        const bool real = sources_[i] < limit_;
+        writer.template copy<gemm::Cache::kL2Only>(i, loader_.input.address(real ? sources_[i] * loader_.input.pitch + slot.vector : 0), real ? slot.channels * sizeof(T) : 0);
+      }
+      prefetch(next);
+    }
+
+   private:
+    __device__ void prefetch(const gemm::Slot& slot) {
+#pragma unroll
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) sources_[i] = loader_.entry(slot.tap, rows_[i]);
+    }
+
+    const NeighbourLoader& loader_;
+    uint32_t limit_, rows_[gemm::kRowsPerThread], sources_[gemm::kRowsPerThread];
+  };
+
+  __device__ int entry(uint32_t tap, uint32_t row) const { return __ldg(map + (tap * count.capacity + row)); }
+
+  VectorMap<T> input;
+  const int* map;
+  RowCount count;
+  int taps;
+  uint32_t input_rows;
+};
+
+enum Input { kFeatures, kMap, kWeight, kCount, kScale, kBias, kResidual };
+
+class SparseConv final : public Operator {
+ public:
+  explicit SparseConv(const Attributes& attributes) : channels_(attributes.integer("input_channels", 1)), activation_(Activation::from(attributes)) {}
+
+  std::vector<Shape> output_shapes(const Tensors& in) const override {
+    check_rows(in[kFeatures], in[kCount]);
+    in[kMap].require_rank(2);
+    in[kFeatures].require_shape({in[kFeatures].shape[0], channels_});
+    in[kWeight].require_shape({in[kWeight].shape[0], in[kMap].shape[0], padded_channels(channels_)});
+    const Dim entries = in[kMap].shape.volume();
+    require(in[kWeight].volume() > 0 && in[kWeight].volume() <= INT32_MAX && (!entries.known() || entries.value() <= INT32_MAX), "weight is empty, or it or the map has 2^31 elements or more");
+    const Shape output = {in[kMap].shape[1], in[kWeight].shape[0]};
+    fusion(in).check(output);
+    return {output};
+  }
+
+  size_t workspace_bytes(const Call& call) const override { return convolution_workspace_bytes(call.inputs[kFeatures], call.outputs[0]); }
+  bool has_tactics() const override { return true; }
+
+  void launch(const Call& call) const override {
+    const Tensors& in = call.inputs;
+    Scratch scratch(call);
+    const Tensor features = stage_input(in[kFeatures], scratch, call.stream);
+    const int rows = static_cast<int>(in[kMap].size(1));
+    with_element(features.type, [&](auto element) {
+      using T = decltype(element);
+      gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]), gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
+                   {call, in[kWeight], 1, channels_, rows, scratch, in[kCount] ? ceil_div(rows, 2) : rows});
+    });
+  }
+
+ private:
+  Fusion fusion(const Tensors& in) const { return {in[kScale], in[kBias], in[kResidual], activation_}; }
+
+  int channels_;
+  Activation activation_;
+};
+
+}  // namespace
+
+OperatorSpec sparse_conv_spec() {
+  return {"TrtconvSparseConv",
+          {{"features", Role::kFeatures}, {"map", Role::kIndices}, {"weight", Role::kWeights}, {"count", Role::kIndices, true},
+           {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"output", Role::kFeatures}},
+          {"input_channels", "activation", "alpha"},
+          make_operator<SparseConv>};
+}
+
+}  // namespace trtconv

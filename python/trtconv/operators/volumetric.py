@@ -1,0 +1,118 @@
+"""Plain and transposed convolution, normalisation, and the columns of a volume."""
+
+import functools
+import math
+
+import numpy as np
+
+from trtconv.operators import convolution
+from trtconv.operators.shapes import fixed, require, require_rank, require_shape, show, with_channels
+from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Packing, Planned, Port, Role
+
+_INPUTS = (Port("input", Role.FEATURES), Port("weight", Role.WEIGHTS), *convolution.FUSED_INPUTS)
+
+
+def _depthwise_packing(weight: tuple[int, ...], group: int) -> Packing | None:
+    """For a layer in which each channel is a group of its own."""
+    if group == 1 or weight[:2] != (group, 1):
+        return None
+    return Packing(weight, (*range(1, len(weight)), 0), (1, *weight[2:], group))
+
+
+def _plan_conv(a: Arguments) -> Planned:
+    output, derived, packing = convolution.plan_convolution(a, 4, 5)
+    convolution.check_fusion(a, output)
+    depthwise = _depthwise_packing(packing.view, a.group)
+    return [output], derived | {"depthwise": int(depthwise is not None)}, depthwise or packing
+
+
+CONV = Operator("conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _plan_conv)
+
+
+@functools.lru_cache(maxsize=256)
+def _phase_packing(weight: tuple[int, ...], group: int, strides: tuple[int, ...], dilations: tuple[int, ...]) -> Packing:
+    """The weights of the plain convolution that plugins/ops/conv_transpose/conv_transpose.h describes."""
+    channels, columns, *kernel = weight
+    rank, taps = len(kernel), math.prod(kernel)
+    # By phase, output channel and the plain convolution's tap: the place in the kernel, and whether there is one.
+    place = np.arange(columns + -columns % CHANNEL_ALIGNMENT).reshape(*[1] * rank, -1, *[1] * rank)
+    real = place < columns
+    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+        spacing = 1 if stride == 1 else dilation
+        count = (size - 1) * spacing // stride + 1
+        reach = np.arange(stride)[:, None] + stride * np.arange(count)[::-1]
+        reach = reach.reshape([stride if i == axis else count if i == rank + 1 + axis else 1 for i in range(2 * rank + 1)])
+        place, real = place * size + reach // spacing, real & (reach % spacing == 0) & (reach // spacing < size)
+    picks = np.where(real, place, columns * taps)
+    shape = (group * math.prod(picks.shape[: rank + 1]), *picks.shape[rank + 1 :], channels // group)
+    return Packing((group, channels // group, columns * taps), (0, 2, 1), shape, tuple(picks.ravel().tolist()))
+
+
+def _plan_conv_transpose(a: Arguments) -> Planned:
+    weight = convolution.fixed_weight(a, 4, 5)
+    channels, columns, *kernel = weight
+    rank = len(kernel)
+    require_rank("input", a.input, len(weight))
+    convolution.require_groups(a.group, "groups", channels, "input")
+    require_shape("input", a.input, with_channels(a.input, channels))
+    convolution.complete_window(a, rank)
+    convolution.complete_list(a, "output_padding", rank, 0)
+    sizes = []
+    for axis, size in enumerate(a.input[2:]):
+        stride, dilation, extra = a.strides[axis], a.dilations[axis], a.output_padding[axis]
+        require(extra < max(stride, dilation), f"the output padding {extra} must be less than the stride or the dilation")
+        sizes.append(size * stride + (dilation * (kernel[axis] - 1) + 1 - stride + extra - a.pads[axis] - a.pads[rank + axis]))
+    require(all(not isinstance(size, int) or size >= 1 for size in sizes), f"the output would have the size {show(sizes)}")
+    output = (a.input[0], columns * a.group, *sizes)
+    convolution.check_fusion(a, output)
+    depthwise = _depthwise_packing(weight, a.group)
+    derived = {"kernel_shape": tuple(kernel), "input_channels": channels, "output_channels": output[1], "depthwise": int(depthwise is not None)}
+    return [output], derived, depthwise or _phase_packing(weight, a.group, a.strides, a.dilations)
+
+
+CONV_TRANSPOSE = Operator(
+    "conv_transpose", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "output_padding": (), "group": 1, **convolution.ACTIVATION}, _plan_conv_transpose
+)
+
+
+def _plan_group_norm(a: Arguments) -> Planned:
+    require_rank("input", a.input, 3, 4, 5)
+    convolution.require_groups(a.groups, "groups", fixed("the channel count", a.input[1]), "input")
+    convolution.check_fusion(a, a.input)
+    return [a.input], {}, None
+
+
+GROUP_NORM = Operator(
+    "group_norm", (Port("input", Role.FEATURES), *convolution.FUSED_INPUTS), convolution.OUTPUT, {"groups": 1, "epsilon": 1e-5, **convolution.ACTIVATION}, _plan_group_norm
+)
+
+
+def _plan_group_statistics(a: Arguments) -> Planned:
+    require_rank("input", a.input, 3, 4, 5)
+    convolution.require_groups(a.groups, "groups", fixed("the channel count", a.input[1]), "input")
+    return [(a.input[0], a.groups)] * 2, {}, None
+
+
+GROUP_STATISTICS = Operator(
+    "group_statistics", (Port("input", Role.FEATURES),), (Port("mean", Role.FLOATS), Port("rstd", Role.FLOATS)), {"groups": 1, "epsilon": 1e-5, "unbiased": 0}, _plan_group_statistics
+)
+
+
+def _plan_vol2col(a: Arguments) -> Planned:
+    require_rank("input", a.input, 5)
+    kernel = convolution.required_list(a, "kernel_shape", 3)
+    return [(a.input[0], a.input[1] * math.prod(kernel), math.prod(convolution.window_sizes(a, a.input[2:], kernel)))], {}, None
+
+
+VOL2COL = Operator("vol2col", (Port("input", Role.FEATURES),), (Port("columns", Role.FEATURES),), {"kernel_shape": (), **convolution.WINDOW}, _plan_vol2col)
+
+
+def _plan_col2vol(a: Arguments) -> Planned:
+    require_rank("columns", a.columns, 3)
+    kernel, size = (convolution.required_list(a, name, 3) for name in ("kernel_shape", "output_size"))
+    channels = max(fixed("the channel count", a.columns[1]) // math.prod(kernel), 1)
+    require_shape("columns", a.columns, (a.columns[0], channels * math.prod(kernel), math.prod(convolution.window_sizes(a, size, kernel))))
+    return [(a.columns[0], channels, *size)], {}, None
+
+
+COL2VOL = Operator("col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _plan_col2vol)

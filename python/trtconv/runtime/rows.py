@@ -1,0 +1,32 @@
+"""Acts on the counts and the flags of overflow among a point-cloud model's outputs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from trtconv.errors import Error
+from trtconv.runtime.device_array import DeviceArray
+from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
+
+
+def has_counts(names: Iterable[str]) -> bool:
+    return any(name.endswith((COUNT_SUFFIX, OVERFLOW_SUFFIX)) for name in names)
+
+
+def _number(array: Any) -> int:
+    return int(np.asarray(array).item())
+
+
+def trim_rows(outputs: dict[str, Any]) -> dict[str, Any]:
+    """Cuts each output to its real rows. For arrays on the device, that waits for the call."""
+    for name, flag in outputs.items():
+        if name.endswith(OVERFLOW_SUFFIX) and (needed := _number(flag)):
+            layer = name.removesuffix(OVERFLOW_SUFFIX)
+            option = "a larger max_voxels" if "Voxelize" in layer else "a larger --capacity (in Python, capacity=)"
+            raise Error(f"layer '{layer}' needs {needed} rows for this input, more than it has room for. Build with {option}.")
+    for name, array in outputs.items():
+        if name + COUNT_SUFFIX in outputs:
+            count = max(_number(outputs[name + COUNT_SUFFIX]), 0)
+            outputs[name] = array._keep_rows(count) if isinstance(array, DeviceArray) else array[:count]
+    return outputs

@@ -1,0 +1,1 @@
+"""CenterPoint: from padded LiDAR points, through a sparse backbone, to a detection head."""
