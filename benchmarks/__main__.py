@@ -8,7 +8,15 @@ import torch
 from benchmarks import deformable, masked, points, tile_rule, volumetric
 from trtconv.files import write_json
 
-SUITES = {"deform_conv": deformable.convolution, "deform_sample": deformable.sampling, "masked_conv": masked.convolution, "masked_by_share": masked.by_share, "conv3d": volumetric.convolution, "points": points.clouds, "tile_rule": tile_rule.against_the_best}
+SUITES = {
+    "deform_conv": deformable.convolution,
+    "deform_sample": deformable.sampling,
+    "masked_conv": masked.convolution,
+    "masked_by_share": masked.by_share,
+    "conv3d": volumetric.convolution,
+    "points": points.clouds,
+    "tile_rule": tile_rule.against_the_best,
+}
 
 
 def main() -> None:

@@ -74,10 +74,18 @@ SAMPLING = {
 
 def _measure_sampling(name: str, batch: int, height: int, width: int, channels: int, recorded: float) -> Row:
     groups = channels // 16
-    tensors = [torch.randn(batch, height, width, size, device="cuda").half() * scale for size, scale in ((channels, 1), (groups * 18, 2), (groups * 9, 1))]
+    tensors = [
+        torch.randn(batch, height, width, size, device="cuda").half() * scale
+        for size, scale in ((channels, 1), (groups * 18, 2), (groups * 9, 1))
+    ]
     ours = Prepared(lambda: ops.deform_sample(tensors[0], tensors[1], tensors[2], 3, padding=1, groups=groups))
     first, offset, mask = (tensor[:2].double() for tensor in tensors)
-    return {"name": name, "ours": ours.time(), "dcnv4_recorded": float(recorded), "error": ours.error(ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups))}
+    return {
+        "name": name,
+        "ours": ours.time(),
+        "dcnv4_recorded": float(recorded),
+        "error": ours.error(ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups)),
+    }
 
 
 def sampling() -> Rows:

@@ -23,7 +23,9 @@ def _gather_time(input: Tensor, mask: Tensor, weight: Tensor) -> float:
     taps = torch.arange(9, device="cuda")
     sources = ((image * padded.shape[1] + y)[:, None] + taps // 3) * padded.shape[2] + x[:, None] + taps % 3
     rows, matrix, targets = padded.flatten(0, 2), weight.movedim(1, -1).flatten(1), mask.flatten().nonzero()[:, 0]
-    return replayed(lambda: input.new_zeros(mask.numel(), len(weight)).index_copy_(0, targets, rows[sources].flatten(1) @ matrix.T))
+    return replayed(
+        lambda: input.new_zeros(mask.numel(), len(weight)).index_copy_(0, targets, rows[sources].flatten(1) @ matrix.T)
+    )
 
 
 def measure(name: str, batch: int, channels: int, height: int, width: int, share: float) -> Row:

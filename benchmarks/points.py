@@ -28,26 +28,48 @@ def _max_pool(name: str, rows: int, outputs: int) -> Row:
         return values.new_zeros(outputs, 64).scatter_reduce_(0, index, values, "amax", include_self=False)
 
     times = {"ours": ours.time(), "ours_sorted": presorted.time(), "pytorch": replayed(theirs)}
-    return {"name": name, **times, "error": max(ours.error(theirs()), presorted.error(theirs())), "mib": _mebibytes(ours)}
+    return {
+        "name": name,
+        **times,
+        "error": max(ours.error(theirs()), presorted.error(theirs())),
+        "mib": _mebibytes(ours),
+    }
 
 
 def _flex(name: str, size: int) -> Row:
     values, theta, beta = features(1, 64, size), features(3, 64, 64, scale=0.05), features(64, 64, scale=0.05)
     positions = torch.randn(1, 3, size, device="cuda")
-    neighbours = (torch.arange(size, device="cuda") + torch.randint(-64, 65, (1, 8, size), device="cuda")).clamp(0, size - 1)
+    neighbours = (torch.arange(size, device="cuda") + torch.randint(-64, 65, (1, 8, size), device="cuda")).clamp(
+        0, size - 1
+    )
     ours = Prepared(lambda: ops.flex_conv(values, theta, beta, neighbours, positions))
-    rows, places, index, weight = values[0].T.contiguous(), positions[0].T.contiguous(), neighbours[0].T.contiguous(), torch.cat([theta, beta[None]]).flatten(0, 1)
+    rows, places, index, weight = (
+        values[0].T.contiguous(),
+        positions[0].T.contiguous(),
+        neighbours[0].T.contiguous(),
+        torch.cat([theta, beta[None]]).flatten(0, 1),
+    )
 
     def theirs(dtype: torch.dtype = torch.float16) -> Tensor:
         factors = torch.nn.functional.pad(places[index] - places[:, None], (0, 1), value=1).to(dtype)
         return torch.bmm(factors.mT, rows.to(dtype)[index]).flatten(1) @ weight.to(dtype)
 
-    return {"name": name, "ours": ours.time(), "pytorch": replayed(theirs), "error": ours.error(theirs(torch.float64).T[None]), "mib": _mebibytes(ours)}
+    return {
+        "name": name,
+        "ours": ours.time(),
+        "pytorch": replayed(theirs),
+        "error": ours.error(theirs(torch.float64).T[None]),
+        "mib": _mebibytes(ours),
+    }
 
 
 def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
     for weight in weights:
-        x = ops.submanifold_conv(x, weight) if weight.shape[0] == weight.shape[-1] else ops.sparse_conv(x, weight, stride=2, padding=1)
+        x = (
+            ops.submanifold_conv(x, weight)
+            if weight.shape[0] == weight.shape[-1]
+            else ops.sparse_conv(x, weight, stride=2, padding=1)
+        )
     return x.features
 
 
@@ -56,13 +78,22 @@ def _centerpoint(name: str, sweeps: int, copies: int = 1) -> Row:
     one = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
     indices = torch.cat([one + one.new_tensor([image, 0, 0, 0]) for image in range(copies)])
     widths = [width for stage in (16, 32, 64, 128) for width in [stage] * 5]
-    weights = [torch.randn(b, 3, 3, 3, a, device="cuda").half() * (9 * a) ** -0.5 for a, b in itertools.pairwise(widths)]
+    weights = [
+        torch.randn(b, 3, 3, 3, a, device="cuda").half() * (9 * a) ** -0.5 for a, b in itertools.pairwise(widths)
+    ]
     values = features(len(indices), 16)
     with mock.patch.object(torch.compiler, "is_exporting", return_value=True):
         ours = Prepared(lambda: _backbone(SparseTensor(values, indices, scene.GRID, copies), weights))
-    want = _backbone(SparseTensor(values[: len(one)].double(), one, scene.GRID), [weight.double() for weight in weights])
+    want = _backbone(
+        SparseTensor(values[: len(one)].double(), one, scene.GRID), [weight.double() for weight in weights]
+    )
     maps = [launch for launch in ours.launches if launch.attributes["arithmetic"] != "fp16"]
-    row = {"name": name, "rows": len(indices), "ours": ours.time(), "of_which_maps": replayed(lambda: [launch() for launch in maps])}
+    row = {
+        "name": name,
+        "rows": len(indices),
+        "ours": ours.time(),
+        "of_which_maps": replayed(lambda: [launch() for launch in maps]),
+    }
     # The tolerance is that of a whole model.
     return row | {"error": ours.error(want, 1e-2), "tolerance": 1e-2, "mib": _mebibytes(ours)}
 

@@ -13,7 +13,11 @@ CHOICES = [(columns, splits) for columns in (32, 64, 128, 256) for splits in (0,
 
 
 def _random_layer(pick: random.Random) -> tuple[str, Prepared]:
-    batch, channels, columns = pick.choice([1, 1, 2, 4]), pick.choice([64, 128, 192, 256, 512]), pick.choice([48, 64, 96, 128, 256, 384, 512])
+    batch, channels, columns = (
+        pick.choice([1, 1, 2, 4]),
+        pick.choice([64, 128, 192, 256, 512]),
+        pick.choice([48, 64, 96, 128, 256, 384, 512]),
+    )
     height, width = pick.randint(8, 90), pick.randint(8, 120)
     name = f"{batch}x{channels}x{height}x{width}-{columns}"
     if pick.random() < 0.5:
@@ -29,4 +33,10 @@ def against_the_best(seed: int = 2, count: int = 24) -> Rows:
         name, layer = _random_layer(pick)
         times = {choice: layer.time(native.Tactic(*choice, 0), 300) for choice in CHOICES}
         best = min(times, key=times.__getitem__)
-        yield {"name": name, "ours": layer.time(None, 300), "best": times[best], "best_choice": f"{best[0]} columns, {best[1] or 'ruled'} splits", "_all": list(times.values())}
+        yield {
+            "name": name,
+            "ours": layer.time(None, 300),
+            "best": times[best],
+            "best_choice": f"{best[0]} columns, {best[1] or 'ruled'} splits",
+            "_all": list(times.values()),
+        }

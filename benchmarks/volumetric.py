@@ -22,7 +22,16 @@ WORKLOADS = {
 }
 
 
-def _measure(name: str, kind: str, batch: int, channels: int, columns: int, size: tuple[int, ...], kernel: int, recorded: float | None) -> Row:
+def _measure(
+    name: str,
+    kind: str,
+    batch: int,
+    channels: int,
+    columns: int,
+    size: tuple[int, ...],
+    kernel: int,
+    recorded: float | None,
+) -> Row:
     groups = channels if "depthwise" in kind else 1
     window = {"padding": (kernel - 1) // 2, "groups": groups}
     ours, theirs, shape = ops.conv3d, functional.conv3d, (columns, channels // groups)
@@ -31,7 +40,13 @@ def _measure(name: str, kind: str, batch: int, channels: int, columns: int, size
         ours, theirs, shape = ops.conv_transpose3d, functional.conv_transpose3d, (channels, columns // groups)  # type: ignore[assignment]
     input, weight = features(batch, channels, *size), features(*shape, kernel, kernel, kernel, scale=0.05)
     prepared = Prepared(lambda: ours(input, weight, **window))  # type: ignore[arg-type]
-    row = {"name": name, "kind": kind, "ours": prepared.time(), "cudnn": replayed(lambda: theirs(input, weight, **window)), "tensorrt_recorded": recorded}
+    row = {
+        "name": name,
+        "kind": kind,
+        "ours": prepared.time(),
+        "cudnn": replayed(lambda: theirs(input, weight, **window)),
+        "tensorrt_recorded": recorded,
+    }
     with torch.backends.cudnn.flags(enabled=False):
         linear = input.contiguous(), weight.contiguous()
         theirs(*linear, **window)

@@ -61,7 +61,9 @@ class Call:
         outputs = []
         for port, shape in zip(self.operator.outputs, self.plan.output_shapes, strict=True):
             layout = channels_last_format(shape) if follows and port.is_map else None
-            dtype = {Role.INDICES: torch.int32, Role.FLOATS: torch.promote_types(self.dtype, torch.float32)}.get(port.role, self.dtype)
+            dtype = {Role.INDICES: torch.int32, Role.FLOATS: torch.promote_types(self.dtype, torch.float32)}.get(
+                port.role, self.dtype
+            )
             outputs.append(
                 torch.empty(shape, dtype=dtype, device=self.device, memory_format=layout or torch.contiguous_format)
             )

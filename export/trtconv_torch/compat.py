@@ -34,7 +34,10 @@ def forward(
     The rows `nonzero_x` and the columns `nonzero_y` select the pixels of every image. `hard` and `eps` are unused.
     """
     batch = input if input.dim() == 4 else input[None]
-    size = [(cells + 2 * padding - taps) // stride + 1 for cells, taps in zip(batch.shape[2:], weights.shape[2:], strict=True)]
+    size = [
+        (cells + 2 * padding - taps) // stride + 1
+        for cells, taps in zip(batch.shape[2:], weights.shape[2:], strict=True)
+    ]
     if nonzero_x.shape != nonzero_y.shape:
         raise Error(f"nonzero_x has shape {list(nonzero_x.shape)}, but nonzero_y has {list(nonzero_y.shape)}.")
     for name, indices, limit in (("nonzero_x", nonzero_x, size[0]), ("nonzero_y", nonzero_y, size[1])):
@@ -53,7 +56,9 @@ class MinkowskiDirectMaxPoolingFunction(torch.autograd.Function):
     """Takes the arguments of MinkowskiEngine's class of this name."""
 
     @staticmethod
-    def forward(ctx: Any, in_map: Tensor, out_map: Tensor, in_feat: Tensor, out_nrows: int, is_sorted: bool = False) -> Tensor:
+    def forward(
+        ctx: Any, in_map: Tensor, out_map: Tensor, in_feat: Tensor, out_nrows: int, is_sorted: bool = False
+    ) -> Tensor:
         output, argmax = ops.direct_max_pool(in_map, out_map, in_feat, out_nrows, is_sorted)
         ctx.in_rows = in_feat.shape[0]
         ctx.save_for_backward(argmax)

@@ -27,7 +27,9 @@ def _on_device(picks: tuple[int, ...], device: torch.device) -> Tensor:
 def pack(weight: Tensor, packing: Packing) -> Tensor:
     arranged = weight.reshape(packing.view).permute(packing.order)
     if packing.picks is not None:
-        arranged = torch.cat([arranged, torch.zeros_like(arranged[:, :1])], 1)[:, _on_device(packing.picks, weight.device)]
+        arranged = torch.cat([arranged, torch.zeros_like(arranged[:, :1])], 1)[
+            :, _on_device(packing.picks, weight.device)
+        ]
     arranged = arranged.reshape(packing.shape)
     return torch.nn.functional.pad(arranged, (0, packing.padding)) if packing.padding else arranged
 

@@ -74,7 +74,15 @@ def _register_backward(operator: Operator) -> None:
 
         with torch.autocast(call.device.type, enabled=False):
             results, pull_back = torch.func.vjp(features, *(call.inputs[index] for index in wanted))[:2]
-            found = dict(zip(wanted, pull_back([gradient.to(result.dtype) for gradient, result in zip(gradients, results, strict=False)]), strict=True))
+            found = dict(
+                zip(
+                    wanted,
+                    pull_back(
+                        [gradient.to(result.dtype) for gradient, result in zip(gradients, results, strict=False)]
+                    ),
+                    strict=True,
+                )
+            )
         return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
 
     torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)

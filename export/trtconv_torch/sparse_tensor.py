@@ -23,7 +23,12 @@ class Geometry(NamedTuple):
     dilation: tuple[int, ...]
 
     def attributes(self) -> dict[str, Any]:
-        return {"kernel_shape": self.kernel, "strides": self.stride, "pads": self.padding * 2, "dilations": self.dilation}
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.stride,
+            "pads": self.padding * 2,
+            "dilations": self.dilation,
+        }
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +50,9 @@ class Sites:
         key = (inputs, geometry, transposed)
         if key not in self.made:
             arguments = inputs.coordinates, self.coordinates, inputs.count, self.count
-            self.made[key] = torch.ops.trtconv.sparse_map(*arguments, **geometry.attributes(), transposed=int(transposed))
+            self.made[key] = torch.ops.trtconv.sparse_map(
+                *arguments, **geometry.attributes(), transposed=int(transposed)
+            )
         return self.made[key]
 
     def strided(self, geometry: Geometry) -> "Sites":
@@ -55,8 +62,12 @@ class Sites:
             shape = window_sizes(Arguments(**attributes), self.spatial_shape or (), geometry.kernel)
             if not torch.compiler.is_exporting():
                 reach = zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
-                attributes["capacity"] = max(len(self.coordinates), 1) * math.prod(min(k, (k - 1) * d // s + 1) for k, s, d in reach)
-            found = torch.ops.trtconv.sparse_sites(self.coordinates, self.count, self.first, **attributes, spatial_shape=shape)
+                attributes["capacity"] = max(len(self.coordinates), 1) * math.prod(
+                    min(k, (k - 1) * d // s + 1) for k, s, d in reach
+                )
+            found = torch.ops.trtconv.sparse_sites(
+                self.coordinates, self.count, self.first, **attributes, spatial_shape=shape
+            )
             self.made[geometry] = Sites(*counted(*found[:2]), shape, self.tensor_stride, self.first, (self, geometry))
         return self.made[geometry]
 
@@ -64,13 +75,17 @@ class Sites:
         """By MinkowskiEngine's rules."""
         step = tuple(old * new for old, new in zip(self.tensor_stride, stride, strict=True))
         if step not in self.made:
-            found = torch.ops.trtconv.sparse_sites(self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski")
+            found = torch.ops.trtconv.sparse_sites(
+                self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski"
+            )
             self.made[step] = Sites(*counted(*found[:2]), None, step, self.first, (self, geometry))
         return self.made[step]
 
 
 def counted(rows: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    keeps_count = count is None or torch.compiler.is_exporting() or (rows.is_cuda and torch.cuda.is_current_stream_capturing())
+    keeps_count = (
+        count is None or torch.compiler.is_exporting() or (rows.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
     return (rows, count) if count is None or keeps_count else (rows[: max(int(count), 0)], None)
 
 
@@ -82,7 +97,14 @@ class SparseTensor:
         count: One int32 that says how many rows are real, if the others are padding.
     """
 
-    def __init__(self, features: Tensor, indices: Tensor, spatial_shape: Sequence[int] | None = None, batch_size: int = 1, count: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int] | None = None,
+        batch_size: int = 1,
+        count: Tensor | None = None,
+    ) -> None:
         with located("SparseTensor"):
             require_rank("features", tuple(features.shape), 2)
             require_rank("indices", tuple(indices.shape), 2)
@@ -121,5 +143,7 @@ class SparseTensor:
         """[batch, C, *spatial_shape]. Sites outside the grid are left out."""
         if self.spatial_shape is None:
             raise Error("a sparse tensor without a spatial_shape has no dense form.")
-        dense = torch.ops.trtconv.to_dense(self.features, self.indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape)
+        dense = torch.ops.trtconv.to_dense(
+            self.features, self.indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape
+        )
         return dense if channels_first else dense.movedim(1, -1)

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from trtconv import converter
+from trtconv.engines import conv_choice
 from trtconv.engines.backend import Backend, get_backend
 from trtconv.engines.plan import build_plan
 from trtconv.errors import Error, located
@@ -13,6 +14,7 @@ from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
 from trtconv.graph.precision import check_precision
 from trtconv.profiles import resolve_profiles
+from trtconv.runtime import cuda
 from trtconv.signature import Profile, format_shape, specs_of
 
 
@@ -23,6 +25,8 @@ def build(
     shapes: Mapping[str, Any] | None = None,
     *,
     keep_fp32: Collection[str] = (),
+    conv3d: str = "auto",
+    capacity: int | None = None,
     timing_cache: PathLike | None = None,
     plugin_libs: Iterable[PathLike] = (),
     progress: bool = True,
@@ -33,9 +37,11 @@ def build(
         precision: "fp32", "tf32", "fp16" or "bf16". The default is "fp32", or what the file was converted for.
         shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes.
         keep_fp32: Layers or modules that stay in FP32.
+        conv3d: Which 3D convolutions are plugins. With a GPU, "auto" times both ways for each distinct layer.
+        capacity: The rows that a strided sparse layer has room for. The default is twice the network's input.
         timing_cache: A file in which TensorRT keeps its timings from one build to the next.
         plugin_libs: Other people's plugin libraries, for nodes that are not ours.
-        progress: Whether to draw a progress bar on a terminal.
+        progress: Whether to draw a progress bar on a terminal, and to print the choice for each 3D layer.
     """
     if precision is not None:
         check_precision(precision)
@@ -43,9 +49,13 @@ def build(
         if destination is not None:
             check_writable(destination)
             check_distinct(model, destination)
-    graph = converter.load_converted(model)
+    graph = converter.load_converted(model, conv3d, capacity)
     profiles = checked_profiles(graph, shapes)
     backend = get_backend(plugin_libs)
+    if conv3d == "auto" and cuda.has_gpu() and nodes.PRECISION_KEY not in graph.metadata_props:
+        usual = {name: profile[1] for name, profile in profiles.items()}
+        if choices := conv_choice.by_timing(backend, graph, precision or "fp32", usual, timing_cache, progress):
+            converter.route_volumes(graph, choices)
     write_bytes(engine, compile_model(backend, graph, precision, profiles, keep_fp32, timing_cache, progress))
 
 

@@ -6,7 +6,20 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
-from trtconv.graph import cutting, epilogue, foreign, inference, lowering, masking, modulation, nodes, rows, tidy, to_standard, volumes
+from trtconv.graph import (
+    cutting,
+    epilogue,
+    foreign,
+    inference,
+    lowering,
+    masking,
+    modulation,
+    nodes,
+    rows,
+    tidy,
+    to_standard,
+    volumes,
+)
 from trtconv.graph.model_file import load_model, save_model
 from trtconv.graph.precision import check_precision
 from trtconv.graph.specialise import specialise

@@ -8,10 +8,10 @@ import torchvision
 
 import trtconv
 from tests.support.kernels import ARITHMETICS, DTYPES, assert_close, check_kernel, exactly, in_fp64, on_gpu
+from trtconv.operators.deformable import DEFORM_CONV
 from trtconv_torch import kernels, ops
 from trtconv_torch.calls import Call
 from trtconv_torch.library import split_arguments
-from trtconv.operators.deformable import DEFORM_CONV
 
 
 def make(
@@ -104,6 +104,10 @@ def grid_sample_result(input, offset, weight, bias, mask, stride, padding, dilat
 
 KNOWN_FAULTS = {
     "three images": dict(batch=3, channels=64, columns=64, size=(12, 13), kernel=(3, 3), padding=1),
+    "offset groups and far offsets": dict(
+        batch=3, channels=128, columns=72, size=(21, 37), kernel=(3, 3), padding=1, offset_groups=16, sigma=9
+    ),
+    "one line": dict(batch=2, channels=64, columns=8, size=(1, 9), kernel=(3, 3), padding=1, sigma=0.5),
     "33 images": dict(batch=33, channels=8, columns=8, size=(5, 4), kernel=(3, 3), padding=1),
     "groups": dict(batch=2, channels=8, columns=6, size=(9, 11), kernel=(3, 3), stride=2, groups=2, offset_groups=4),
     "H and W differ": dict(

@@ -59,11 +59,16 @@ def test_gradcheck(name):
 
 @pytest.mark.gpu
 @differentiable
-def test_gradients_on_the_gpu_match_the_references(name):
+def test_gradients_on_the_gpu_match_the_references(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     gradients = []
     for dtype, device in ((torch.float64, "cpu"), (torch.float32, "cuda")):
         arguments, wanted = with_gradients(example(name, dtype, device))
-        gradients.append(torch.autograd.grad(sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point()), wanted))
+        gradients.append(
+            torch.autograd.grad(
+                sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point()), wanted
+            )
+        )
     for want, got in zip(*gradients, strict=True):
         assert_close(got, want, 1e-4)
 

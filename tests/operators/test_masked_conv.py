@@ -20,7 +20,9 @@ def masks(kind, batch, height, width):
     return mask
 
 
-def make(dtype, kind, batch=3, channels=64, columns=64, size=(20, 27), kernel=(3, 3), groups=1, norm_groups=0, **window):
+def make(
+    dtype, kind, batch=3, channels=64, columns=64, size=(20, 27), kernel=(3, 3), groups=1, norm_groups=0, **window
+):
     window = window or {"padding": 1}
     output = torch.conv2d(torch.empty(1, 1, *size), torch.empty(1, 1, *kernel), **window).shape[2:]
     shapes = [(batch, norm_groups)] * 2 + [(columns,)] * 2
@@ -50,7 +52,18 @@ def test_random_geometries(seed, arithmetic):
     groups = pick.choice([1, 1, 3])
     channels, columns = groups * pick.choice([3, 27, 64, 136]), 3 * pick.choice([1, 10, 32, 96])
     window = {"stride": axes(1, 1, 2), "padding": axes(0, 1, 2), "dilation": axes(1, 2)}
-    arguments = make(DTYPES[arithmetic], "different", pick.choice([1, 3]), channels, columns, axes(11, 30, 41), axes(1, 3, 5), groups, pick.choice([0, 3]), **window)
+    arguments = make(
+        DTYPES[arithmetic],
+        "different",
+        pick.choice([1, 3]),
+        channels,
+        columns,
+        axes(11, 30, 41),
+        axes(1, 3, 5),
+        groups,
+        pick.choice([0, 3]),
+        **window,
+    )
     check(ops.masked_conv2d, arguments, exactly(masked_dense, arguments), arithmetic)
 
 
@@ -85,7 +98,22 @@ def test_the_published_extensions_arguments(batched):
     rows, columns = a["mask"][0, 0].nonzero(as_tuple=True)
     mean, rstd, gamma, beta = a["norm"]
     call = lambda groups, rows: compat.forward(  # noqa: E731
-        a["input"] if batched else a["input"][0], torch.empty(0), a["weight"], a["bias"], 1, 1, True, 0.5, groups, gamma, beta, mean[..., None], rstd[..., None], 1e-5, rows, columns
+        a["input"] if batched else a["input"][0],
+        torch.empty(0),
+        a["weight"],
+        a["bias"],
+        1,
+        1,
+        True,
+        0.5,
+        groups,
+        gamma,
+        beta,
+        mean[..., None],
+        rstd[..., None],
+        1e-5,
+        rows,
+        columns,
     )
     for groups, norm in ((2, a["norm"]), (-999, None)):
         want = exactly(masked_dense, a | {"norm": norm})
@@ -102,4 +130,6 @@ def test_ceasc_tower_follows_its_definition():
     for conv, gamma, beta in zip(tower.convs, tower.gammas, tower.betas, strict=True):
         norm = grouped.mean(2), (grouped.var(2) + 1e-5).rsqrt(), gamma.data.normal_(), beta.data.normal_()
         features = (masked_dense(features, mask, conv.weight, conv.bias, padding=1, norm=norm) + context).relu()
-    assert_close(tower(x)[0], masked_dense(features, mask, tower.predict.weight, tower.predict.bias, padding=1, fill=-5), 1e-10)
+    assert_close(
+        tower(x)[0], masked_dense(features, mask, tower.predict.weight, tower.predict.bias, padding=1, fill=-5), 1e-10
+    )

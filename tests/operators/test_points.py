@@ -18,12 +18,19 @@ def test_direct_max_pool_matches_scatter_reduce(channels, dtype, is_sorted, inde
     before = in_map.clone(), out_map.clone()
     output, argmax = ops.direct_max_pool(in_map, out_map, features, 700, is_sorted)
     targets = out_map.long()[:, None].expand(-1, channels)
-    assert torch.equal(output, features.new_zeros(700, channels).scatter_reduce(0, targets, features[in_map], "amax", include_self=False))
+    assert torch.equal(
+        output,
+        features.new_zeros(700, channels).scatter_reduce(0, targets, features[in_map], "amax", include_self=False),
+    )
     assert argmax.dtype == index_type
     assert all(map(torch.equal, before, (in_map, out_map)))
     for row in range(0, 700, 37):
         sources = in_map[out_map == row].cpu()
-        want = sources[features.cpu()[sources].float().argmax(0)] * channels + torch.arange(channels) if len(sources) else torch.full((channels,), -1)
+        want = (
+            sources[features.cpu()[sources].float().argmax(0)] * channels + torch.arange(channels)
+            if len(sources)
+            else torch.full((channels,), -1)
+        )
         assert argmax[row].tolist() == want.tolist()
 
 
@@ -35,12 +42,19 @@ def test_direct_max_pool_edges(device):
     assert argmax.tolist() == [[2, 3], [4, 5], [-1, -1], [6, 7]]
     assert ops.direct_max_pool(in_map[:0], out_map[:0], features[:0], 2)[1].tolist() == [[-1, -1]] * 2
     assert ops.direct_max_pool(in_map, out_map, features, 0)[0].shape == (0, 2)
-    assert ops.direct_max_pool(in_map, out_map.flip(0), features, 4, is_sorted=True)[0].shape == (4, 2)  # A broken promise.
+    assert ops.direct_max_pool(in_map, out_map.flip(0), features, 4, is_sorted=True)[0].shape == (
+        4,
+        2,
+    )  # A broken promise.
 
 
 def test_direct_max_pool_backward(device):
     features = torch.randn(30, 4, device=device, requires_grad=True)
-    in_map, out_map, gradient = torch.randint(30, (90,), device=device), torch.randint(40, (90,), device=device), torch.randn(40, 4, device=device)
+    in_map, out_map, gradient = (
+        torch.randint(30, (90,), device=device),
+        torch.randint(40, (90,), device=device),
+        torch.randn(40, 4, device=device),
+    )
     output, argmax = ops.direct_max_pool(in_map, out_map, features, 40)
     (want,) = torch.autograd.grad(output, features, gradient)
     assert_close(torch.ops.trtconv.direct_max_pool_backward(gradient, argmax, 30), want, 1e-6)
@@ -50,13 +64,25 @@ def test_direct_max_pool_backward(device):
 
 @every_arithmetic
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("channels", "columns", "axes", "k", "size"), [(64, 64, 3, 8, 150), (3, 20, 3, 11, 67), (40, 130, 2, 3, 70), (8, 8, 3, 2, 1)])
+@pytest.mark.parametrize(
+    ("channels", "columns", "axes", "k", "size"),
+    [(64, 64, 3, 8, 150), (3, 20, 3, 11, 67), (40, 130, 2, 3, 70), (8, 8, 3, 2, 1)],
+)
 def test_flex_conv_matches_the_formula(channels, columns, axes, k, size, transposed, arithmetic):
-    a = {"features": torch.randn(2, channels, size), "theta": torch.randn(axes, channels, columns), "beta": torch.randn(channels, columns)}
+    a = {
+        "features": torch.randn(2, channels, size),
+        "theta": torch.randn(axes, channels, columns),
+        "beta": torch.randn(channels, columns),
+    }
     a = {name: tensor.to(DTYPES[arithmetic]) for name, tensor in a.items()}
     a |= {"neighbours": torch.randint(-1, size + 1, (2, k, size)), "positions": 1000 + torch.randn(2, axes, size)}
     a["neighbours"][:, 0] = torch.arange(size)
-    check(ops.flex_conv_transpose if transposed else ops.flex_conv, a, flex_by_loop(**a, transposed=transposed), arithmetic)
+    check(
+        ops.flex_conv_transpose if transposed else ops.flex_conv,
+        a,
+        flex_by_loop(**a, transposed=transposed),
+        arithmetic,
+    )
 
 
 @every_arithmetic
@@ -69,8 +95,12 @@ def test_flex_pool(arithmetic):
 
 @pytest.mark.parametrize(("size", "axes", "k"), [(8193, 3, 8), (300, 16, 70), (5, 2, 9), (1, 3, 1), (0, 3, 2)])
 def test_knn_is_exact(size, axes, k, device):
-    positions = torch.randint(12, (1 if size > 999 else 2, axes, size), device=device).float()  # Integers, so that there are exact ties.
-    distances = torch.cdist(positions.mT.double(), positions.mT.double()).square().round() - torch.eye(size, device=device)
+    positions = torch.randint(
+        12, (1 if size > 999 else 2, axes, size), device=device
+    ).float()  # Integers, so that there are exact ties.
+    distances = torch.cdist(positions.mT.double(), positions.mT.double()).square().round() - torch.eye(
+        size, device=device
+    )
     want = (distances * size + torch.arange(size, device=device)).topk(min(k, size), largest=False).indices.mT
     found = ops.knn(positions, k)
     assert found.dtype == torch.int32

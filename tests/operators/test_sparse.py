@@ -21,7 +21,16 @@ def random_case(seed, dtype):
     features, indices = cloud([pick.choice([1, 30, 400]) for _ in range(3)], shape, channels, dtype)
     weight = torch.randn(pick.choice([3, 16, 64, 128, 200]), *axes(1, 3, 3), channels) / channels**0.5
     window = {"stride": axes(1, 2, 2, 3), "padding": axes(0, 1), "dilation": axes(1, 1, 2)}
-    return {"features": features, "indices": indices, "weight": weight.to(dtype), "bias": torch.randn(len(weight)).to(dtype)}, shape, window
+    return (
+        {
+            "features": features,
+            "indices": indices,
+            "weight": weight.to(dtype),
+            "bias": torch.randn(len(weight)).to(dtype),
+        },
+        shape,
+        window,
+    )
 
 
 def dense_convolution(a, shape, **window):
@@ -38,7 +47,9 @@ def test_submanifold_matches_a_dense_convolution(seed, arithmetic):
     a, shape, window = random_case(seed, DTYPES[arithmetic])
     padding = [size // 2 * step for size, step in zip(a["weight"].shape[1:-1], window["dilation"], strict=True)]
     sums, occupied, _ = dense_convolution(a, shape, padding=padding, dilation=window["dilation"])
-    ours = lambda features, indices, **a: ops.submanifold_conv(SparseTensor(features, indices, shape, 3), **a, dilation=window["dilation"]).dense()  # noqa: E731
+    ours = lambda features, indices, **a: ops.submanifold_conv(
+        SparseTensor(features, indices, shape, 3), **a, dilation=window["dilation"]
+    ).dense()
     check(ours, a, sums * occupied, arithmetic)
 
 
@@ -61,15 +72,29 @@ def test_inverse_matches_a_dense_transposed_convolution(arithmetic):
     features, indices = cloud([300, 20], (9, 11, 13), 16, DTYPES[arithmetic])
     weight = (torch.randn(24, 3, 3, 3, 16) / 4).to(features.dtype)
     coarse = lambda features, indices: ops.sparse_max_pool(SparseTensor(features, indices, (9, 11, 13), 2), 3, 2, 1)  # noqa: E731
-    want = functional.conv_transpose3d(coarse(features.double(), indices).dense(), weight.double().movedim(-1, 0), stride=2, padding=1)
+    want = functional.conv_transpose3d(
+        coarse(features.double(), indices).dense(), weight.double().movedim(-1, 0), stride=2, padding=1
+    )
     ours = lambda weight, **x: ops.sparse_inverse_conv(coarse(**x), weight).features  # noqa: E731
-    check(ours, {"features": features, "indices": indices, "weight": weight}, want.movedim(1, -1)[tuple(indices.long().T)], arithmetic)
+    check(
+        ours,
+        {"features": features, "indices": indices, "weight": weight},
+        want.movedim(1, -1)[tuple(indices.long().T)],
+        arithmetic,
+    )
 
 
 @every_arithmetic
 def test_max_pool_keeps_negative_maxima(arithmetic):
     features, indices = cloud([200, 3], (8, 9, 10), 12, DTYPES[arithmetic])
-    want = functional.max_pool3d(filled(features, indices, (8, 9, 10), 2).masked_fill(filled(features * 0 + 1, indices, (8, 9, 10), 2) == 0, -math.inf), 3, 2, 1)
+    want = functional.max_pool3d(
+        filled(features, indices, (8, 9, 10), 2).masked_fill(
+            filled(features * 0 + 1, indices, (8, 9, 10), 2) == 0, -math.inf
+        ),
+        3,
+        2,
+        1,
+    )
     ours = lambda **x: ops.sparse_max_pool(SparseTensor(**x, spatial_shape=(8, 9, 10), batch_size=2), 3, 2, 1).dense()  # noqa: E731
     check(ours, {"features": features, "indices": indices}, want.nan_to_num(neginf=0), arithmetic)
 
@@ -77,7 +102,12 @@ def test_max_pool_keeps_negative_maxima(arithmetic):
 def test_minkowski_layers_follow_their_rules(device):
     features, indices = cloud([60, 9], (7, 6, 8), 4, torch.float32)
     indices[:, 1:] -= 3
-    layers = [nn.MinkowskiConvolution(4, 4, 2, 2, bias=True), nn.MinkowskiConvolution(4, 4, (3, 2, 1), dilation=2), nn.MinkowskiConvolution(4, 4, 3, 2), nn.MinkowskiConvolutionTranspose(4, 4, 2, 2)]
+    layers = [
+        nn.MinkowskiConvolution(4, 4, 2, 2, bias=True),
+        nn.MinkowskiConvolution(4, 4, (3, 2, 1), dilation=2),
+        nn.MinkowskiConvolution(4, 4, 3, 2),
+        nn.MinkowskiConvolutionTranspose(4, 4, 2, 2),
+    ]
     x, history = SparseTensor(features.to(device), indices.to(device), batch_size=2), []
     unit, want = 1, dict(zip(map(tuple, indices.tolist()), features.double(), strict=True))
     for layer in layers:
@@ -85,12 +115,23 @@ def test_minkowski_layers_follow_their_rules(device):
         unit, sites = history[-1] if back else (unit, None)
         history.append((unit, list(want)))
         step = unit * (1 if back else layer.stride[0])
-        result = {site: torch.zeros(4).double() for site in sites or {(s[0], *(c // step * step for c in s[1:])) for s in want}}
-        for site, (number, tap) in itertools.product(result, enumerate(itertools.product(*map(range, layer.kernel_size[::-1])))):
-            shift = [(k - size // 2 * (size % 2)) * layer.dilation * unit * (-1 if back else 1) for k, size in zip(tap[::-1], layer.kernel_size, strict=True)]
+        result = {
+            site: torch.zeros(4).double()
+            for site in sites or {(s[0], *(c // step * step for c in s[1:])) for s in want}
+        }
+        for site, (number, tap) in itertools.product(
+            result, enumerate(itertools.product(*map(range, layer.kernel_size[::-1])))
+        ):
+            shift = [
+                (k - size // 2 * (size % 2)) * layer.dilation * unit * (-1 if back else 1)
+                for k, size in zip(tap[::-1], layer.kernel_size, strict=True)
+            ]
             if (source := (site[0], *(c + s for c, s in zip(site[1:], shift, strict=True)))) in want:
                 result[site] += want[source] @ layer.kernel[number].detach().double()
-        unit, want = step, {site: sums + (0 if layer.bias is None else layer.bias[0].detach()) for site, sums in result.items()}
+        unit, want = (
+            step,
+            {site: sums + (0 if layer.bias is None else layer.bias[0].detach()) for site, sums in result.items()},
+        )
         x = layer.to(device)(x)
         assert len(x.indices) == len(want)
         assert_close(x.features, torch.stack([want[tuple(site)] for site in x.indices.tolist()]), 1e-5)
@@ -115,7 +156,9 @@ def test_layers_load_spconvs_checkpoints_and_match_it():
 
 def test_one_key_for_two_kernels_names_both_layers():
     model = nn.SparseSequential(nn.SubMConv3d(4, 4, 3, indice_key="k"), nn.SubMConv3d(4, 4, 5, indice_key="k"))
-    with pytest.raises(trtconv.Error, match=r"'SubMConv3d\[3, 3, 3\]' and 'SubMConv3d\[5, 5, 5\]' share the indice_key 'k'"):
+    with pytest.raises(
+        trtconv.Error, match=r"'SubMConv3d\[3, 3, 3\]' and 'SubMConv3d\[5, 5, 5\]' share the indice_key 'k'"
+    ):
         model(SparseTensor(*cloud([9], (5, 5, 5), 4, torch.float32), (5, 5, 5)))
 
 
@@ -151,10 +194,16 @@ def test_voxelize_takes_the_mean_of_each_cell(max_points, device):
     points[0, :3, 0] = torch.tensor([math.nan, math.inf, -1e30])
     cells = collections.defaultdict(list)
     for image in range(2):
-        for point, cell in zip(points[image, : lengths[image]], ((points[image, :, :3] + 2) / 0.25).floor().tolist(), strict=False):
+        for point, cell in zip(
+            points[image, : lengths[image]], ((points[image, :, :3] + 2) / 0.25).floor().tolist(), strict=False
+        ):
             if all(0 <= at < size for at, size in zip(cell, (16, 20, 12), strict=True)):
                 cells[(image, *map(int, cell[::-1]))].append(point)
     x = ops.voxelize(points.to(device), (0.25,) * 3, (-2, -2, -2, 2, 3, 1), lengths.to(device), max_points=max_points)
     assert x.spatial_shape == [12, 20, 16]
     assert list(map(tuple, x.indices.tolist())) == sorted(cells)
-    assert_close(x.features, torch.stack([torch.stack(cells[cell][: max_points or None]).mean(0) for cell in sorted(cells)]), 1e-6)
+    assert_close(
+        x.features,
+        torch.stack([torch.stack(cells[cell][: max_points or None]).mean(0) for cell in sorted(cells)]),
+        1e-6,
+    )

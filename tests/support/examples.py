@@ -11,11 +11,20 @@ WINDOW = {"strides": [2, 1], "pads": [1, 2, 1, 2], "dilations": [1, 2]}
 
 def _arguments(randn, integers):
     def fused(*shape):
-        return {"scale": randn(shape[1]).float(), "bias": randn(shape[1]).float(), "residual": randn(*shape), "activation": "leaky_relu", "alpha": 0.1}
+        return {
+            "scale": randn(shape[1]).float(),
+            "bias": randn(shape[1]).float(),
+            "residual": randn(*shape),
+            "activation": "leaky_relu",
+            "alpha": 0.1,
+        }
 
     mask = integers(0, 2, 2, 1, 4, 11)
     pixels, count = Call(BY_NAME["active_pixels"], [mask], {}).reference()
-    norm = {name: randn(*shape).float() for name, shape in (("mean", (2, 3)), ("rstd", (2, 3)), ("gamma", (12,)), ("beta", (12,)))}
+    norm = {
+        name: randn(*shape).float()
+        for name, shape in (("mean", (2, 3)), ("rstd", (2, 3)), ("gamma", (12,)), ("beta", (12,)))
+    }
     volume = {"strides": [1, 2, 1], "pads": [1, 0, 1, 0, 1, 1]}
     sites, kernel = torch.cat([integers(0, 2, 200, 1), integers(0, 6, 200, 3)], 1), {"kernel_shape": [3, 2, 3]}
     # These fill their outputs, since what unused rows hold is not defined.

@@ -17,7 +17,9 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "
 ARITHMETICS = list(TOLERANCES)
 DTYPES["reference"] = torch.float64
 # The reference on the CPU, and the kernels in each arithmetic.
-every_arithmetic = pytest.mark.parametrize("arithmetic", ["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ARITHMETICS)])
+every_arithmetic = pytest.mark.parametrize(
+    "arithmetic", ["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ARITHMETICS)]
+)
 GUARD = 256  # Elements of poison on either side of a tensor.
 
 
@@ -57,9 +59,7 @@ class GuardedLaunch(kernels.Launch):
     def guard(self):
         ports = [port for port, _ in self._call.present] + list(self._call.operator.outputs)
         self.guarded = [
-            Guarded(
-                tensor, self.channels_last and port.is_map and tensor.dim() in (4, 5)
-            )
+            Guarded(tensor, self.channels_last and port.is_map and tensor.dim() in (4, 5))
             for port, tensor in zip(ports, self.inputs + self.outputs, strict=True)
         ]
         for copy, tensor in zip(self.guarded, self.inputs, strict=False):
@@ -110,7 +110,9 @@ def on_gpu(arguments):
 
 
 def in_fp64(arguments):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+    return tree_map_only(
+        torch.Tensor, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments
+    )
 
 
 def exactly(function, arguments):
@@ -141,4 +143,6 @@ def check_kernel(function, arguments, want, arithmetic):
         for way, settings in WAYS.items():
             with launched_as(**settings):
                 errors[way] = relative_error(function(**arguments), want)
-    assert all(error <= TOLERANCES[arithmetic] for error in errors.values()), {way: f"{e:.1e}" for way, e in errors.items()}
+    assert all(error <= TOLERANCES[arithmetic] for error in errors.values()), {
+        way: f"{e:.1e}" for way, e in errors.items()
+    }

@@ -6,7 +6,19 @@ import torch
 from torch.nn import functional
 
 
-def sample_by_grid(input, offset, mask, kernel_size, stride, padding, dilation, groups, offset_scale=1.0, softmax=False, remove_center=False):
+def sample_by_grid(
+    input,
+    offset,
+    mask,
+    kernel_size,
+    stride,
+    padding,
+    dilation,
+    groups,
+    offset_scale=1.0,
+    softmax=False,
+    remove_center=False,
+):
     batch, height, width, _ = input.shape
     taps = [(u, v) for v in range(kernel_size[1]) for u in range(kernel_size[0])]
     taps = [tap for tap in taps if not (remove_center and tap == (kernel_size[0] // 2, kernel_size[1] // 2))]
@@ -49,7 +61,10 @@ def attention_by_loop(value, shapes, locations, weights):
     levels = value.double().split([int(height * width) for height, width in shapes], 1)
     for n, q, m, level, p in itertools.product(*map(range, weights.shape)):
         height, width = map(int, shapes[level])
-        x, y = float(locations[n, q, m, level, p, 0]) * width - 0.5, float(locations[n, q, m, level, p, 1]) * height - 0.5
+        x, y = (
+            float(locations[n, q, m, level, p, 0]) * width - 0.5,
+            float(locations[n, q, m, level, p, 1]) * height - 0.5,
+        )
         for row, column in itertools.product(range(height), range(width)):
             if (share := max(1 - abs(y - row), 0) * max(1 - abs(x - column), 0)) > 0:
                 result[n, q, m] += share * float(weights[n, q, m, level, p]) * levels[level][n, row * width + column, m]
@@ -59,7 +74,12 @@ def attention_by_loop(value, shapes, locations, weights):
 def cloud(sizes, shape, channels, dtype=torch.float64):
     """Features and unique coordinates of clouds with these numbers of sites, shuffled together."""
     cells = torch.cartesian_prod(*map(torch.arange, shape))
-    sites = torch.cat([functional.pad(cells[torch.randperm(len(cells))[:size]], (1, 0), value=image) for image, size in enumerate(sizes)])
+    sites = torch.cat(
+        [
+            functional.pad(cells[torch.randperm(len(cells))[:size]], (1, 0), value=image)
+            for image, size in enumerate(sizes)
+        ]
+    )
     return torch.randn(len(sites), channels).to(dtype), sites[torch.randperm(len(sites))].int()
 
 

@@ -36,7 +36,9 @@ class FlatModel(nn.Module):
         self._positional = names
         self._arguments = dict(zip(names, args, strict=True)) | dict(kwargs)
         self._sparse = {name: value for name, value in self._arguments.items() if is_sparse(value)}
-        leaves, self._structure = pytree.tree_flatten_with_path(self._arguments | {name: _rows(value) for name, value in self._sparse.items()})
+        leaves, self._structure = pytree.tree_flatten_with_path(
+            self._arguments | {name: _rows(value) for name, value in self._sparse.items()}
+        )
         self.mode: Any = contextlib.nullcontext()  # Entered around the model.
         self._constants = [leaf.__class__ if isinstance(leaf, Tensor) else leaf for _, leaf in leaves]
         self._is_input = [isinstance(leaf, Tensor) for _, leaf in leaves]

@@ -11,7 +11,17 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
-_READS = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist, Tensor.equal, torch.equal, torch.allclose)
+_READS = (
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+    Tensor.__index__,
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.equal,
+    torch.equal,
+    torch.allclose,
+)
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -22,7 +32,9 @@ class ExampleValues(TorchFunctionMode):
         super().__init__()
         self._by_line: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         if not any(func is read for read in _READS):
             return func(*args, **(kwargs or {}))
         frame: Any = sys._getframe(1)

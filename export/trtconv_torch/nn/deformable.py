@@ -106,7 +106,15 @@ class DeformSample(nn.Module):
     """`ops.deform_sample` with its settings. It has no weights."""
 
     def __init__(
-        self, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, groups: int = 1, offset_scale: float = 1.0, softmax: bool = False, remove_center: bool = False
+        self,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        offset_scale: float = 1.0,
+        softmax: bool = False,
+        remove_center: bool = False,
     ) -> None:
         super().__init__()
         self.settings = kernel_size, stride, padding, dilation, groups, offset_scale, softmax, remove_center
@@ -119,18 +127,30 @@ class DCNv3(nn.Module):
     """InternImage's layer on [N, H, W, C] tensors, with its default LayerNorm and GELU. It loads its checkpoints."""
 
     def __init__(
-        self, channels: int, kernel_size: int = 3, dw_kernel_size: int | None = None, pad: int = 1, dilation: int = 1, group: int = 4, offset_scale: float = 1.0,
-        center_feature_scale: bool = False, remove_center: bool = False
+        self,
+        channels: int,
+        kernel_size: int = 3,
+        dw_kernel_size: int | None = None,
+        pad: int = 1,
+        dilation: int = 1,
+        group: int = 4,
+        offset_scale: float = 1.0,
+        center_feature_scale: bool = False,
+        remove_center: bool = False,
     ) -> None:
         super().__init__()
         require_groups(group, "groups", channels, "input")
         size, samples = dw_kernel_size or kernel_size, group * (kernel_size**2 - remove_center)
         norm = nn.Sequential(nn.Identity(), nn.LayerNorm(channels, 1e-6))  # Numbered as in the checkpoints.
-        self.dw_conv = nn.ModuleList([nn.Conv2d(channels, channels, size, padding=(size - 1) // 2, groups=channels), norm])
+        self.dw_conv = nn.ModuleList(
+            [nn.Conv2d(channels, channels, size, padding=(size - 1) // 2, groups=channels), norm]
+        )
         self.offset, self.mask = nn.Linear(channels, 2 * samples), nn.Linear(channels, samples)
         self.input_proj, self.output_proj = nn.Linear(channels, channels), nn.Linear(channels, channels)
         self.sample = DeformSample(kernel_size, 1, pad, dilation, group, offset_scale, True, remove_center)
-        self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(group, channels)) if center_feature_scale else None
+        self.center_feature_scale_proj_weight = (
+            nn.Parameter(torch.zeros(group, channels)) if center_feature_scale else None
+        )
         self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(group)) if center_feature_scale else None
         for parameter in (*self.offset.parameters(), *self.mask.parameters()):
             nn.init.zeros_(parameter)
@@ -140,7 +160,9 @@ class DCNv3(nn.Module):
         guide = nn.functional.gelu(self.dw_conv[1](self.dw_conv[0](input.movedim(3, 1)).movedim(1, 3)))
         sampled = self.sample(projected, self.offset(guide), self.mask(guide))
         if self.center_feature_scale_proj_weight is not None:
-            share = nn.functional.linear(guide, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias).sigmoid()
+            share = nn.functional.linear(
+                guide, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
+            ).sigmoid()
             share = share[..., None].expand(*share.shape, input.shape[3] // share.shape[3]).flatten(3)
             sampled = sampled * (1 - share) + projected * share
         return self.output_proj(sampled)

@@ -14,18 +14,27 @@ from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor
 
 def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[SparseTensor, Sites, Tensor]:
     """The output's sites and the map for a layer with spconv's `subm`, `inverse` and `indice_key`, and `x` with its key."""
-    key, name = layer.indice_key, getattr(layer, "export_name", None) or f"{type(layer).__name__}{list(geometry.kernel)}"
+    key, name = (
+        layer.indice_key,
+        getattr(layer, "export_name", None) or f"{type(layer).__name__}{list(geometry.kernel)}",
+    )
     earlier = x.keyed.get(key)
     if getattr(layer, "inverse", False):
         if earlier is None:
             raise Error(f"the inverse layer '{name}' has the indice_key {key!r}, which no earlier layer has.")
         first, coupled, sites, coarse = earlier
         if coupled.kernel != geometry.kernel or coarse is not x.sites:
-            raise Error(f"the inverse layer '{name}' does not fit the kernel {list(coupled.kernel)} or the sites of '{first}', whose indice_key {key!r} it has.")
+            raise Error(
+                f"the inverse layer '{name}' does not fit the kernel {list(coupled.kernel)} or the sites of '{first}', whose indice_key {key!r} it has."
+            )
         return x, sites, sites.map_from(coarse, coupled, transposed=True)
-    sites, geometry = (x.sites, sparse.centred(x.sites, geometry)) if layer.subm else sparse.outputs_of(x.sites, geometry)
+    sites, geometry = (
+        (x.sites, sparse.centred(x.sites, geometry)) if layer.subm else sparse.outputs_of(x.sites, geometry)
+    )
     if earlier is not None and (earlier[1] != geometry or earlier[2] is not x.sites):
-        raise Error(f"the layers '{earlier[0]}' and '{name}' share the indice_key {key!r}, but differ in their windows or sites. Give each its own key.")
+        raise Error(
+            f"the layers '{earlier[0]}' and '{name}' share the indice_key {key!r}, but differ in their windows or sites. Give each its own key."
+        )
     if key is not None and earlier is None:
         x = x.replace_feature(x.features)
         x.keyed = x.keyed | {key: (name, geometry, x.sites, sites)}
@@ -38,7 +47,9 @@ def spconv_forward(x: SparseTensor, layer: Any, weight: Tensor) -> SparseTensor:
     if set(geometry.kernel) == {1} and (layer.subm or set(geometry.stride) == {1}):
         # spconv reads a pointwise layer's memory as [input, output], and trained checkpoints depend on that.
         weight = weight.reshape(layer.in_channels, layer.out_channels).T[:, None]
-        return sparse.convolve(x, x.sites, x.sites.map_from(x.sites, sparse.centred(x.sites, geometry)), weight, layer.bias)
+        return sparse.convolve(
+            x, x.sites, x.sites.map_from(x.sites, sparse.centred(x.sites, geometry)), weight, layer.bias
+        )
     return sparse.convolve(*keyed_sites(x, layer, geometry), weight, layer.bias)
 
 
@@ -51,11 +62,25 @@ class _SpconvLayer(SparseModule):
     subm = inverse = False
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, *, bias: bool = True, indice_key: str | None = None
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        *,
+        bias: bool = True,
+        indice_key: str | None = None,
     ) -> None:
         super().__init__()
         self.in_channels, self.out_channels, self.indice_key = in_channels, out_channels, indice_key
-        self.kernel_size, self.stride, self.padding, self.dilation = per_axis("kernel_size", kernel_size, self.rank), stride, padding, dilation
+        self.kernel_size, self.stride, self.padding, self.dilation = (
+            per_axis("kernel_size", kernel_size, self.rank),
+            stride,
+            padding,
+            dilation,
+        )
         bound = (in_channels * math.prod(self.kernel_size)) ** -0.5
         self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
@@ -67,7 +92,9 @@ class _SpconvLayer(SparseModule):
         stored = state_dict.get(f"{prefix}weight")
         old_shape = (*self.kernel_size, self.in_channels, self.out_channels)
         if stored is not None and stored.shape == old_shape != self.weight.shape:  # spconv 1, mmcv and mmdet3d.
-            pointwise = set(self.kernel_size) == {1} and (self.subm or set(per_axis("stride", self.stride, self.rank)) == {1})
+            pointwise = set(self.kernel_size) == {1} and (
+                self.subm or set(per_axis("stride", self.stride, self.rank)) == {1}
+            )
             state_dict[f"{prefix}weight"] = stored.reshape(self.weight.shape) if pointwise else stored.movedim(-1, 0)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -97,7 +124,9 @@ class SparseInverseConv3d(_SpconvLayer):
 
     rank, inverse = 3, True
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: Ints, indice_key: str, bias: bool = True) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Ints, indice_key: str, bias: bool = True
+    ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, bias=bias, indice_key=indice_key)
 
 
@@ -119,11 +148,26 @@ class SparseMaxPool(SparseModule):
 class MinkowskiConvolution(SparseModule):
     """For a SparseTensor without a `spatial_shape`. The sites keep their units, and may be negative."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: Ints, stride: Ints = 1, dilation: Ints = 1, bias: bool = False, dimension: int = 3) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        dilation: Ints = 1,
+        bias: bool = False,
+        dimension: int = 3,
+    ) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.dilation = per_axis("kernel_size", kernel_size, dimension), per_axis("stride", stride, dimension), dilation
+        self.kernel_size, self.stride, self.dilation = (
+            per_axis("kernel_size", kernel_size, dimension),
+            per_axis("stride", stride, dimension),
+            dilation,
+        )
         taps = math.prod(self.kernel_size)
-        shape = (in_channels, out_channels) if taps == math.prod(self.stride) == 1 else (taps, in_channels, out_channels)
+        shape = (
+            (in_channels, out_channels) if taps == math.prod(self.stride) == 1 else (taps, in_channels, out_channels)
+        )
         bound = (in_channels * taps) ** -0.5
         self.kernel = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(1, out_channels).uniform_(-bound, bound)) if bias else None
@@ -132,7 +176,9 @@ class MinkowskiConvolution(SparseModule):
         if x.spatial_shape is not None:
             raise Error("a Minkowski layer takes a SparseTensor without a spatial_shape.")
         rank = len(self.kernel_size)  # The first coordinate runs fastest through its taps.
-        weight = self.kernel.reshape(*self.kernel_size[::-1], *self.kernel.shape[-2:]).permute(rank + 1, *reversed(range(rank)), rank)
+        weight = self.kernel.reshape(*self.kernel_size[::-1], *self.kernel.shape[-2:]).permute(
+            rank + 1, *reversed(range(rank)), rank
+        )
         return weight, None if self.bias is None else self.bias[0]
 
     def forward(self, x: SparseTensor) -> SparseTensor:
@@ -144,7 +190,9 @@ class MinkowskiConvolutionTranspose(MinkowskiConvolution):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         sites = x.sites if set(self.stride) == {1} or x.sites.finer is None else x.sites.finer[0]
-        if [unit * step for unit, step in zip(sites.tensor_stride, self.stride, strict=True)] != list(x.sites.tensor_stride):
+        if [unit * step for unit, step in zip(sites.tensor_stride, self.stride, strict=True)] != list(
+            x.sites.tensor_stride
+        ):
             raise Error(f"no earlier layer of stride {self.stride} made these sites, so there are none to go back to.")
         geometry = sparse.centred(sites, sparse.geometry_of(x, self.kernel_size, 1, 0, self.dilation))
         return sparse.convolve(x, sites, sites.map_from(x.sites, geometry, transposed=True), *self._parameters_for(x))

@@ -6,11 +6,35 @@ On a GPU they run our kernels. On a CPU, and in FP64, they run their references.
 from trtconv_torch import library as _library  # noqa: F401  Registers torch.ops.trtconv.
 from trtconv_torch.ops.deformable import deform_conv, deform_sample
 from trtconv_torch.ops.masked import masked_conv2d
-from trtconv_torch.ops.points import direct_max_pool, direct_max_pool_backward, flex_conv, flex_conv_transpose, flex_pool, knn
+from trtconv_torch.ops.points import (
+    direct_max_pool,
+    direct_max_pool_backward,
+    flex_conv,
+    flex_conv_transpose,
+    flex_pool,
+    knn,
+)
 from trtconv_torch.ops.sparse import sparse_conv, sparse_inverse_conv, sparse_max_pool, submanifold_conv, voxelize
 from trtconv_torch.ops.volumetric import col2vol, conv3d, conv_transpose3d, group_norm, vol2col
 
 __all__ = [
-    "col2vol", "conv3d", "conv_transpose3d", "deform_conv", "deform_sample", "direct_max_pool", "direct_max_pool_backward", "flex_conv", "flex_conv_transpose",
-    "flex_pool", "group_norm", "knn", "masked_conv2d", "sparse_conv", "sparse_inverse_conv", "sparse_max_pool", "submanifold_conv", "vol2col", "voxelize",
+    "col2vol",
+    "conv3d",
+    "conv_transpose3d",
+    "deform_conv",
+    "deform_sample",
+    "direct_max_pool",
+    "direct_max_pool_backward",
+    "flex_conv",
+    "flex_conv_transpose",
+    "flex_pool",
+    "group_norm",
+    "knn",
+    "masked_conv2d",
+    "sparse_conv",
+    "sparse_inverse_conv",
+    "sparse_max_pool",
+    "submanifold_conv",
+    "vol2col",
+    "voxelize",
 ]

@@ -50,4 +50,6 @@ def masked_conv2d(
     group = max(int(input.shape[1]) // max(int(weight.shape[1]), 1), 1)
     pixels = mask if isinstance(mask, ActivePixels) else list_pixels(mask)
     statistics = dict(zip(NORM, norm or (), strict=False))
-    return torch.ops.trtconv.masked_conv(input, *pixels, weight, bias=bias, **statistics, group=group, fill=float(fill), **attributes)
+    return torch.ops.trtconv.masked_conv(
+        input, *pixels, weight, bias=bias, **statistics, group=group, fill=float(fill), **attributes
+    )

@@ -8,7 +8,9 @@ from trtconv.operators.shapes import require_rank, require_shape
 from trtconv_torch.ops.arguments import as_indices
 
 
-def direct_max_pool(in_map: Tensor, out_map: Tensor, features: Tensor, out_rows: int, is_sorted: bool = False) -> tuple[Tensor, Tensor]:
+def direct_max_pool(
+    in_map: Tensor, out_map: Tensor, features: Tensor, out_rows: int, is_sorted: bool = False
+) -> tuple[Tensor, Tensor]:
     """For each output row, the largest of the rows mapped to it, and that element's number in `features`.
 
     A row that nothing maps to has 0 and -1. `is_sorted` promises that `out_map` ascends.
@@ -17,7 +19,9 @@ def direct_max_pool(in_map: Tensor, out_map: Tensor, features: Tensor, out_rows:
         maps = as_indices("in_map", in_map), as_indices("out_map", out_map)
     rows = {"like": maps[0].new_zeros(out_rows)} if isinstance(out_rows, torch.SymInt) else {"out_rows": int(out_rows)}
     wide = in_map.dtype == torch.int64
-    output, argmax = torch.ops.trtconv.direct_max_pool(*maps, features, **rows, is_sorted=int(is_sorted), argmax_rows=int(wide))
+    output, argmax = torch.ops.trtconv.direct_max_pool(
+        *maps, features, **rows, is_sorted=int(is_sorted), argmax_rows=int(wide)
+    )
     if wide:
         channels = torch.arange(features.shape[1], device=features.device)
         argmax = torch.where(argmax < 0, -1, argmax.long() * features.shape[1] + channels)
@@ -40,7 +44,9 @@ _library.define("direct_max_pool_backward(Tensor grad, Tensor argmax, SymInt in_
 _library.impl("direct_max_pool_backward", direct_max_pool_backward, "CompositeImplicitAutograd")
 
 
-def _flex(features: Tensor, theta: Tensor, beta: Tensor, neighbours: Tensor, positions: Tensor, transposed: int) -> Tensor:
+def _flex(
+    features: Tensor, theta: Tensor, beta: Tensor, neighbours: Tensor, positions: Tensor, transposed: int
+) -> Tensor:
     with located("flex_conv"):
         theta = theta[0] if theta.dim() == 4 and theta.shape[0] == 1 else theta
         require_rank("theta", tuple(theta.shape), 3)

@@ -12,7 +12,13 @@ from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor
 
 
 def voxelize(
-    points: Tensor, voxel_size: Sequence[float], point_range: Sequence[float], lengths: Tensor | None = None, *, max_points: int = 0, max_voxels: int = 0
+    points: Tensor,
+    voxel_size: Sequence[float],
+    point_range: Sequence[float],
+    lengths: Tensor | None = None,
+    *,
+    max_points: int = 0,
+    max_voxels: int = 0,
 ) -> SparseTensor:
     """The mean of the points in each voxel, in the order of (cloud, z, y, x). Points outside the range are left out.
 
@@ -24,7 +30,10 @@ def voxelize(
         max_points: If not zero, a voxel takes only its first so many points.
         max_voxels: If not zero, the rows that an engine has room for. More is an overflow.
     """
-    require(len(voxel_size) == 3 and len(point_range) == 6 and min(voxel_size) > 0, "voxelize takes three positive sizes and a range of six numbers")
+    require(
+        len(voxel_size) == 3 and len(point_range) == 6 and min(voxel_size) > 0,
+        "voxelize takes three positive sizes and a range of six numbers",
+    )
     points = points[None] if points.dim() == 2 else points
     shape = [round((point_range[axis + 3] - point_range[axis]) / voxel_size[axis]) for axis in (2, 1, 0)]
     features, indices, count, _ = torch.ops.trtconv.voxelize(
@@ -62,7 +71,9 @@ def outputs_of(sites: Sites, geometry: Geometry) -> tuple[Sites, Geometry]:
 
 
 def convolve(x: SparseTensor, sites: Sites, neighbours: Tensor, weight: Tensor, bias: Tensor | None) -> SparseTensor:
-    return x.replace_feature(torch.ops.trtconv.sparse_conv(x.features, neighbours, weight.flatten(1, -2), sites.count, bias=bias), sites)
+    return x.replace_feature(
+        torch.ops.trtconv.sparse_conv(x.features, neighbours, weight.flatten(1, -2), sites.count, bias=bias), sites
+    )
 
 
 def _kernel(x: SparseTensor, weight: Tensor) -> tuple[int, ...]:
@@ -76,7 +87,9 @@ def submanifold_conv(x: SparseTensor, weight: Tensor, bias: Tensor | None = None
     return convolve(x, x.sites, x.sites.map_from(x.sites, geometry), weight, bias)
 
 
-def sparse_conv(x: SparseTensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> SparseTensor:
+def sparse_conv(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1
+) -> SparseTensor:
     """By spconv's rules there is an output wherever a window holds an input. MinkowskiEngine's have no padding."""
     sites, geometry = outputs_of(x.sites, geometry_of(x, _kernel(x, weight), stride, padding, dilation))
     return convolve(x, sites, sites.map_from(x.sites, geometry), weight, bias)
@@ -92,7 +105,11 @@ def sparse_inverse_conv(x: SparseTensor, weight: Tensor, bias: Tensor | None = N
     return convolve(x, sites, sites.map_from(x.sites, geometry, transposed=True), weight, bias)
 
 
-def sparse_max_pool(x: SparseTensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1) -> SparseTensor:
+def sparse_max_pool(
+    x: SparseTensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1
+) -> SparseTensor:
     """The maximum over the inputs that exist, so it may be negative. The stride's default is the kernel's size."""
     sites, geometry = outputs_of(x.sites, geometry_of(x, kernel_size, stride or kernel_size, padding, dilation))
-    return x.replace_feature(torch.ops.trtconv.sparse_pool(x.features, sites.map_from(x.sites, geometry), sites.count), sites)
+    return x.replace_feature(
+        torch.ops.trtconv.sparse_pool(x.features, sites.map_from(x.sites, geometry), sites.count), sites
+    )

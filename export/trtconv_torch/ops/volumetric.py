@@ -14,7 +14,15 @@ def _batched(function: Callable[[Tensor], Tensor], input: Tensor, rank: int) -> 
     return function(input[None])[0] if input.dim() == rank - 1 else function(input)
 
 
-def conv3d(input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1, groups: int = 1) -> Tensor:
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
     """As `torch.nn.functional.conv3d`."""
     with located("conv3d"):
         require_rank("weight", tuple(weight.shape), 5)
@@ -28,16 +36,30 @@ def conv3d(input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: In
 
 
 def conv_transpose3d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: Ints = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose3d`."""
     with located("conv_transpose3d"):
         require_rank("weight", tuple(weight.shape), 5)
-        attributes = {"output_padding": per_axis("output_padding", output_padding, 3), **window(3, stride, padding, dilation)}
-    return _batched(lambda x: torch.ops.trtconv.conv_transpose(x, weight, bias=bias, group=groups, **attributes), input, 5)
+        attributes = {
+            "output_padding": per_axis("output_padding", output_padding, 3),
+            **window(3, stride, padding, dilation),
+        }
+    return _batched(
+        lambda x: torch.ops.trtconv.conv_transpose(x, weight, bias=bias, group=groups, **attributes), input, 5
+    )
 
 
-def group_norm(input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
     """As `torch.nn.functional.group_norm`, with FP32 statistics, and channels-last if the input is."""
     return torch.ops.trtconv.group_norm(input, weight, bias, groups=num_groups, epsilon=eps)
 
@@ -49,7 +71,9 @@ def vol2col(input: Tensor, kernel_size: Ints, stride: Ints = 1, padding: Ints = 
     return _batched(lambda x: torch.ops.trtconv.vol2col(x, **attributes), input, 5)
 
 
-def col2vol(columns: Tensor, output_size: Ints, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Tensor:
+def col2vol(
+    columns: Tensor, output_size: Ints, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1
+) -> Tensor:
     """`fold` in 3D: the adjoint of `vol2col`, which sums overlaps."""
     with located("col2vol"):
         attributes = {"kernel_shape": per_axis("kernel_size", kernel_size, 3), **window(3, stride, padding, dilation)}

@@ -39,7 +39,12 @@ def _subclasses(root: type) -> Iterator[type]:
 
 def patches(model: nn.Module) -> Iterator[Patch]:
     """Classes are patched and not instances, so that a subclass with a `forward` of its own keeps it."""
-    classes = {kind: module for module in model.modules() for kind in type(module).__mro__ if not kind.__module__.startswith(("torch.", "trtconv_torch."))}
+    classes = {
+        kind: module
+        for module in model.modules()
+        for kind in type(module).__mro__
+        if not kind.__module__.startswith(("torch.", "trtconv_torch."))
+    }
     for kind, module in classes.items():
         if kind.__name__ in LAYERS and kind not in _registered:
             attributes, forward = LAYERS[kind.__name__]
@@ -63,4 +68,6 @@ def patches(model: nn.Module) -> Iterator[Patch]:
 def _takes(function: Any, fragments: tuple[str, ...]) -> bool:
     """Whether the first parameters have these words in their names. Forks keep a class's name and reorder them."""
     names = list(inspect.signature(function).parameters)[1:]
-    return len(names) >= len(fragments) and all(fragment in name for fragment, name in zip(fragments, names, strict=False))
+    return len(names) >= len(fragments) and all(
+        fragment in name for fragment, name in zip(fragments, names, strict=False)
+    )

@@ -11,13 +11,37 @@ from trtconv_torch.recognisers.tables import GLOBALS, Function, function
 
 
 @function(",offset,weight,stride,pad,dilation", "DeformConv2dFunction", "DeformConvFunction", "_DeformConv")
-def _v1(_: Any, input: Tensor, offset: Tensor, weight: Tensor, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, *_rest: Any) -> Tensor:
+def _v1(
+    _: Any,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    *_rest: Any,
+) -> Tensor:
     return ops.deform_conv(input.to(weight.dtype), offset, weight, None, stride, padding, dilation)
 
 
-@function(",offset,mask,weight,bias,stride,pad,dilation", "ModulatedDeformConv2dFunction", "ModulatedDeformConvFunction", "_ModulatedDeformConv", "_DCNv2")
+@function(
+    ",offset,mask,weight,bias,stride,pad,dilation",
+    "ModulatedDeformConv2dFunction",
+    "ModulatedDeformConvFunction",
+    "_ModulatedDeformConv",
+    "_DCNv2",
+)
 def _v2(
-    _: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, *_rest: Any
+    _: Any,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    *_rest: Any,
 ) -> Tensor:
     return ops.deform_conv(input.to(weight.dtype), offset, weight, bias, stride, padding, dilation, mask)
 
@@ -27,10 +51,23 @@ def _instance_style_v2(_: Any) -> Function:
     return lambda stride, padding, dilation=1, *_, **__: lambda *tensors: _v2(None, *tensors, stride, padding, dilation)
 
 
-def _sample(input: Tensor, offset: Tensor, mask: Tensor | None, settings: tuple[Any, ...], remove_center: Any) -> Tensor:
+def _sample(
+    input: Tensor, offset: Tensor, mask: Tensor | None, settings: tuple[Any, ...], remove_center: Any
+) -> Tensor:
     """`settings` has the kernel, stride, padding and dilation as pairs, the groups, their channels and the scale."""
     kernel, stride, padding, dilation = (settings[start : start + 2] for start in range(0, 8, 2))
-    return ops.deform_sample(input, offset, mask, kernel, stride, padding, dilation, settings[8], settings[10], remove_center=bool(remove_center))
+    return ops.deform_sample(
+        input,
+        offset,
+        mask,
+        kernel,
+        stride,
+        padding,
+        dilation,
+        settings[8],
+        settings[10],
+        remove_center=bool(remove_center),
+    )
 
 
 @function(",offset,mask,kernel_h,kernel_w", "DCNv3Function")
@@ -52,17 +89,29 @@ def _v3_in_pytorch(original: Function) -> Function:
     return forward
 
 
-@function("value,shapes,start,locations,weights", "MultiScaleDeformableAttnFunction", "MultiScaleDeformableAttnFunction_fp32", "MultiScaleDeformableAttnFunction_fp16", "MSDeformAttnFunction")
-def _attention(_: Any, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, *_rest: Any) -> Tensor:
+@function(
+    "value,shapes,start,locations,weights",
+    "MultiScaleDeformableAttnFunction",
+    "MultiScaleDeformableAttnFunction_fp32",
+    "MultiScaleDeformableAttnFunction_fp16",
+    "MSDeformAttnFunction",
+)
+def _attention(
+    _: Any, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, *_rest: Any
+) -> Tensor:
     """It becomes mmdeploy's node, which `convert` turns into standard ones."""
     shape = (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3])
     if torch.compiler.is_exporting():
         inputs = value, shapes, starts, locations, weights
-        return torch.onnx.ops.symbolic("mmdeploy::MMCVMultiScaleDeformableAttention", inputs, dtype=value.dtype, shape=shape, version=1)
+        return torch.onnx.ops.symbolic(
+            "mmdeploy::MMCVMultiScaleDeformableAttention", inputs, dtype=value.dtype, shape=shape, version=1
+        )
     sums = value.new_zeros(())
     for level, (start, (height, width)) in enumerate(zip(starts.tolist(), shapes.tolist(), strict=True)):
         maps = value[:, start : start + height * width].permute(0, 2, 3, 1).flatten(0, 1).unflatten(2, (height, width))
-        samples = torch.nn.functional.grid_sample(maps, 2 * locations[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1, align_corners=False)
+        samples = torch.nn.functional.grid_sample(
+            maps, 2 * locations[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1, align_corners=False
+        )
         sums = sums + (samples * weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
     return sums.reshape(shape[0], shape[2], shape[1]).mT
 
@@ -75,4 +124,8 @@ def _attention_in_pytorch(_: Any) -> Function:
     return forward
 
 
-GLOBALS.update(DCNv2Function=_instance_style_v2, dcnv3_core_pytorch=_v3_in_pytorch, multi_scale_deformable_attn_pytorch=_attention_in_pytorch)
+GLOBALS.update(
+    DCNv2Function=_instance_style_v2,
+    dcnv3_core_pytorch=_v3_in_pytorch,
+    multi_scale_deformable_attn_pytorch=_attention_in_pytorch,
+)

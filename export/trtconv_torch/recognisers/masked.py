@@ -11,7 +11,9 @@ from trtconv_torch.recognisers.tables import function, layer
 
 
 @function(",mask,weight,bias,pad", "MaskedConv2dFunction")
-def _mmcv(_: Any, features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints = 0, stride: Ints = 1) -> Tensor:
+def _mmcv(
+    _: Any, features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints = 0, stride: Ints = 1
+) -> Tensor:
     return ops.masked_conv2d(features, mask[:, None] > 0, weight, bias, stride, padding)
 
 
@@ -26,6 +28,10 @@ def _gumbel(module: Any, x: Tensor, *_: Any, **__: Any) -> Any:
 @layer("SparseConv2d", "isbias", "base")
 def _sparse_conv2d(module: Any, input: Tensor, hard: Any, pw: Any = None, gn: Any = None) -> Tensor:
     """With a norm, CEASC multiplies by the mask afterwards, so the fill is zero."""
-    norm = None if gn is None else (pw[0].reshape(-1, gn.num_groups), pw[1].reshape(-1, gn.num_groups), gn.weight, gn.bias)
+    norm = (
+        None if gn is None else (pw[0].reshape(-1, gn.num_groups), pw[1].reshape(-1, gn.num_groups), gn.weight, gn.bias)
+    )
     mask, fill = getattr(hard, "active", hard.hard), module.base if gn is None else 0
-    return ops.masked_conv2d(input, mask, module.weight, module.bias, module.stride, module.padding, module.dilation, fill=fill, norm=norm)
+    return ops.masked_conv2d(
+        input, mask, module.weight, module.bias, module.stride, module.padding, module.dilation, fill=fill, norm=norm
+    )

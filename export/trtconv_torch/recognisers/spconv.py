@@ -54,12 +54,16 @@ def _convolution(module: Any, input: Any, add_input: Any = None) -> Any:
     if activation not in ("None", "None_", "ReLU", "LeakyReLU"):
         raise _refuse(module, f"a sparse convolution with a fused {activation}")
     weight, old_shape = module.weight, (*module.kernel_size, module.in_channels, module.out_channels)
-    if not hasattr(module, "algo") or (weight.shape == old_shape and weight.shape[0] != module.out_channels):  # spconv 1.
+    if not hasattr(module, "algo") or (
+        weight.shape == old_shape and weight.shape[0] != module.out_channels
+    ):  # spconv 1.
         weight = weight if module.conv1x1 and set(module.stride) == {1} else weight.movedim(-1, 0)
     x = spconv_forward(_ours(input), module, weight)
     features = x.features if add_input is None else x.features + add_input.features
     if activation.endswith("ReLU"):
-        features = torch.relu(features) if activation == "ReLU" else torch.nn.functional.leaky_relu(features, module.act_alpha)
+        features = (
+            torch.relu(features) if activation == "ReLU" else torch.nn.functional.leaky_relu(features, module.act_alpha)
+        )
     return _theirs(x.replace_feature(features), input)
 
 
@@ -67,7 +71,9 @@ def _convolution(module: Any, input: Any, add_input: Any = None) -> Any:
 def _max_pool(module: Any, input: Any) -> Any:
     vars(module).setdefault("indice_key", None)
     x = _ours(input)
-    x, sites, neighbours = keyed_sites(x, module, geometry_of(x, module.kernel_size, module.stride, module.padding, module.dilation))
+    x, sites, neighbours = keyed_sites(
+        x, module, geometry_of(x, module.kernel_size, module.stride, module.padding, module.dilation)
+    )
     # spconv 1, and spconv 2 on a CPU, start each maximum at zero. Models pool after a ReLU, where that cannot show.
     features = torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count)
     return _theirs(x.replace_feature(features if hasattr(module, "algo") else features.relu(), sites), input)
@@ -79,4 +85,7 @@ def _other_pool(module: Any, _: Any) -> Any:
     raise _refuse(module, "a sparse average or global pool")
 
 
-METHODS["SparseConvTensor"] = {"dense": lambda tensor, channels_first=True: _ours(tensor).dense(channels_first), "sparity": property(lambda _: 0.0)}  # type: ignore[dict-item]
+METHODS["SparseConvTensor"] = {
+    "dense": lambda tensor, channels_first=True: _ours(tensor).dense(channels_first),
+    "sparity": property(lambda _: 0.0),
+}  # type: ignore[dict-item]

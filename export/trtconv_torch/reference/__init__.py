@@ -10,5 +10,7 @@ from trtconv.operators import OPERATORS
 from trtconv.operators.spec import Arguments
 from trtconv_torch.reference import deformable, masked, points, sparse, volumetric
 
-_FUNCTIONS = {name: value for family in (deformable, masked, volumetric, sparse, points) for name, value in vars(family).items()}
+_FUNCTIONS = {
+    name: value for family in (deformable, masked, volumetric, sparse, points) for name, value in vars(family).items()
+}
 REFERENCES: dict[str, Callable[[Arguments], Any]] = {operator.name: _FUNCTIONS[operator.name] for operator in OPERATORS}

@@ -75,7 +75,11 @@ def deform_sample(a: Arguments) -> Tensor:
     def by_group(values: Tensor, count: int) -> Tensor:
         return values[..., : a.group * count].reshape(batch, pixels, a.group, count).permute(3, 0, 2, 1)
 
-    offset, mask = by_group(a.offset, 3 * taps).split([2 * taps, taps]) if a.mask is None else (by_group(a.offset, 2 * taps), by_group(a.mask, taps))
+    offset, mask = (
+        by_group(a.offset, 3 * taps).split([2 * taps, taps])
+        if a.mask is None
+        else (by_group(a.offset, 2 * taps), by_group(a.mask, taps))
+    )
     if a.softmax:
         mask = mask.softmax(0)
     maps = a.input.permute(0, 3, 1, 2).reshape(batch, a.group, channels // a.group, height, width)
@@ -83,6 +87,9 @@ def deform_sample(a: Arguments) -> Tensor:
     bases = [origin + centre for origin, centre in zip(window_origins(a, sizes), centres, strict=True)]
     sums = a.input.new_zeros(())
     for tap, place in enumerate(places):
-        moves = [(place[axis] * a.dilations[axis] - centres[axis] + offset[2 * tap + 1 - axis]) * a.offset_scale for axis in (0, 1)]
+        moves = [
+            (place[axis] * a.dilations[axis] - centres[axis] + offset[2 * tap + 1 - axis]) * a.offset_scale
+            for axis in (0, 1)
+        ]
         sums = sums + mask[tap].unsqueeze(2) * interpolate(maps, bases, moves)
     return sums.permute(0, 3, 1, 2).reshape(batch, *sizes, channels)

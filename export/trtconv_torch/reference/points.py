@@ -44,7 +44,9 @@ def flex_conv(a: Arguments) -> Tensor:
     for points in neighbours.unbind(1):
         factors = pad(_at(a.positions, points) - a.positions, (0, 0, 0, 1), value=1)
         terms = (factors[:, :, None] * (a.features if a.transposed else _at(a.features, points))[:, None]).flatten(1, 2)
-        sums = sums.scatter_add(2, points[:, None].expand_as(terms), terms) if a.transposed else sums + pad(terms, (0, 1))
+        sums = (
+            sums.scatter_add(2, points[:, None].expand_as(terms), terms) if a.transposed else sums + pad(terms, (0, 1))
+        )
     return epilogue(a, a.weight.flatten(1) @ sums[..., :size])
 
 

@@ -23,7 +23,9 @@ def _fitted(rows: Tensor, capacity: int) -> Tensor:
 
 
 def _count_and_overflow(rows: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    count, overflow = torch.tensor([[min(len(rows), capacity)], [len(rows) * (len(rows) > capacity)]], device=rows.device).int()
+    count, overflow = torch.tensor(
+        [[min(len(rows), capacity)], [len(rows) * (len(rows) > capacity)]], device=rows.device
+    ).int()
     return count, overflow
 
 
@@ -43,27 +45,46 @@ def _first_rows(labels: Tensor, size: int) -> Tensor:
 
 def voxelize(a: Arguments) -> tuple[Tensor, ...]:
     clouds, length, width = a.points.shape
-    corner, size, shape = (torch.tensor(values, device=a.points.device) for values in (a.corner, a.voxel_size, a.spatial_shape))
+    corner, size, shape = (
+        torch.tensor(values, device=a.points.device) for values in (a.corner, a.voxel_size, a.spatial_shape)
+    )
     cells = ((a.points[..., :3].float() - corner) / size).floor().flip(2)
-    inside = ((cells >= 0) & (cells < shape)).all(2) & _is_real(length, None if a.lengths is None else a.lengths[:, None], cells.device)
+    inside = ((cells >= 0) & (cells < shape)).all(2) & _is_real(
+        length, None if a.lengths is None else a.lengths[:, None], cells.device
+    )
     sites = torch.cat([inside.nonzero()[:, :1], cells[inside].long()], 1)
     labels, order = _labels(sites).sort(stable=True)
     counts = labels.bincount()
     starts = counts.cumsum(0) - counts
     taken = torch.arange(len(labels), device=labels.device) - starts[labels] < (a.max_points or length)
-    sums = a.points.new_zeros(len(counts), width, dtype=torch.float64).index_add(0, labels[taken], a.points[inside][order][taken].double())
-    means, capacity = sums.to(a.points.dtype) / counts.clamp(max=a.max_points or length)[:, None], a.capacity or clouds * length
-    return _fitted(means, capacity), _fitted(sites[order[starts]], capacity).int(), *_count_and_overflow(means, capacity)
+    sums = a.points.new_zeros(len(counts), width, dtype=torch.float64).index_add(
+        0, labels[taken], a.points[inside][order][taken].double()
+    )
+    means, capacity = (
+        sums.to(a.points.dtype) / counts.clamp(max=a.max_points or length)[:, None],
+        a.capacity or clouds * length,
+    )
+    return (
+        _fitted(means, capacity),
+        _fitted(sites[order[starts]], capacity).int(),
+        *_count_and_overflow(means, capacity),
+    )
 
 
 def sparse_sites(a: Arguments) -> tuple[Tensor, ...]:
     """In the order in which the input's rows first reach them, each with its taps in their order."""
     inputs = _real(a.coordinates, a.count).long()
-    stride, pad, dilation, shape = (inputs.new_tensor(values) for values in (a.strides, a.pads[: len(a.strides)], a.dilations, a.spatial_shape))
+    stride, pad, dilation, shape = (
+        inputs.new_tensor(values) for values in (a.strides, a.pads[: len(a.strides)], a.dilations, a.spatial_shape)
+    )
     if a.rule == "minkowski":
         sites, capacity = torch.cat([inputs[:, :1], inputs[:, 1:] // stride * stride], 1), len(a.coordinates)
     else:
-        reach = inputs[:, None, 1:] + pad - inputs.new_tensor(list(itertools.product(*map(range, a.kernel_shape)))) * dilation
+        reach = (
+            inputs[:, None, 1:]
+            + pad
+            - inputs.new_tensor(list(itertools.product(*map(range, a.kernel_shape)))) * dilation
+        )
         exists = ((reach % stride == 0) & (reach >= 0) & (reach // stride < shape)).all(2)
         sites = torch.cat([inputs[exists.nonzero()[:, 0], :1], (reach // stride)[exists]], 1)
         capacity = a.capacity or 2 * len(a.coordinates if a.like is None else a.like)
@@ -90,7 +111,11 @@ def sparse_map(a: Arguments) -> Tensor:
 def _neighbours(a: Arguments, absent: float) -> tuple[Tensor, Tensor, Tensor]:
     """The features with one more row for absent neighbours, the map into those, and which entries are real."""
     exists = (a.map >= 0) & (a.map < a.features.shape[0]) & _is_real(a.map.shape[1], a.count, a.map.device)
-    return torch.nn.functional.pad(a.features, (0, 0, 0, 1), value=absent), torch.where(exists, a.map, a.features.shape[0]).long(), exists
+    return (
+        torch.nn.functional.pad(a.features, (0, 0, 0, 1), value=absent),
+        torch.where(exists, a.map, a.features.shape[0]).long(),
+        exists,
+    )
 
 
 def sparse_conv(a: Arguments) -> Tensor:

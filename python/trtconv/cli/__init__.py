@@ -9,11 +9,22 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import trtconv
-from trtconv.cli import looking, making, running
+from trtconv.cli import comparing, looking, making, running, serving
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (making.export, making.convert, making.build, running.run, running.bench, looking.inspect):
+for command in (
+    making.export,
+    making.convert,
+    making.build,
+    running.run,
+    comparing.compare,
+    running.bench,
+    looking.inspect,
+    serving.package,
+    serving.serve,
+):
     app.command()(command)
+_LISTS = ("--keep-fp32", "--outputs", "--inputs", "--expected")
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,10 +51,23 @@ def _leave(status: Any) -> NoReturn:
     sys.exit(status)
 
 
+def _spread_lists(arguments: list[str]) -> list[str]:
+    """Turns `--keep-fp32 a b` into `--keep-fp32 a --keep-fp32 b`. A model's file ends the list."""
+    spread: list[str] = []
+    option = None
+    for argument in arguments:
+        if argument.startswith("-") or argument.lower().endswith((".onnx", ".engine")):
+            option = argument if argument in _LISTS and (argument != "--inputs" or arguments[0] == "compare") else None
+        elif option and spread[-1] != option:
+            spread.append(option)
+        spread.append(argument)
+    return spread
+
+
 def main() -> None:
     warnings.showwarning = _show_warning
     try:
-        app(prog_name="trtconv")
+        app(_spread_lists(sys.argv[1:]), prog_name="trtconv")
     except trtconv.Error as error:
         print(f"error: {error}", file=sys.stderr)
         _leave(2)

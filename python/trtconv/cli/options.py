@@ -19,6 +19,13 @@ PluginLibs = Annotated[
 TimingCache = Annotated[
     Path | None, typer.Option(help="A file that keeps TensorRT's timings, so that later builds are quicker.")
 ]
+Conv3d = Annotated[
+    str, typer.Option("--conv3d", metavar="auto|plugin|native|keep", help="Which 3D convolutions are plugins.")
+]
+Capacity = Annotated[
+    int | None,
+    typer.Option(help="The rows that a strided sparse layer has room for. The default is twice the input's."),
+]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the result to this JSON file.")]
 _SHAPES = "NAME:1x3x256x256,..."
 MinShapes = Annotated[

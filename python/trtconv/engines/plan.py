@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,9 @@ def build_plan(
     profiles: Mapping[str, Profile],
     timing_cache: PathLike | None = None,
     progress: bool = False,
+    adjust: Callable[[Any], None] = lambda _: None,
 ) -> memoryview:
-    """The serialised engine."""
+    """The serialised engine. `adjust` may change the network before it is built."""
     require_builder(backend)
     cancelled = threading.Event()
     context = cuda.Context.current() if cuda.has_gpu() else contextlib.nullcontext()
@@ -43,6 +44,7 @@ def build_plan(
             backend.take_errors()
             builder = backend.trt.Builder(backend.logger)
             network, _parser = networks.parse(backend, builder, model)
+            adjust(network)
             config = builder.create_builder_config()
             _set_precision(backend, config, network, model)
             _add_profile(builder, config, network, profiles)

@@ -16,7 +16,9 @@ OPSET = 13
 def from_mmdeploy(node: ir.Node) -> None:
     """value [N, S, M, D], sizes [L, 2], starts [L], locations [N, Q, M, L, P, 2], weights [N, Q, M, L, P]."""
     if len(edit.inputs_of(node)) != 5:
-        raise Error("it needs the inputs value, spatial_shapes, level_start_index, sampling_locations and attention_weights.")
+        raise Error(
+            "it needs the inputs value, spatial_shapes, level_start_index, sampling_locations and attention_weights."
+        )
     value, sizes, starts, locations, weights = edit.inputs_of(node)
     emit = edit.Emitter(node)
     emit.metadata = {NEEDS_FP32: "1"}
@@ -26,9 +28,16 @@ def from_mmdeploy(node: ir.Node) -> None:
     at = emit("Sub", emit("Mul", locations, extents), 0.5)
     cells = emit("Add", emit("Floor", at), np.float32([[0, 0], [1, 0], [0, 1], [1, 1]]))
     inside = emit("Min", emit("Max", cells, 0.0), emit("Sub", extents, 1.0))
-    shares = emit("Mul", emit("Sub", 1.0, emit("Abs", emit("Sub", at, cells))), emit.cast(emit("Equal", cells, inside), FLOAT))
-    x, y, x_share, y_share = (emit("Gather", pair, axis, axis=6) for pair in (emit.cast(inside, ir.DataType.INT64), shares) for axis in (0, 1))
-    widths, starts = (emit("Reshape", emit.cast(part, ir.DataType.INT64), [-1, 1, 1]) for part in (emit("Gather", sizes, 1, axis=1), starts))
+    shares = emit(
+        "Mul", emit("Sub", 1.0, emit("Abs", emit("Sub", at, cells))), emit.cast(emit("Equal", cells, inside), FLOAT)
+    )
+    x, y, x_share, y_share = (
+        emit("Gather", pair, axis, axis=6) for pair in (emit.cast(inside, ir.DataType.INT64), shares) for axis in (0, 1)
+    )
+    widths, starts = (
+        emit("Reshape", emit.cast(part, ir.DataType.INT64), [-1, 1, 1])
+        for part in (emit("Gather", sizes, 1, axis=1), starts)
+    )
     rows = emit("Reshape", emit("Add", emit("Add", emit("Mul", y, widths), x), starts), [0, 0, 0, -1, 1])
     weights = emit("Unsqueeze", emit("Transpose", emit.cast(weights, FLOAT), perm=[0, 2, 1, 3, 4]), [5])
     factors = emit("Reshape", emit("Mul", emit("Mul", x_share, y_share), weights), [0, 0, 0, 1, -1])

@@ -11,7 +11,9 @@ from trtconv.graph import tidy
 def cut_at(model: ir.Model, names: Sequence[str]) -> None:
     """A name is a tensor's, or a layer's for all of its outputs. Inputs that are no longer needed go too."""
     graph = model.graph
-    known = {node.name: list(node.outputs) for node in graph} | {value.name: [value] for node in graph for value in node.outputs}
+    known = {node.name: list(node.outputs) for node in graph} | {
+        value.name: [value] for node in graph for value in node.outputs
+    }
     if unknown := [name for name in names if name not in known]:
         raise Error(f"the model has no tensor or layer {quoted(unknown)}. `trtconv inspect --layers` lists the layers.")
     graph.outputs[:] = list(dict.fromkeys(value for name in names for value in known[name]))

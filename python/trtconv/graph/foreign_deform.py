@@ -83,13 +83,33 @@ def from_nvidia(node: ir.Node) -> None:
 def _from_sampling(node: ir.Node, inputs: dict[str, ir.Value | None], names: tuple[str, ...], scale: str) -> None:
     """`names` are those of the kernel, stride, padding and dilation, with {} for the axis. Neither applies a softmax."""
     attributes = edit.attributes_of(node)
-    kernel, strides, pads, dilations = (tuple(_required(attributes, name.format(axis)) for axis in "hw") for name in names)
-    options = {"group": _required(attributes, "group"), "offset_scale": _required(attributes, scale), "remove_center": attributes.get("remove_center", 0)}
-    nodes.replace_node(node, DEFORM_SAMPLE, **inputs, kernel_shape=kernel, strides=strides, pads=pads * 2, dilations=dilations, **options)
+    kernel, strides, pads, dilations = (
+        tuple(_required(attributes, name.format(axis)) for axis in "hw") for name in names
+    )
+    options = {
+        "group": _required(attributes, "group"),
+        "offset_scale": _required(attributes, scale),
+        "remove_center": attributes.get("remove_center", 0),
+    }
+    nodes.replace_node(
+        node,
+        DEFORM_SAMPLE,
+        **inputs,
+        kernel_shape=kernel,
+        strides=strides,
+        pads=pads * 2,
+        dilations=dilations,
+        **options,
+    )
 
 
 def from_dcnv3(node: ir.Node) -> None:
-    _from_sampling(node, _inputs(node, ("input", "offset", "mask"), 3), ("kernel_{}", "stride_{}", "pad_{}", "dilation_{}"), "offset_scale")
+    _from_sampling(
+        node,
+        _inputs(node, ("input", "offset", "mask"), 3),
+        ("kernel_{}", "stride_{}", "pad_{}", "dilation_{}"),
+        "offset_scale",
+    )
 
 
 def from_dcnv4(node: ir.Node) -> None:

@@ -23,11 +23,22 @@ _KINDS = {
     str: OpSchema.AttrType.STRING,
 }
 
-_ADDED_WITH_A_PRECISION = {"arithmetic": "", "input_types": (), "input_channels": 0, "output_channels": 0, "depthwise": 0, "kernel_shape": ()}
+_ADDED_WITH_A_PRECISION = {
+    "arithmetic": "",
+    "input_types": (),
+    "input_channels": 0,
+    "output_channels": 0,
+    "depthwise": 0,
+    "kernel_shape": (),
+}
 
 
 def _kind(default: Any) -> OpSchema.AttrType:
-    return OpSchema.AttrType.FLOATS if isinstance(default, tuple) and item_type(default) is float else _KINDS[type(default)]
+    return (
+        OpSchema.AttrType.FLOATS
+        if isinstance(default, tuple) and item_type(default) is float
+        else _KINDS[type(default)]
+    )
 
 
 def infer(model: ir.Model, check: bool = True) -> None:
@@ -70,9 +81,7 @@ def register_schemas() -> None:
             inputs=formal[: len(operator.inputs)],
             outputs=formal[len(operator.inputs) :],
             type_constraints=[(f"T{index}", _ANY_TYPE, "") for index in range(len(ports))],
-            attributes=[
-                OpSchema.Attribute(name, _kind(value), required=False) for name, value in examples.items()
-            ],
+            attributes=[OpSchema.Attribute(name, _kind(value), required=False) for name, value in examples.items()],
         )
         schema.set_type_and_shape_inference_function(functools.partial(_infer_node, operator))
         onnx.defs.register_schema(schema)

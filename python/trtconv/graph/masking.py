@@ -9,7 +9,22 @@ from trtconv.graph.standard_conv import conv_arguments
 from trtconv.operators.masked import ACTIVE_PIXELS, MASKED_CONV
 
 # Every value of their output is a value of their first input.
-_SELECTING = ("Cast", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "ReduceMax", "ReduceMin", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_SELECTING = (
+    "Cast",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "MaxPool",
+    "ReduceMax",
+    "ReduceMin",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 def is_binary(value: ir.Value | None) -> bool:
@@ -50,7 +65,16 @@ def from_mmcv(node: ir.Node) -> None:
     mask = edit.inputs_of(node)[1]
     planes = emit("Transpose", emit("Reshape", emit.cast(mask, ir.DataType.FLOAT), [0, 0, 0, 1]), perm=[0, 3, 1, 2])
     listed = _listed(emit, emit("Greater", planes, 0.0))
-    nodes.replace_node(node, MASKED_CONV, input=node.inputs[0], weight=node.inputs[2], bias=edit.input_at(node, 3), **listed, pads=padding * 2, strides=stride)
+    nodes.replace_node(
+        node,
+        MASKED_CONV,
+        input=node.inputs[0],
+        weight=node.inputs[2],
+        bias=edit.input_at(node, 3),
+        **listed,
+        pads=padding * 2,
+        strides=stride,
+    )
 
 
 def adopt_masked_convolutions(model: ir.Model) -> None:
@@ -60,7 +84,9 @@ def adopt_masked_convolutions(model: ir.Model) -> None:
         while (follower := edit.sole_consumer(value)) and activation == "none" and not _masking(follower, value):
             if edit.is_op(follower, "Relu"):
                 activation = "relu"
-            elif (affine := epilogue.channel_affine(follower, value)) and all(edit.constant(bias) is not None for bias in edit.inputs_of(conv)[2:]):
+            elif (affine := epilogue.channel_affine(follower, value)) and all(
+                edit.constant(bias) is not None for bias in edit.inputs_of(conv)[2:]
+            ):
                 affines.append(affine)
             else:
                 break
@@ -70,7 +96,14 @@ def adopt_masked_convolutions(model: ir.Model) -> None:
         if follower is None or not found or arguments is None or (activation == "relu" and found[1] < 0):
             continue
         if all(np.isfinite(np.float32(part)).all() for affine in affines for part in affine):
-            node = nodes.replace_node(follower, MASKED_CONV, **arguments, **_listed(edit.Emitter(follower), found[0]), fill=found[1], activation=activation)
+            node = nodes.replace_node(
+                follower,
+                MASKED_CONV,
+                **arguments,
+                **_listed(edit.Emitter(follower), found[0]),
+                fill=found[1],
+                activation=activation,
+            )
             node.name = conv.name
             for affine in affines:
                 epilogue.apply_affine(node, affine)

@@ -16,7 +16,18 @@ _ELEMENTWISE = (
     "Sin", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
 )  # fmt: skip
 # By the default of their `axis`.
-_ALONG_AN_AXIS = {"ArgMax": 0, "ArgMin": 0, "Concat": 0, "Gather": 0, "LayerNormalization": -1, "LogSoftmax": -1, "LpNormalization": -1, "Softmax": -1, "Split": 0, "TopK": -1}
+_ALONG_AN_AXIS = {
+    "ArgMax": 0,
+    "ArgMin": 0,
+    "Concat": 0,
+    "Gather": 0,
+    "LayerNormalization": -1,
+    "LogSoftmax": -1,
+    "LpNormalization": -1,
+    "Softmax": -1,
+    "Split": 0,
+    "TopK": -1,
+}
 
 
 def expose_counts(model: ir.Model) -> None:
@@ -60,7 +71,11 @@ def _follow(model: ir.Model) -> Counts:
     for node, operator in nodes.our_nodes(model, SPARSE_CONV, SPARSE_POOL, SPARSE_MAP):
         # The model's own inputs may be padded too.
         source = node if operator is SPARSE_MAP else edit.inputs_of(node)[1].producer()
-        if source is not None and nodes.operator_of(source) is SPARSE_MAP and (count := nodes.get_input(source, "input_count")):
+        if (
+            source is not None
+            and nodes.operator_of(source) is SPARSE_MAP
+            and (count := nodes.get_input(source, "input_count"))
+        ):
             counts[edit.inputs_of(node)[0]] = count
     for node in edit.walk(model):
         operator, padded = nodes.operator_of(node), [value for value in edit.inputs_of(node) if value in counts]
@@ -90,7 +105,11 @@ def _keeps_rows_apart(node: ir.Node, padded: list[ir.Value]) -> bool:
     if node.op_type != "Concat" and padded != [node.inputs[0]]:
         return False
     if node.op_type in ("BatchNormalization", "Gemm", "MatMul"):
-        return len(first) == len(output) >= 2 and not node.attributes.get_int("transA", 0) and not node.attributes.get_int("training_mode", 0)
+        return (
+            len(first) == len(output) >= 2
+            and not node.attributes.get_int("transA", 0)
+            and not node.attributes.get_int("training_mode", 0)
+        )
     if node.op_type in ("Reshape", "Flatten"):
         return edit.same_shape(first[:1], output[:1]) or (edit.integers(node, 1, "shape") or [None])[0] == 0
     if node.op_type in _ALONG_AN_AXIS:

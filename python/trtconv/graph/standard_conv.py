@@ -13,7 +13,12 @@ def conv_arguments(node: ir.Node, *ranks: int) -> dict[str, Any] | None:
     """With a zero Pad before a Conv folded in. None for a node that we leave to TensorRT, such as a quantised one."""
     shape, weight = edit.shape_of(node.inputs[0]), edit.shape_of(edit.input_at(node, 1))
     attributes = edit.attributes_of(node)
-    if shape is None or weight is None or len(weight) - 2 not in ranks or not all(isinstance(size, int) for size in weight):
+    if (
+        shape is None
+        or weight is None
+        or len(weight) - 2 not in ranks
+        or not all(isinstance(size, int) for size in weight)
+    ):
         return None
     if "output_shape" in attributes or any(edit.producer(value, "DequantizeLinear") for value in node.inputs):
         return None
@@ -27,7 +32,9 @@ def conv_arguments(node: ir.Node, *ranks: int) -> dict[str, Any] | None:
         for axis, (size, stride) in enumerate(zip(shape[2:], strides, strict=False)):
             if node.op_type != "Conv" or not (stride == 1 or isinstance(size, int)):
                 return None
-            total = max(dilations[axis] * (weight[2 + axis] - 1) + 1 - (1 if stride == 1 else size % stride or stride), 0)
+            total = max(
+                dilations[axis] * (weight[2 + axis] - 1) + 1 - (1 if stride == 1 else size % stride or stride), 0
+            )
             pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
             pads[rank + axis] = total - pads[axis]
     source = node.inputs[0]
@@ -40,7 +47,13 @@ def _zero_padding(pad: ir.Node, rank: int) -> list[int] | None:
     """The amounts of a Pad that only adds zeros around the spatial axes."""
     amounts, axes = edit.integers(pad, 1, "pads"), edit.integers(pad, 3, "axes")
     value = pad.attributes.get_float("value", 0.0) if edit.input_at(pad, 2) is None else edit.constant(pad.inputs[2])
-    if not amounts or axes is None or value is None or value != 0 or pad.attributes.get_string("mode", "constant") != "constant":
+    if (
+        not amounts
+        or axes is None
+        or value is None
+        or value != 0
+        or pad.attributes.get_string("mode", "constant") != "constant"
+    ):
         return None
     before, after = [0] * (rank + 2), [0] * (rank + 2)
     for position, axis in enumerate(axes or range(rank + 2)):

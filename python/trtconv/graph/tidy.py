@@ -62,9 +62,17 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     try:
         ir.external_data.load_to_model(model)
         converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
-    except (RuntimeError, ValueError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise Error(f"this needs opset {opset}, to which the model cannot be raised: {error}") from None
-    model.graph, model.ir_version = converted.graph, max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    model.graph, model.ir_version = (
+        converted.graph,
+        max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])),
+    )
     normalise(model)
 
 

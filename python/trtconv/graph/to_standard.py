@@ -89,11 +89,21 @@ def _deform_conv(emit: Emitter, a: Arguments) -> ir.Value:
 def _deform_sample(emit: Emitter, a: Arguments) -> ir.Value:
     """A depthwise DeformConv whose weights are one, with the taps and the axes in its order."""
     (height, width), channels, dtype = a.kernel_shape, a.shapes[0][3], a.input.dtype
-    ours = [(y, x) for x in range(width) for y in range(height) if not (a.remove_center and (2 * y + 1, 2 * x + 1) == (height, width))]
+    ours = [
+        (y, x)
+        for x in range(width)
+        for y in range(height)
+        if not (a.remove_center and (2 * y + 1, 2 * x + 1) == (height, width))
+    ]
     places = list(itertools.product(range(height), range(width)))
-    taps, groups = np.array([ours.index(place) if place in ours else 0 for place in places]), np.arange(a.group)[:, None]
+    taps, groups = (
+        np.array([ours.index(place) if place in ours else 0 for place in places]),
+        np.arange(a.group)[:, None],
+    )
     if a.mask is None:
-        a.mask = emit("Gather", a.offset, (groups * 3 * len(ours) + 2 * len(ours) + np.arange(len(ours))).ravel(), axis=3)
+        a.mask = emit(
+            "Gather", a.offset, (groups * 3 * len(ours) + 2 * len(ours) + np.arange(len(ours))).ravel(), axis=3
+        )
         first = groups * 3 * len(ours)
     else:
         first = groups * 2 * len(ours)
@@ -102,11 +112,25 @@ def _deform_sample(emit: Emitter, a: Arguments) -> ir.Value:
     drift = np.tile(((np.array(places) * a.dilations - centres) * (a.offset_scale - 1)).ravel(), a.group)
     offset = emit("Add", emit("Mul", offset, a.offset_scale), emit.constant(drift, dtype))
     mask = emit("Reshape", emit.cast(a.mask, dtype), [0, 0, 0, a.group, -1])
-    mask = emit("Reshape", emit("Gather", emit("Softmax", mask, axis=4) if a.softmax else mask, taps, axis=4), [0, 0, 0, -1])
-    weight = np.broadcast_to(np.reshape([place in ours for place in places], a.kernel_shape), (channels, 1, height, width))
+    mask = emit(
+        "Reshape", emit("Gather", emit("Softmax", mask, axis=4) if a.softmax else mask, taps, axis=4), [0, 0, 0, -1]
+    )
+    weight = np.broadcast_to(
+        np.reshape([place in ours for place in places], a.kernel_shape), (channels, 1, height, width)
+    )
     input, offset, mask = (emit("Transpose", value, perm=[0, 3, 1, 2]) for value in (a.input, offset, mask))
     window = {"strides": a.strides, "pads": a.pads, "dilations": a.dilations}
-    sums = emit("DeformConv", input, emit.constant(weight, dtype), offset, None, mask, group=channels, offset_group=a.group, **window)
+    sums = emit(
+        "DeformConv",
+        input,
+        emit.constant(weight, dtype),
+        offset,
+        None,
+        mask,
+        group=channels,
+        offset_group=a.group,
+        **window,
+    )
     return emit("Transpose", sums, perm=[0, 2, 3, 1])
 
 
@@ -120,7 +144,11 @@ def _masked_conv(emit: Emitter, a: Arguments) -> ir.Value:
         mean, rstd = (emit.cast(emit("Reshape", part, [0, 0, 1]), a.weight.dtype) for part in (a.mean, a.rstd))
         normalised = emit("Mul", emit("Sub", emit("Reshape", value, groups), mean), rstd)
         value = _affine(emit, a, emit("Reshape", normalised, emit("Shape", value)), a.gamma, a.beta)
-    return _activate(emit, a, emit("Where", emit.cast(listing.inputs[0], ir.DataType.BOOL), value, emit.constant(a.fill, value.dtype)))
+    return _activate(
+        emit,
+        a,
+        emit("Where", emit.cast(listing.inputs[0], ir.DataType.BOOL), value, emit.constant(a.fill, value.dtype)),
+    )
 
 
 def _group_norm(emit: Emitter, a: Arguments) -> ir.Value:
@@ -128,7 +156,9 @@ def _group_norm(emit: Emitter, a: Arguments) -> ir.Value:
     if a.groups == a.shapes[0][1]:
         value = emit("InstanceNormalization", a.input, ones, zeros, epsilon=a.epsilon)
     else:
-        grouped = emit("InstanceNormalization", emit("Reshape", a.input, [0, a.groups, -1]), ones, zeros, epsilon=a.epsilon)
+        grouped = emit(
+            "InstanceNormalization", emit("Reshape", a.input, [0, a.groups, -1]), ones, zeros, epsilon=a.epsilon
+        )
         value = emit("Reshape", grouped, emit("Shape", a.input))
     return _activate(emit, a, _affine(emit, a, value, a.scale, a.bias))
 
@@ -152,11 +182,17 @@ def _one_hot_kernels(emit: Emitter, a: Arguments, channels: Any, dtype: ir.DataT
 def _vol2col(emit: Emitter, a: Arguments) -> ir.Value:
     channels = a.input.shape[1]
     weight = _one_hot_kernels(emit, a, channels, a.input.dtype)
-    return emit("Reshape", emit("Conv", a.input, weight, strides=a.strides, pads=a.pads, dilations=a.dilations, group=channels), [0, 0, -1])
+    return emit(
+        "Reshape",
+        emit("Conv", a.input, weight, strides=a.strides, pads=a.pads, dilations=a.dilations, group=channels),
+        [0, 0, -1],
+    )
 
 
 def _col2vol(emit: Emitter, a: Arguments) -> ir.Value:
-    return emit("Col2Im", a.columns, a.output_size, a.kernel_shape, strides=a.strides, pads=a.pads, dilations=a.dilations)
+    return emit(
+        "Col2Im", a.columns, a.output_size, a.kernel_shape, strides=a.strides, pads=a.pads, dilations=a.dilations
+    )
 
 
 def _at_neighbours(emit: Emitter, a: Arguments, *maps: ir.Value) -> list[ir.Value]:
@@ -174,7 +210,9 @@ def _flex_conv(emit: Emitter, a: Arguments) -> ir.Value:
     exists, features, positions = _at_neighbours(emit, a, a.features, a.positions)
     steps = emit("Pad", emit("Sub", positions, emit("Unsqueeze", a.positions, [2])), [0, 0, 0, 0, 0, 1, 0, 0], 1.0)
     factors = emit("Mul", emit.cast(steps, a.weight.dtype), emit.cast(exists, a.weight.dtype))
-    sums = emit("Einsum", emit("Einsum", factors, features, equation="btkn,bckn->btcn"), a.weight, equation="btcn,otc->bon")
+    sums = emit(
+        "Einsum", emit("Einsum", factors, features, equation="btkn,bckn->btcn"), a.weight, equation="btcn,otc->bon"
+    )
     return _activate(emit, a, _affine(emit, a, sums, a.scale, a.bias))
 
 
@@ -191,12 +229,30 @@ def _knn(emit: Emitter, a: Arguments) -> ir.Value:
     steps = emit("Sub", emit("Unsqueeze", a.positions, [3]), emit("Unsqueeze", a.positions, [2]))
     distances = emit("ReduceSumSquare", steps, [1], keepdims=0)
     points = emit("Range", 0, emit("Gather", emit("Shape", a.positions), 2), 1)
-    distances = emit("Sub", distances, emit.cast(emit("Equal", emit("Unsqueeze", points, [1]), points), a.positions.dtype))
+    distances = emit(
+        "Sub", distances, emit.cast(emit("Equal", emit("Unsqueeze", points, [1]), points), a.positions.dtype)
+    )
     return emit.cast(emit.node("TopK", [distances, [a.k]], {"axis": 1, "largest": 0}, 2).outputs[1], ir.DataType.INT32)
 
 
 _EXPANSIONS: dict[str, Callable[[Emitter, Arguments], Any]] = {
     "conv": lambda emit, a: _activate(emit, a, _convolve(emit, a, "Conv")),
-    "conv_transpose": lambda emit, a: _activate(emit, a, _convolve(emit, a, "ConvTranspose", output_padding=a.output_padding)),
-    **{f.__name__[1:]: f for f in (_deform_conv, _deform_sample, _masked_conv, _group_norm, _group_statistics, _vol2col, _col2vol, _flex_conv, _flex_pool, _knn)},
+    "conv_transpose": lambda emit, a: _activate(
+        emit, a, _convolve(emit, a, "ConvTranspose", output_padding=a.output_padding)
+    ),
+    **{
+        f.__name__[1:]: f
+        for f in (
+            _deform_conv,
+            _deform_sample,
+            _masked_conv,
+            _group_norm,
+            _group_statistics,
+            _vol2col,
+            _col2vol,
+            _flex_conv,
+            _flex_pool,
+            _knn,
+        )
+    },
 }

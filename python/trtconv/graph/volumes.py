@@ -62,14 +62,29 @@ def _adopt_norm(node: ir.Node) -> None:
     if len(shape) == 3 and before and after and edit.is_op(after, "Reshape") and _undoes(after, before, shape[0]):
         source, last = edit.inputs_of(before)[0], after
         shape = edit.shape_of(source) or ()
-    if len(shape) != 5 or not isinstance(shape[1], int) or shape[1] % groups or edit.producer(source, "DequantizeLinear"):
+    if (
+        len(shape) != 5
+        or not isinstance(shape[1], int)
+        or shape[1] % groups
+        or edit.producer(source, "DequantizeLinear")
+    ):
         return
     if edit.shape_of(scale) != (shape[1],):  # One value for each group.
         arrays = [edit.constant(value) for value in (scale, bias)]
         if any(array is None for array in arrays):
             return
-        scale, bias = (edit.Emitter(last).constant(np.repeat(np.asarray(array), shape[1] // groups)) for array in arrays)
-    adopted = nodes.replace_node(last, GROUP_NORM, input=source, scale=scale, bias=bias, groups=groups, epsilon=node.attributes.get_float("epsilon", 1e-5))
+        scale, bias = (
+            edit.Emitter(last).constant(np.repeat(np.asarray(array), shape[1] // groups)) for array in arrays
+        )
+    adopted = nodes.replace_node(
+        last,
+        GROUP_NORM,
+        input=source,
+        scale=scale,
+        bias=bias,
+        groups=groups,
+        epsilon=node.attributes.get_float("epsilon", 1e-5),
+    )
     adopted.name = node.name
 
 
@@ -77,6 +92,10 @@ def _undoes(after: ir.Node, before: ir.Node, batch: object) -> bool:
     """Whether the first Reshape keeps the batch, and the second restores the shape."""
     original, first_size = edit.shape_of(before.inputs[0]), (edit.integers(before, 1, "shape") or [None])[0]
     measured = edit.producer(after.inputs[1], "Shape")
-    restores = measured is not None and measured.inputs[0] is before.inputs[0] and set(edit.attributes_of(measured).items()) <= {("start", 0)}
+    restores = (
+        measured is not None
+        and measured.inputs[0] is before.inputs[0]
+        and set(edit.attributes_of(measured).items()) <= {("start", 0)}
+    )
     keeps_batch = first_size == 0 or (original is not None and edit.same_shape(original[:1], (batch,)))
     return keeps_batch and (restores or edit.same_shape(original, edit.shape_of(after.outputs[0])))

@@ -33,7 +33,9 @@ def complete_list(a: Arguments, name: str, length: int, smallest: int) -> None:
 def required_list(a: Arguments, name: str, *lengths: int) -> tuple[int, ...]:
     values: tuple[int, ...] = getattr(a, name)
     count = " or ".join(map(str, lengths))
-    require(len(values) in lengths and min(values) >= 1, f"'{name}' is {list(values)}, but must be {count} positive numbers")
+    require(
+        len(values) in lengths and min(values) >= 1, f"'{name}' is {list(values)}, but must be {count} positive numbers"
+    )
     return values
 
 
@@ -48,7 +50,9 @@ def window_sizes(a: Arguments, sizes: Sequence[Dim], kernel: Sequence[int]) -> S
     rank = len(kernel)
     complete_window(a, rank)
     require(min(kernel) >= 1, f"the kernel {show(kernel)} is empty")
-    require(all(differ(size, 0) or not isinstance(size, int) for size in sizes), f"the input's size {show(sizes)} is empty")
+    require(
+        all(differ(size, 0) or not isinstance(size, int) for size in sizes), f"the input's size {show(sizes)} is empty"
+    )
     result = []
     for axis, size in enumerate(sizes):
         slack = a.pads[axis] + a.pads[rank + axis] - a.dilations[axis] * (kernel[axis] - 1) - 1

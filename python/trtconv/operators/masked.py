@@ -13,7 +13,13 @@ def _plan_active_pixels(a: Arguments) -> Planned:
     return [a.mask, (1,)], {}, None
 
 
-ACTIVE_PIXELS = Operator("active_pixels", (Port("mask", Role.INDICES),), (Port("pixels", Role.INDICES), Port("count", Role.INDICES)), {}, _plan_active_pixels)
+ACTIVE_PIXELS = Operator(
+    "active_pixels",
+    (Port("mask", Role.INDICES),),
+    (Port("pixels", Role.INDICES), Port("count", Role.INDICES)),
+    {},
+    _plan_active_pixels,
+)
 
 
 def _plan_masked_conv(a: Arguments) -> Planned:

@@ -4,7 +4,11 @@ from trtconv.operators import convolution
 from trtconv.operators.shapes import require, require_rank, require_shape, with_channels
 from trtconv.operators.spec import Arguments, Operator, Packing, Planned, Port, Role
 
-_FEATURES, _NEIGHBOURS, _POSITIONS = Port("features", Role.FEATURES), Port("neighbours", Role.INDICES), Port("positions", Role.FLOATS)
+_FEATURES, _NEIGHBOURS, _POSITIONS = (
+    Port("features", Role.FEATURES),
+    Port("neighbours", Role.INDICES),
+    Port("positions", Role.FLOATS),
+)
 
 
 def _plan_direct_max_pool(a: Arguments) -> Planned:

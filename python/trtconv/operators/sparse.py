@@ -11,7 +11,11 @@ from trtconv.operators.shapes import Shape, fixed, require, require_rank, requir
 from trtconv.operators.spec import Arguments, Operator, Packing, Planned, Port, Role
 
 RULES = ("spconv", "minkowski")
-_FEATURES, _COORDINATES, _MAP = Port("features", Role.FEATURES), Port("coordinates", Role.INDICES), Port("map", Role.INDICES)
+_FEATURES, _COORDINATES, _MAP = (
+    Port("features", Role.FEATURES),
+    Port("coordinates", Role.INDICES),
+    Port("map", Role.INDICES),
+)
 _COUNT = Port("count", Role.INDICES, optional=True)
 # Zero, or the number of rows that were needed if the capacity was less.
 _OVERFLOW = Port("overflow", Role.INDICES)
@@ -28,7 +32,10 @@ def _plan_voxelize(a: Arguments) -> Planned:
     require(fixed("the number of features", a.points[2]) >= 3, f"points has shape {show(a.points)}, without x, y and z")
     require_shape("lengths", a.lengths, a.points[:1])
     convolution.required_list(a, "spatial_shape", 3)
-    require(len(a.corner) == len(a.voxel_size) == 3 and min(a.voxel_size) > 0, "the grid needs a corner and three positive sizes")
+    require(
+        len(a.corner) == len(a.voxel_size) == 3 and min(a.voxel_size) > 0,
+        "the grid needs a corner and three positive sizes",
+    )
     require(min(a.capacity, a.max_points) >= 0, "'capacity' and 'max_points' cannot be negative")
     rows = a.capacity or a.points[0] * a.points[1]
     return [(rows, a.points[2]), (rows, 4), (1,), (1,)], {}, None
@@ -75,7 +82,12 @@ def _plan_sparse_map(a: Arguments) -> Planned:
 # Tap k of output q reads q * stride - pad + k * dilation. Transposed, q is the input and that is the output.
 SPARSE_MAP = Operator(
     "sparse_map",
-    (Port("inputs", Role.INDICES), Port("outputs", Role.INDICES), Port("input_count", Role.INDICES, optional=True), Port("output_count", Role.INDICES, optional=True)),
+    (
+        Port("inputs", Role.INDICES),
+        Port("outputs", Role.INDICES),
+        Port("input_count", Role.INDICES, optional=True),
+        Port("output_count", Role.INDICES, optional=True),
+    ),
     (_MAP,),
     {"kernel_shape": (), **convolution.WINDOW, "transposed": 0},
     _plan_sparse_map,
@@ -99,7 +111,11 @@ def _plan_sparse_conv(a: Arguments) -> Planned:
 
 # `weight` is [output channel, tap, input channel], and `count` is the output's.
 SPARSE_CONV = Operator(
-    "sparse_conv", (_FEATURES, _MAP, Port("weight", Role.WEIGHTS), _COUNT, *convolution.FUSED_INPUTS), convolution.OUTPUT, convolution.ACTIVATION, _plan_sparse_conv
+    "sparse_conv",
+    (_FEATURES, _MAP, Port("weight", Role.WEIGHTS), _COUNT, *convolution.FUSED_INPUTS),
+    convolution.OUTPUT,
+    convolution.ACTIVATION,
+    _plan_sparse_conv,
 )
 
 
@@ -120,4 +136,10 @@ def _plan_to_dense(a: Arguments) -> Planned:
     return [(a.batch_size, a.features[1], *sizes)], {}, None
 
 
-TO_DENSE = Operator("to_dense", (_FEATURES, _COORDINATES, _COUNT), convolution.OUTPUT, {"batch_size": 1, "spatial_shape": ()}, _plan_to_dense)
+TO_DENSE = Operator(
+    "to_dense",
+    (_FEATURES, _COORDINATES, _COUNT),
+    convolution.OUTPUT,
+    {"batch_size": 1, "spatial_shape": ()},
+    _plan_to_dense,
+)

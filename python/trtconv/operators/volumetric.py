@@ -26,11 +26,15 @@ def _plan_conv(a: Arguments) -> Planned:
     return [output], derived | {"depthwise": int(depthwise is not None)}, depthwise or packing
 
 
-CONV = Operator("conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _plan_conv)
+CONV = Operator(
+    "conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _plan_conv
+)
 
 
 @functools.lru_cache(maxsize=256)
-def _phase_packing(weight: tuple[int, ...], group: int, strides: tuple[int, ...], dilations: tuple[int, ...]) -> Packing:
+def _phase_packing(
+    weight: tuple[int, ...], group: int, strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> Packing:
     """The weights of the plain convolution that plugins/ops/conv_transpose/conv_transpose.h describes."""
     channels, columns, *kernel = weight
     rank, taps = len(kernel), math.prod(kernel)
@@ -41,7 +45,9 @@ def _phase_packing(weight: tuple[int, ...], group: int, strides: tuple[int, ...]
         spacing = 1 if stride == 1 else dilation
         count = (size - 1) * spacing // stride + 1
         reach = np.arange(stride)[:, None] + stride * np.arange(count)[::-1]
-        reach = reach.reshape([stride if i == axis else count if i == rank + 1 + axis else 1 for i in range(2 * rank + 1)])
+        reach = reach.reshape(
+            [stride if i == axis else count if i == rank + 1 + axis else 1 for i in range(2 * rank + 1)]
+        )
         place, real = place * size + reach // spacing, real & (reach % spacing == 0) & (reach // spacing < size)
     picks = np.where(real, place, columns * taps)
     shape = (group * math.prod(picks.shape[: rank + 1]), *picks.shape[rank + 1 :], channels // group)
@@ -60,18 +66,33 @@ def _plan_conv_transpose(a: Arguments) -> Planned:
     sizes = []
     for axis, size in enumerate(a.input[2:]):
         stride, dilation, extra = a.strides[axis], a.dilations[axis], a.output_padding[axis]
-        require(extra < max(stride, dilation), f"the output padding {extra} must be less than the stride or the dilation")
-        sizes.append(size * stride + (dilation * (kernel[axis] - 1) + 1 - stride + extra - a.pads[axis] - a.pads[rank + axis]))
-    require(all(not isinstance(size, int) or size >= 1 for size in sizes), f"the output would have the size {show(sizes)}")
+        require(
+            extra < max(stride, dilation), f"the output padding {extra} must be less than the stride or the dilation"
+        )
+        sizes.append(
+            size * stride + (dilation * (kernel[axis] - 1) + 1 - stride + extra - a.pads[axis] - a.pads[rank + axis])
+        )
+    require(
+        all(not isinstance(size, int) or size >= 1 for size in sizes), f"the output would have the size {show(sizes)}"
+    )
     output = (a.input[0], columns * a.group, *sizes)
     convolution.check_fusion(a, output)
     depthwise = _depthwise_packing(weight, a.group)
-    derived = {"kernel_shape": tuple(kernel), "input_channels": channels, "output_channels": output[1], "depthwise": int(depthwise is not None)}
+    derived = {
+        "kernel_shape": tuple(kernel),
+        "input_channels": channels,
+        "output_channels": output[1],
+        "depthwise": int(depthwise is not None),
+    }
     return [output], derived, depthwise or _phase_packing(weight, a.group, a.strides, a.dilations)
 
 
 CONV_TRANSPOSE = Operator(
-    "conv_transpose", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "output_padding": (), "group": 1, **convolution.ACTIVATION}, _plan_conv_transpose
+    "conv_transpose",
+    _INPUTS,
+    convolution.OUTPUT,
+    {**convolution.WINDOW, "output_padding": (), "group": 1, **convolution.ACTIVATION},
+    _plan_conv_transpose,
 )
 
 
@@ -83,7 +104,11 @@ def _plan_group_norm(a: Arguments) -> Planned:
 
 
 GROUP_NORM = Operator(
-    "group_norm", (Port("input", Role.FEATURES), *convolution.FUSED_INPUTS), convolution.OUTPUT, {"groups": 1, "epsilon": 1e-5, **convolution.ACTIVATION}, _plan_group_norm
+    "group_norm",
+    (Port("input", Role.FEATURES), *convolution.FUSED_INPUTS),
+    convolution.OUTPUT,
+    {"groups": 1, "epsilon": 1e-5, **convolution.ACTIVATION},
+    _plan_group_norm,
 )
 
 
@@ -94,25 +119,45 @@ def _plan_group_statistics(a: Arguments) -> Planned:
 
 
 GROUP_STATISTICS = Operator(
-    "group_statistics", (Port("input", Role.FEATURES),), (Port("mean", Role.FLOATS), Port("rstd", Role.FLOATS)), {"groups": 1, "epsilon": 1e-5, "unbiased": 0}, _plan_group_statistics
+    "group_statistics",
+    (Port("input", Role.FEATURES),),
+    (Port("mean", Role.FLOATS), Port("rstd", Role.FLOATS)),
+    {"groups": 1, "epsilon": 1e-5, "unbiased": 0},
+    _plan_group_statistics,
 )
 
 
 def _plan_vol2col(a: Arguments) -> Planned:
     require_rank("input", a.input, 5)
     kernel = convolution.required_list(a, "kernel_shape", 3)
-    return [(a.input[0], a.input[1] * math.prod(kernel), math.prod(convolution.window_sizes(a, a.input[2:], kernel)))], {}, None
+    return (
+        [(a.input[0], a.input[1] * math.prod(kernel), math.prod(convolution.window_sizes(a, a.input[2:], kernel)))],
+        {},
+        None,
+    )
 
 
-VOL2COL = Operator("vol2col", (Port("input", Role.FEATURES),), (Port("columns", Role.FEATURES),), {"kernel_shape": (), **convolution.WINDOW}, _plan_vol2col)
+VOL2COL = Operator(
+    "vol2col",
+    (Port("input", Role.FEATURES),),
+    (Port("columns", Role.FEATURES),),
+    {"kernel_shape": (), **convolution.WINDOW},
+    _plan_vol2col,
+)
 
 
 def _plan_col2vol(a: Arguments) -> Planned:
     require_rank("columns", a.columns, 3)
     kernel, size = (convolution.required_list(a, name, 3) for name in ("kernel_shape", "output_size"))
     channels = max(fixed("the channel count", a.columns[1]) // math.prod(kernel), 1)
-    require_shape("columns", a.columns, (a.columns[0], channels * math.prod(kernel), math.prod(convolution.window_sizes(a, size, kernel))))
+    require_shape(
+        "columns",
+        a.columns,
+        (a.columns[0], channels * math.prod(kernel), math.prod(convolution.window_sizes(a, size, kernel))),
+    )
     return [(a.columns[0], channels, *size)], {}, None
 
 
-COL2VOL = Operator("col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _plan_col2vol)
+COL2VOL = Operator(
+    "col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _plan_col2vol
+)

@@ -45,7 +45,16 @@ class Context:
     def current(cls) -> "Context":
         """The calling thread's, which is how PyCUDA and PyTorch choose a GPU, or else the first GPU's primary one."""
         handle = check(driver.cuCtxGetCurrent())
-        return cls(handle if int(handle) else _primary_context())
+        return cls(handle) if int(handle) else cls.primary(0)
+
+    @classmethod
+    @functools.cache
+    def primary(cls, ordinal: int) -> "Context":
+        return cls(check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal)))))
+
+    def ordinal(self) -> int:
+        with self:
+            return int(check(driver.cuCtxGetDevice()))
 
     def __enter__(self) -> None:
         check(driver.cuCtxPushCurrent(self._handle))
@@ -64,17 +73,10 @@ class Context:
 
     def describe(self) -> tuple[str, int]:
         """The GPU's name and its compute capability, as 90 for sm_90."""
-        with self:
-            device = check(driver.cuCtxGetDevice())
-        kinds = driver.CUdevice_attribute
+        device, kinds = self.ordinal(), driver.CUdevice_attribute
         major = check(driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
         minor = check(driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
         return check(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode(), 10 * major + minor
-
-
-@functools.cache
-def _primary_context() -> Any:
-    return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(0))))
 
 
 def stream_handle(stream: Any) -> int:

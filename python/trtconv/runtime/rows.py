@@ -24,7 +24,9 @@ def trim_rows(outputs: dict[str, Any]) -> dict[str, Any]:
         if name.endswith(OVERFLOW_SUFFIX) and (needed := _number(flag)):
             layer = name.removesuffix(OVERFLOW_SUFFIX)
             option = "a larger max_voxels" if "Voxelize" in layer else "a larger --capacity (in Python, capacity=)"
-            raise Error(f"layer '{layer}' needs {needed} rows for this input, more than it has room for. Build with {option}.")
+            raise Error(
+                f"layer '{layer}' needs {needed} rows for this input, more than it has room for. Build with {option}."
+            )
     for name, array in outputs.items():
         if name + COUNT_SUFFIX in outputs:
             count = max(_number(outputs[name + COUNT_SUFFIX]), 0)

@@ -1,0 +1,5 @@
+"""The compare command."""
+
+
+def compare() -> None:
+    raise NotImplementedError

@@ -1,0 +1,9 @@
+"""The serve and package commands."""
+
+
+def serve() -> None:
+    raise NotImplementedError
+
+
+def package() -> None:
+    raise NotImplementedError

@@ -1,0 +1,46 @@
+"""What only the compiled kernels can show."""
+
+import importlib.util
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from trtconv import native
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Our sm_90a kernels' instructions, by name."""
+    tools = [
+        path.parent
+        for root in importlib.util.find_spec("nvidia").submodule_search_locations
+        for path in Path(root).glob("*/bin/cuobjdump")
+    ]
+    environment = os.environ | {"PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
+    listing = subprocess.run(
+        ["cuobjdump", "-sass", "-arch", "sm_90a", native.library_path("trtconv")],
+        capture_output=True,
+        text=True,
+        env=environment,
+    ).stdout
+    found = {code.split()[0]: code for code in listing.split("Function : ")[1:] if code.startswith("_ZN7trtconv")}
+    if not found:
+        pytest.skip("the library was not built for sm_90a")
+    return found
+
+
+def test_no_kernel_touches_global_memory_before_the_earlier_ones_have_ended(kernels):
+    """The compiler is free to move a read-only load ahead of the wait, which would be a race."""
+    for name, code in kernels.items():
+        before, wait, _ = code.partition("ACQBULK")
+        assert wait, name
+        assert "fill_inactive" in name or not re.search(r"\b(LDG|STG|LDGSTS|ATOMG|RED|UTMALDG)\b", before), name
+
+
+def test_the_hopper_kernels_use_wgmma_and_bulk_copies(kernels):
+    hopper = [code for name, code in kernels.items() if "hopper_gemm" in name or "patch_conv" in name]
+    assert hopper
+    assert all("HGMMA" in code and "UTMALDG" in code for code in hopper)
