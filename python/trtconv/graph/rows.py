@@ -33,7 +33,7 @@ _ALONG_AN_AXIS = {
 def expose_counts(model: ir.Model) -> None:
     """Adds an output with the count of each padded output, and one with each flag of overflow."""
     graph, wanted = model.graph, {}
-    counts = _follow(model)
+    counts = follow_counts(model)
     for value in graph.outputs:
         if value in counts:
             wanted[f"{value.name}{COUNT_SUFFIX}"] = counts[value]
@@ -66,7 +66,7 @@ def set_capacity(model: ir.Model, rows: int) -> None:
         value.shape = None
 
 
-def _follow(model: ir.Model) -> Counts:
+def follow_counts(model: ir.Model) -> Counts:
     counts: Counts = {}
     for node, operator in nodes.our_nodes(model, SPARSE_CONV, SPARSE_POOL, SPARSE_MAP):
         # The model's own inputs may be padded too.

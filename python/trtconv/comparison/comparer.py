@@ -1,0 +1,153 @@
+"""`compare`: what half precision costs a model, which layers are at fault, and which to keep in FP32."""
+
+import math
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtconv import converter
+from trtconv.builder import checked_profiles
+from trtconv.comparison.cases import Case, Sources, load_cases, profiles_for
+from trtconv.comparison.layers import LayerAnalysis
+from trtconv.comparison.repair import find_layers
+from trtconv.comparison.report import Fix, Layer, Report, Verdict
+from trtconv.comparison.runners import EngineRunner, Runner, Simulator
+from trtconv.comparison.verdict import Judge, Metric
+from trtconv.engines.progress import progress_bar
+from trtconv.errors import Error
+from trtconv.files import PathLike, check_distinct, check_writable
+from trtconv.graph import edit
+from trtconv.graph.precision import named_nodes
+from trtconv.importing import import_function
+from trtconv.runtime import cuda
+from trtconv.signature import Profile, format_shape
+
+TOLERANCE = 1e-2
+
+
+def compare(
+    model: PathLike,
+    inputs: Sources,
+    *,
+    expected: Sources | None = None,
+    tolerance: float = TOLERANCE,
+    metric: Metric | str | None = None,
+    keep_fp32: Collection[str] = (),
+    fix: bool = False,
+    layers: bool = True,
+    simulate: bool = False,
+    conv3d: str = "keep",
+    capacity: int | None = None,
+    timing_cache: PathLike | None = None,
+    plugin_libs: Iterable[PathLike] = (),
+    progress: bool = True,
+) -> Report:
+    """Builds FP32 and FP16 engines and compares them. Without a GPU, it simulates both on the CPU.
+
+    Args:
+        inputs: A dict of arrays by name, an .npz file, or a list of those.
+        expected: For each of the inputs, outputs saved from PyTorch, to which both engines are also held.
+        tolerance: The largest relative error that passes. With a metric, the share of its score that may be lost.
+        metric: A function, or "module:function", that becomes the verdict. It gets a list of outputs and a list of
+            inputs, with a dict for each of the inputs, and returns a score of which more is better.
+        keep_fp32: Layers or modules that stay in FP32 from the start.
+        fix: If FP16 fails, searches for a small set of layers to keep in FP32.
+        layers: Whether to measure each layer. The search for a fix does so anyway.
+        simulate: Simulates on the CPU even if there is a GPU.
+        conv3d, capacity, timing_cache, plugin_libs, progress: As in `build`.
+    """
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise Error(f"the tolerance is {tolerance!r}, but must be a number from 0 up, such as {TOLERANCE}.")
+    if timing_cache is not None:
+        check_writable(timing_cache)
+        check_distinct(model, timing_cache)
+    kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    libraries = [plugin_libs] if isinstance(plugin_libs, str | Path) else list(plugin_libs)
+    function = import_function(metric) if isinstance(metric, str) else metric
+    graph = converter.load_converted(model, conv3d, capacity)
+    converter.require_portable(graph)
+    named_nodes(graph, kept)
+    cases = load_cases(graph, inputs, expected, allow_extras=function is not None)
+    profiles = checked_profiles(graph, profiles_for(graph, [case.inputs for case in cases]))
+    simulated = simulate or not cuda.has_gpu()
+    runner: Runner = Simulator() if simulated else EngineRunner(libraries, timing_cache)
+
+    ranked: list[Layer] = []
+    notes: list[str] = []
+    worst, repaired = None, None
+    with progress_bar(progress) as bar:
+        task = bar.add_task("Running FP32 and FP16", total=None)
+        judge = Judge(runner, graph, cases, tolerance, function)
+        verdict = judge.assess(kept)
+        search = fix and not verdict.passed
+        if verdict.metric is None and any(c.kind == "expected_fp32" and c.passed is False for c in verdict.checks):
+            notes.append("FP32 differs from the expected outputs too, so no choice of FP32 layers can meet them.")
+            search = False
+        if layers or search:
+            worst = _worst_case(cases, verdict)
+            analysis = LayerAnalysis(runner, graph, worst.inputs, kept)
+            ranked = analysis.ranked(
+                lambda done, total: bar.update(task, description="Measuring layers", completed=done, total=total)
+            )
+            notes += analysis.notes
+        if search:
+            bar.remove_task(task)
+            task = bar.add_task("Searching for a fix", total=None)
+            trials: dict[frozenset[str], Verdict] = {}
+
+            def passes(names: list[str]) -> bool:
+                bar.update(task, description=f"Trial {len(trials) + 1}: {len(names)} more layers in FP32")
+                if frozenset(names) not in trials:
+                    trials[frozenset(names)] = judge.assess([*kept, *names])
+                return trials[frozenset(names)].passed
+
+            if (names := find_layers(graph, ranked, kept, passes)) is None:
+                notes.append("No fix was found: the tolerance is missed even with every layer in FP32.")
+            else:
+                options = _build_options(graph, profiles, conv3d, capacity, libraries)
+                repaired = Fix([*kept, *names], _command(model, options, [*kept, *names]), trials[frozenset(names)])
+    if any(check.difference.reference_nans for check in verdict.checks if check.kind == "output"):
+        notes.append("FP32 gives NaNs too. Those that FP16 has in the same places are not held against it.")
+    return Report(
+        model=str(model),
+        inputs=[case.name for case in cases],
+        simulated=simulated,
+        device=runner.device,
+        tolerance=float(tolerance),
+        keep_fp32=kept,
+        verdict=verdict,
+        layers=ranked,
+        layers_input=worst.name if worst else None,
+        fix=repaired,
+        notes=notes,
+    )
+
+
+def _worst_case(cases: Sequence[Case], verdict: Verdict) -> Case:
+    checks = [check for check in verdict.checks if check.passed is not None]
+    worst = max(checks, key=lambda check: (not check.passed, check.difference.relative_error), default=None)
+    return next(case for case in cases if worst is None or case.name == worst.input)
+
+
+def _build_options(
+    graph: ir.Model, profiles: Mapping[str, Profile], conv3d: str, capacity: int | None, libraries: Sequence[PathLike]
+) -> list[str]:
+    """What `build` needs besides the layers to make the engine that was checked."""
+    options = []
+    for index, flag in enumerate(("--min-shapes", "--opt-shapes", "--max-shapes") if profiles else ()):
+        options += [flag, ",".join(f"{name}:{format_shape(shapes[index])}" for name, shapes in profiles.items())]
+    if any(len(edit.shape_of(value) or ()) == 5 for node in edit.walk(graph) for value in node.outputs):
+        options += ["--conv3d", conv3d]
+    if capacity is not None:
+        options += ["--capacity", str(capacity)]
+    return options + [word for library in libraries for word in ("--plugin-lib", str(library))]
+
+
+def _command(model: PathLike, options: list[str], names: list[str]) -> str:
+    keep = ["--keep-fp32", *names]
+    if any(name.startswith("-") or name.lower().endswith((".onnx", ".engine")) for name in names):
+        keep = [f"--keep-fp32={name}" for name in names]  # Such a name would end the list.
+    engine = str(Path(model).with_suffix(".engine"))
+    return shlex.join(["trtconv", "build", str(model), "-o", engine, "--precision", "fp16", *options, *keep])

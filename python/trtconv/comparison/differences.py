@@ -1,0 +1,69 @@
+"""How far one array is from another."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtconv.arrays import Array
+
+_BLOCK = 2**20  # Elements widened to FP64 at a time.
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An error is infinite if the shapes differ, or a NaN or an infinity is in only one of the arrays."""
+
+    relative_error: float  # In the L2 norm. Against all zeros, it is the largest error.
+    largest_error: float
+    cosine: float | None
+    top1_agreement: float | None
+    nans: int
+    infinities: int
+    reference_nans: int
+    reference_infinities: int
+    differing: int
+    elements: int
+
+    @property
+    def adds_non_finite(self) -> bool:
+        return self.nans + self.infinities > self.reference_nans + self.reference_infinities
+
+
+def difference(got: Array, want: Array, scores: bool = False) -> Difference:
+    """With `scores`, axis 1 is taken to hold the classes."""
+    counts = [int(np.count_nonzero(test(array))) for array in (got, want) for test in (np.isnan, np.isinf)]
+    nans, infinities, reference_nans, reference_infinities = counts
+    relative, largest, cosine, top1 = math.inf, math.inf, None, None
+    differing = elements = max(got.size, want.size)
+    if got.shape == want.shape:
+        relative, largest, cosine, differing = _distances(got.reshape(-1), want.reshape(-1))
+        if scores and want.dtype.kind == "f" and want.ndim >= 2 and want.shape[1] >= 2 and want.size:
+            top1 = float(np.mean(got.argmax(1) == want.argmax(1)))
+    return Difference(
+        relative, largest, cosine, top1, nans, infinities, reference_nans, reference_infinities, differing, elements
+    )
+
+
+def _distances(got: Array, want: Array) -> tuple[float, float, float | None, int]:
+    sums, largest, differing = np.zeros(4), 0.0, 0
+    for start in range(0, want.size, _BLOCK):
+        a, b = got[start : start + _BLOCK], want[start : start + _BLOCK]
+        unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        finite = np.isfinite(a) & np.isfinite(b)
+        differing += int(np.count_nonzero(unequal))
+        a, b = (np.where(finite, block, 0).astype(np.float64) for block in (a, b))
+        gap = np.abs(a - b)
+        largest = math.inf if (unequal & ~finite).any() else max(largest, float(gap.max()))
+        sums += [(gap * gap).sum(), (a * a).sum(), (b * b).sum(), (a * b).sum()]
+    if largest == math.inf:
+        return largest, largest, None, differing
+    gap_norm, got_norm, want_norm = map(math.sqrt, sums[:3])
+    cosine = float(np.clip(sums[3] / got_norm / want_norm, -1, 1)) if got_norm and want_norm else None
+    return gap_norm / want_norm if want_norm else largest, largest, cosine, differing
+
+
+def rounded(array: Array) -> Array:
+    """The nearest FP16 values, as FP32."""
+    with np.errstate(over="ignore"):
+        return array.astype(np.float16).astype(np.float32)

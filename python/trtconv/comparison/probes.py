@@ -1,0 +1,76 @@
+"""Copies of a model that show its inner tensors, and take some of them from outside."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from trtconv.arrays import Array
+from trtconv.comparison.cases import Arrays
+from trtconv.comparison.flow import name_of
+from trtconv.comparison.runners import Runner
+from trtconv.graph import edit, rows, tidy
+from trtconv.graph.precision import FLOAT, FLOATS
+
+
+class Probe:
+    """Only floats cross its border, since TensorRT takes integers there for shapes, or narrows them."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model.clone()
+        self._graph = graph = self._model.graph
+        self._nodes = {name_of(node): node for node in graph}
+        self._values = {name_of(value): value for value in (*graph.inputs, *(v for n in graph for v in n.outputs))}
+        self._padded = rows.follow_counts(self._model)
+        self._shown: dict[str, str] = {}  # The output under which each tensor is shown.
+        self._counts: dict[str, str] = {}  # For each padded tensor, the tensor that counts its rows.
+        self._inputs: dict[str, ir.Value] = {}
+        graph.outputs[:] = []
+
+    def show(self, names: Iterable[str], counted: bool = False) -> None:
+        """With `counted`, the results hold what `real_rows` needs."""
+        for name in names:
+            value = self._values[name]
+            if name not in self._shown:
+                output = value
+                if value.dtype not in FLOATS:
+                    output = edit.Emitter(self._graph)("Cast", value, to=int(FLOAT))
+                    output.name = f"{name}/shown"
+                self._graph.outputs.append(output)
+                self._shown[name] = name_of(output)
+            if counted and value in self._padded:
+                self._counts[name] = name_of(self._padded[value])
+                self.show([self._counts[name]])
+
+    def real_rows(self, name: str, array: Array, results: Arrays) -> Array:
+        """Without the rows that a sparse tensor leaves undefined."""
+        return array[: max(int(results[self._counts[name]].item()), 0)] if name in self._counts else array
+
+    def _input(self, name: str, examples: Sequence[Array]) -> ir.Value:
+        if name not in self._inputs:
+            axes = zip(*(example.shape for example in examples), strict=True)
+            shape = ir.Shape([sizes[0] if len(set(sizes)) == 1 else None for sizes in axes])
+            self._inputs[name] = ir.Value(name=name, shape=shape, type=ir.TensorType(FLOAT))
+            self._graph.inputs.append(self._inputs[name])
+        return self._inputs[name]
+
+    def feed(self, name: str, source: str, examples: Sequence[Array]) -> None:
+        """Whatever read the tensor reads the input `source`. Call it before `show`."""
+        value, fed = self._values[name], self._input(source, examples)
+        if value.dtype not in FLOATS and value.uses():
+            made_by = value.producer()
+            assert made_by is not None and value.dtype is not None
+            emit = edit.Emitter(made_by)
+            fed = emit("Greater", fed, 0.5) if value.dtype == ir.DataType.BOOL else emit.cast(fed, value.dtype)
+            fed.shape = value.shape
+        value.replace_all_uses_with(fed)
+
+    def feed_port(self, layer: str, index: int, source: str, example: Array) -> None:
+        self._nodes[layer].replace_input_with(index, self._input(source, [example]))
+
+    def run(self, runner: Runner, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays]) -> list[Arrays]:
+        """The shown tensors for each feed."""
+        tidy.finish(self._model)
+        self._graph.inputs[:] = [value for value in self._graph.inputs if value.uses()]
+        present = [name_of(node) for node in edit.walk(self._model) if node.name in keep_fp32]
+        results = runner.run(self._model, precision, present, feeds).outputs
+        return [{name: result[output] for name, output in self._shown.items()} for result in results]

@@ -1,0 +1,136 @@
+"""What a comparison found, and its JSON form."""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from trtconv.comparison.differences import Difference
+from trtconv.errors import Error
+from trtconv.files import PathLike, read_bytes, write_json
+
+FORMAT = "trtconv.compare"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    """One tensor against its reference, on the input where it is worst."""
+
+    name: str
+    kind: str  # "output", "before_decision", "decisions_held", "expected_fp32" or "expected_fp16".
+    input: str
+    passed: bool | None  # None if it has no part in the verdict.
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Flips:
+    """The elements of a hard mask that FP16 decides otherwise, over all inputs."""
+
+    name: str
+    flipped: int
+    elements: int
+
+
+@dataclass(frozen=True)
+class Score:
+    """The user's own measure."""
+
+    name: str
+    fp32: float
+    fp16: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    error: float  # The largest relative error among the tensors that are judged.
+    checks: list[Check]
+    masks: list[Flips]
+    metric: Score | None
+    fp32_ms: float | None
+    fp16_ms: float | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    type: str
+    depth: int
+    precision: str
+    added_error: float
+    accumulated_error: float
+    largest: float  # The largest finite magnitude in FP32.
+    overflowing: float  # The share of its values beyond FP16's largest.
+    subnormal: float  # The share of its values that are not zero, but below FP16's smallest normal number.
+
+
+@dataclass(frozen=True)
+class Fix:
+    keep_fp32: list[str]
+    command: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `trtconv.compare`. docs/precision.md describes the fields."""
+
+    model: str
+    inputs: list[str]
+    simulated: bool
+    device: str
+    tolerance: float
+    keep_fp32: list[str]
+    verdict: Verdict
+    layers: list[Layer]  # By the error that they add, the largest first.
+    layers_input: str | None
+    fix: Fix | None
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        """Whether FP16 meets the tolerance: as it was given, or with the fix if one was asked for."""
+        return self.verdict.passed or self.fix is not None
+
+    def save(self, path: PathLike) -> None:
+        header = {"format": FORMAT, "version": FORMAT_VERSION, "passed": self.passed}
+        write_json(path, header | _encode(dataclasses.asdict(self)))
+
+    @staticmethod
+    def load(path: PathLike) -> "Report":
+        try:
+            document = json.loads(read_bytes(path))
+            if document["format"] != FORMAT:
+                raise ValueError
+            if document["version"] > FORMAT_VERSION:
+                raise Error(
+                    f"{path} is a report of version {document['version']}, and this trtconv reads up to "
+                    f"{FORMAT_VERSION}. Upgrade trtconv."
+                )
+            return _decode(Report, document)
+        except (ValueError, LookupError, TypeError):
+            raise Error(f"{path} is not a whole report of `trtconv compare --json`.") from None
+
+
+def _encode(item: Any) -> Any:
+    """JSON has no infinity or NaN, so they become the text that Python's float() and JavaScript's Number() read."""
+    if isinstance(item, dict):
+        return {key: _encode(value) for key, value in item.items()}
+    if isinstance(item, list):
+        return [_encode(value) for value in item]
+    return json.dumps(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def _decode(kind: Any, item: Any) -> Any:
+    if isinstance(kind, types.UnionType):
+        return None if item is None else _decode(typing.get_args(kind)[0], item)
+    if typing.get_origin(kind) is list:
+        return [_decode(typing.get_args(kind)[0], value) for value in item]
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind(**{field.name: _decode(field.type, item[field.name]) for field in dataclasses.fields(kind)})
+    return kind(item)

@@ -1,0 +1,65 @@
+"""The two ways to run a graph in a precision: as a TensorRT engine, or simulated on the CPU."""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import onnx_ir as ir
+
+from trtconv.builder import compile_model
+from trtconv.comparison.cases import Arrays, profiles_for
+from trtconv.comparison.simulation import simulated
+from trtconv.engines.backend import get_backend
+from trtconv.files import PathLike
+from trtconv.runtime import cuda, measure
+from trtconv.runtime.cpu import CpuModel
+from trtconv.runtime.engine import Engine
+
+_TIMING_SECONDS = 0.2
+
+
+class Results(NamedTuple):
+    outputs: list[Arrays]  # For each feed.
+    milliseconds: float | None = None  # On the first feed.
+
+
+class Runner(Protocol):
+    device: str
+
+    def run(
+        self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
+    ) -> Results:
+        """A feed may hold more arrays than the model takes."""
+
+
+def _call(runnable: Engine | CpuModel, feeds: Sequence[Arrays]) -> list[Arrays]:
+    return [runnable({name: feed[name] for name in runnable.inputs}) for feed in feeds]
+
+
+class Simulator:
+    device = "the CPU"
+
+    def run(
+        self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
+    ) -> Results:
+        return Results(_call(CpuModel(simulated(model, precision, keep_fp32)), feeds))
+
+
+class EngineRunner:
+    def __init__(self, plugin_libs: Iterable[PathLike], timing_cache: PathLike | None) -> None:
+        self._backend, self._timing_cache = get_backend(plugin_libs), timing_cache
+        context = cuda.Context.current()
+        with context:  # TensorRT loads its kernels again for each build unless a builder stays alive.
+            self._builder = self._backend.trt.Builder(self._backend.logger)
+        self.device = f"{context.describe()[0]}, {self._backend.name}"
+
+    def run(
+        self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
+    ) -> Results:
+        plan = compile_model(self._backend, model, precision, profiles_for(model, feeds), keep_fp32, self._timing_cache)
+        engine = Engine(plan, contexts=1, cuda_graphs=timed)
+        outputs = _call(engine, feeds)
+        if not timed:
+            return Results(outputs)
+        inputs = measure.to_device(engine, {name: feeds[0][name] for name in engine.inputs})
+        return Results(outputs, statistics.median(measure.device_milliseconds(engine, inputs, _TIMING_SECONDS)))

@@ -1,0 +1,138 @@
+"""Holds FP16 against FP32, and against the outputs that the user expects."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv.arrays import Array
+from trtconv.comparison.cases import Arrays, Case
+from trtconv.comparison.differences import difference
+from trtconv.comparison.flow import Flow, name_of
+from trtconv.comparison.probes import Probe
+from trtconv.comparison.report import Check, Flips, Score, Verdict
+from trtconv.comparison.runners import Runner
+from trtconv.errors import Error
+from trtconv.graph.precision import nodes_in_fp32
+from trtconv.importing import describe_failure
+from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
+
+# From the outputs and the inputs, each a list with a dict for each case, to a score of which more is better.
+Metric = Callable[[list[Arrays], list[dict[str, Any]]], float]
+Pair = tuple[Case, Array, Array]  # What was found for a case, and its reference.
+
+
+class Judge:
+    """Runs FP32 once, and then FP16 for each set of layers that it is asked about."""
+
+    def __init__(
+        self, runner: Runner, model: ir.Model, cases: Sequence[Case], tolerance: float, metric: Metric | None
+    ) -> None:
+        self._runner, self._model, self._cases = runner, model, cases
+        self._tolerance, self._metric = tolerance, metric
+        self._flow = flow = Flow(model)
+        self._feeds = [case.inputs for case in cases]
+        self._reference = runner.run(model, "fp32", (), self._feeds, timed=True)
+        self._reference_score = self._score(self._reference.outputs)
+
+        outputs = [value for value in model.graph.outputs if not name_of(value).endswith(OVERFLOW_SUFFIX)]
+        self._outputs = {name_of(value): value for value in outputs if not name_of(value).endswith(COUNT_SUFFIX)}
+        held = [value for value in outputs if value in flow.masked and flow.holds_floats(value)]
+        self._inner = {
+            name_of(value): "before_decision"
+            for value in flow.before_decisions
+            if value in flow.masked or not value.is_graph_output()
+        } | {name_of(value): "decisions_held" for value in held}
+        self._masks = {name_of(node.outputs[0]): name_of(node) for node in flow.masks}
+        self._exact_probe = Probe(model)
+        self._exact_probe.show([*self._inner, *self._masks], counted=True)
+        self._exact = self._exact_probe.run(runner, "fp32", (), self._feeds) if self._inner or self._masks else []
+
+    def assess(self, keep_fp32: Collection[str]) -> Verdict:
+        found = self._runner.run(self._model, "fp16", keep_fp32, self._feeds, timed=True)
+        checks = self._check_outputs(found.outputs)
+        masks: list[Flips] = []
+        if self._exact:
+            inner, masks = self._check_decisions(keep_fp32)
+            checks += inner
+        judged = [check for check in checks if check.passed is not None]
+        error = max((check.difference.relative_error for check in judged), default=0.0)
+        passed, score = all(check.passed for check in judged), None
+        if self._metric:
+            score = Score(_title(self._metric), self._reference_score, self._score(found.outputs))
+            passed = score.fp16 >= score.fp32 - self._tolerance * abs(score.fp32)
+        return Verdict(passed, error, checks, masks, score, self._reference.milliseconds, found.milliseconds)
+
+    def _check_outputs(self, found: list[Arrays]) -> list[Check]:
+        checks = []
+        for name, value in self._outputs.items():
+            steady = value not in self._flow.selected and value not in self._flow.masked
+            runs = list(zip(self._cases, found, self._reference.outputs, strict=True))
+            given = [run for run in runs if name in run[0].expected]
+            kinds = {
+                "output": [(case, half[name], full[name]) for case, half, full in runs],
+                "expected_fp32": [(case, full[name], case.expected[name]) for case, _, full in given],
+                "expected_fp16": [(case, half[name], case.expected[name]) for case, half, _ in given],
+            }
+            scores = value not in self._flow.selected
+            checks += [self._check(name, kind, pairs, steady, scores) for kind, pairs in kinds.items() if pairs]
+        return checks
+
+    def _check(self, name: str, kind: str, pairs: list[Pair], steady: bool = True, scores: bool = False) -> Check:
+        checks = []
+        for case, got, want in pairs:
+            found = difference(got, want, scores)
+            passed: bool | None = False if found.adds_non_finite else None
+            if steady:
+                passed = found.relative_error <= self._tolerance if got.dtype.kind == "f" else not found.differing
+                passed = passed and got.shape == want.shape
+            checks.append(Check(name, kind, case.name, passed, found))
+        return max(checks, key=lambda check: (check.passed is False, check.difference.relative_error))
+
+    def _check_decisions(self, keep_fp32: Collection[str]) -> tuple[list[Check], list[Flips]]:
+        """Runs the model up to its selections, with each hard mask held to what FP32 decided."""
+        probe = Probe(self._model)
+        for name in self._masks:
+            probe.feed(name, f"{name}/held", [exact[name] for exact in self._exact])
+        probe.show([*self._inner, *self._masks])
+        feeds = [
+            feed | {f"{name}/held": exact[name] for name in self._masks}
+            for feed, exact in zip(self._feeds, self._exact, strict=True)
+        ]
+        kept = {name_of(node) for node in nodes_in_fp32(self._model, "fp16", keep_fp32)}
+        found = probe.run(self._runner, "fp16", kept, feeds)
+
+        def pairs(name: str) -> list[Pair]:
+            rows = self._exact_probe.real_rows
+            return [
+                (case, rows(name, half[name], exact), rows(name, exact[name], exact))
+                for case, half, exact in zip(self._cases, found, self._exact, strict=True)
+            ]
+
+        checks = [self._check(name, kind, pairs(name)) for name, kind in self._inner.items() if name not in self._masks]
+        masks = []
+        for name, layer in self._masks.items():
+            flips = [difference(got, want) for _, got, want in pairs(name)]
+            masks.append(Flips(layer, sum(each.differing for each in flips), sum(each.elements for each in flips)))
+        return checks, masks
+
+    def _score(self, outputs: list[Arrays]) -> float:
+        if self._metric is None:
+            return math.nan
+        copies = [{name: array.copy() for name, array in arrays.items()} for arrays in outputs]
+        inputs = [{name: array.copy() for name, array in case.inputs.items()} | case.extras for case in self._cases]
+        try:
+            score = float(self._metric(copies, inputs))
+        except Exception as error:
+            raise Error(
+                f"the metric {_title(self._metric)} failed: {describe_failure(error)}\n"
+                "It is called with a list of outputs and a list of inputs, and must return one number."
+            ) from None
+        if outputs is self._reference.outputs and not math.isfinite(score):
+            raise Error(f"the metric {_title(self._metric)} is {score} in FP32, so it cannot judge FP16.")
+        return score
+
+
+def _title(metric: Metric) -> str:
+    return str(getattr(metric, "__name__", type(metric).__name__))

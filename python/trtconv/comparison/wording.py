@@ -1,0 +1,113 @@
+"""A report as sentences and rows of text, which the terminal and the page share."""
+
+from trtconv.comparison.report import Check, Layer, Report, Verdict
+from trtconv.graph.precision import LARGEST_HALF
+
+Cell = tuple[str, float | None]  # The text, and for a number the value to sort by.
+Row = list[Cell]
+
+CHECK_HEADINGS = (
+    "tensor", "compared", "result", "relative error", "largest error", "cosine", "top-1", "differing", "NaN (ref.)",
+    "inf (ref.)", "worst input",
+)  # fmt: skip
+MASK_HEADINGS = ("hard mask", "flipped", "of", "share")
+LAYER_HEADINGS = (
+    "layer", "type", "depth", "precision", "adds", "accumulated", "largest value", "of FP16's limit", "overflowing",
+    "subnormal",
+)  # fmt: skip
+_KINDS = {
+    "output": "FP16 with FP32",
+    "before_decision": "before a decision",
+    "decisions_held": "with FP32's masks",
+    "expected_fp32": "FP32 with expected",
+    "expected_fp16": "FP16 with expected",
+}
+_RESULTS = {True: "within", False: "BEYOND", None: "not judged"}
+
+
+def origin(report: Report) -> str:
+    if report.simulated:
+        return (
+            "This is a simulation: no engine was run. The CPU computed in FP32 and rounded where an FP16 engine would. "
+            "Confirm the result on a GPU."
+        )
+    return f"Measured with engines on {report.device}."
+
+
+def _outcome(verdict: Verdict, tolerance: float) -> str:
+    if score := verdict.metric:
+        text = (
+            f"{score.name} is {score.fp32:.6g} in FP32 and {score.fp16:.6g} in FP16, and may lose {tolerance:g} of it."
+        )
+    else:
+        text = f"the largest relative error is {verdict.error:.3g}, and the tolerance is {tolerance:g}."
+        if not verdict.passed and verdict.error <= tolerance:
+            text += " An integer output differs."
+    if verdict.fp32_ms and verdict.fp16_ms:
+        speed_up = verdict.fp32_ms / verdict.fp16_ms
+        text += f" FP32 takes {verdict.fp32_ms:.3f} ms and FP16 {verdict.fp16_ms:.3f} ms ({speed_up:.2f}x)."
+    return text
+
+
+def conclusions(report: Report) -> list[str]:
+    """They end with the one that introduces the fix's command, if there is one."""
+    lines = list(report.notes)
+    if any(check.passed is None for check in report.verdict.checks):
+        lines.append("Outputs after a TopK, an NMS or a hard mask are judged by the tensors before that decision.")
+    lines.append(f"{'PASSED' if report.verdict.passed else 'FAILED'}: {_outcome(report.verdict, report.tolerance)}")
+    if not report.verdict.passed and report.layers:
+        lines.append(f"The layer that adds most is '{report.layers[0].name}'.")
+    if fix := report.fix:
+        lines.append(f"FIXED with {len(fix.keep_fp32)} kept in FP32: {_outcome(fix.verdict, report.tolerance)}")
+    return lines
+
+
+def _number(value: float | None, form: str = ".3g") -> Cell:
+    return ("-", None) if value is None else (format(value, form), value)
+
+
+def _share(value: float | None) -> Cell:
+    return ("-", None) if value is None else (f"{100 * value:.4g}%", value)
+
+
+def _check_row(check: Check) -> Row:
+    found = check.difference
+    return [
+        (check.name, None),
+        (_KINDS[check.kind], None),
+        (_RESULTS[check.passed], None),
+        _number(found.relative_error),
+        _number(found.largest_error),
+        _number(found.cosine, ".6f"),
+        _share(found.top1_agreement),
+        (f"{found.differing}/{found.elements}", found.differing),
+        (f"{found.nans} ({found.reference_nans})", found.nans),
+        (f"{found.infinities} ({found.reference_infinities})", found.infinities),
+        (check.input, None),
+    ]
+
+
+def check_rows(verdict: Verdict) -> list[Row]:
+    return [_check_row(check) for check in verdict.checks]
+
+
+def mask_rows(verdict: Verdict) -> list[Row]:
+    return [
+        [(m.name, None), _number(m.flipped, "d"), _number(m.elements, "d"), _share(m.flipped / max(m.elements, 1))]
+        for m in verdict.masks
+    ]
+
+
+def layer_row(layer: Layer) -> Row:
+    return [
+        (layer.name, None),
+        (layer.type, None),
+        _number(layer.depth, "d"),
+        (layer.precision, None),
+        _number(layer.added_error),
+        _number(layer.accumulated_error),
+        _number(layer.largest),
+        _share(layer.largest / LARGEST_HALF),
+        _share(layer.overflowing),
+        _share(layer.subnormal),
+    ]

@@ -1,0 +1,113 @@
+"""The command, its JSON and its page."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trtconv
+from tests.comparison import planted
+from trtconv import cli
+from trtconv.comparison.page import save_page
+from trtconv.comparison.report import Report
+
+STORED = Path(__file__).with_name("report_v1.json")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line beside m.onnx, a.npz and b.npz, and gives its status and what it printed."""
+    _, inputs, _ = planted.overflow(tmp_path, False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    np.savez("a.npz", x=inputs["x"] / 100)
+    np.savez("b.npz", **inputs)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_status_follows_the_verdict(command):
+    status, text = command("trtconv compare m.onnx --simulate --inputs a.npz")
+    assert status == 0 and "This is a simulation" in text and "PASSED" in text
+    assert command("trtconv compare m.onnx --simulate --inputs a.npz --tolerance 1e-6 --no-layers")[0] == 1
+    status, text = command("trtconv compare m.onnx --simulate --inputs a.npz b.npz --json r.json --html r.html")
+    assert status == 1 and "adds most is 'block.grow'" in text
+    assert Report.load("r.json").layers_input == "b.npz" and Path("r.html").exists()
+
+
+def test_the_printed_command_builds(command):
+    status, text = command("trtconv compare m.onnx --simulate --inputs b.npz --fix")
+    assert status == 0 and text.endswith("--keep-fp32 block.grow block.shrink\n")
+    pytest.importorskip("tensorrt_rtx")
+    assert command(text.splitlines()[-1]) == (0, "Wrote m.engine\n")
+
+
+def test_a_metric_by_name(command):
+    Path("finite_metric.py").write_text("def share(outputs, inputs):\n    return (abs(outputs[0]['y']) < 1e30).mean()")
+    status, text = command("trtconv compare m.onnx --simulate --inputs b.npz --no-layers --metric finite_metric:share")
+    assert status == 1 and "share is 1 in FP32" in text
+
+
+@pytest.mark.parametrize("options", ["none.npz", "a.npz --json a.npz", "a.npz --json r --html r", "a.npz --metric x"])
+def test_a_mistake_is_status_2(command, options):
+    status, text = command(f"trtconv compare m.onnx --inputs {options}")
+    assert status == 2 and text.startswith("error: ")
+
+
+def test_the_stored_report_loads_and_is_written_alike(tmp_path):
+    report = Report.load(STORED)
+    assert report.layers[0].added_error == np.inf and report.fix.keep_fp32 == ["block.grow", "block.shrink"]
+    report.save(tmp_path / "r.json")
+    assert json.loads((tmp_path / "r.json").read_text()) == json.loads(STORED.read_text())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"version": 2}, "version 2.*Upgrade"), ({"layers": 1}, "not a whole")]
+)
+def test_other_reports_are_refused(tmp_path, change, message):
+    (tmp_path / "r.json").write_text(json.dumps(json.loads(STORED.read_text()) | change))
+    with pytest.raises(trtconv.Error, match=message):
+        Report.load(tmp_path / "r.json")
+
+
+_CLICKS = """<script>
+const names = () => [...document.querySelectorAll("#layers td:first-child")].map(cell => cell.textContent);
+const click = column => (document.querySelectorAll("#layers th button")[column].click(), names());
+document.body.textContent = "FOUND" + JSON.stringify({
+  orders: [names(), click(2), click(2), click(4)],
+  dots: [...document.querySelectorAll("circle")].filter(dot => dot.getBoundingClientRect().width).length,
+  foreign: document.querySelectorAll("i, [src], [href]").length});
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_sorts_and_names_stay_text(tmp_path):
+    report, page = Report.load(STORED), tmp_path / "r.html"
+    layers = [replace(layer, name=f"</title></script><i>{layer.name}&amp;\"'") for layer in report.layers]
+    save_page(replace(report, layers=layers, model="<i>model"), page)
+    page.write_text(page.read_text() + _CLICKS)
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
+    done = subprocess.run(
+        ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    found = json.loads(unescape(re.search("FOUND(.*)</body>", done.stdout)[1]))
+    ranked, by_depth = ([layer.name for layer in order] for order in (layers, sorted(layers, key=lambda x: x.depth)))
+    assert found == {"orders": [ranked, by_depth[::-1], by_depth, ranked], "dots": len(layers), "foreign": 0}

@@ -1,0 +1,131 @@
+"""What passes and what fails, in simulation."""
+
+import math
+
+import numpy as np
+import pytest
+
+import trtconv
+from tests.comparison import planted
+from tests.support import graphs
+from trtconv.comparison.differences import difference
+
+
+def compare(folder, text, inputs, weights=None, **options):
+    return trtconv.compare(graphs.write(folder / "m.onnx", text, **(weights or {})), inputs, simulate=True, **options)
+
+
+def test_the_measures():
+    found = difference(np.float32([[3, 4], [0, 1]]), np.float32([[4, 3], [0, 1]]), scores=True)
+    assert found.relative_error == pytest.approx(math.sqrt(2 / 26))
+    assert (found.largest_error, found.cosine, found.top1_agreement) == (1, pytest.approx(25 / 26), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "error"),
+    [
+        ([np.nan, np.inf, 1], [np.nan, np.inf, 1], 0),
+        ([np.nan, 1], [1, np.nan], math.inf),
+        ([-np.inf], [np.inf], math.inf),
+        ([0, 0.5], [0, 0], 0.5),
+        ([], [], 0),
+        ([1], [1, 1], math.inf),
+    ],
+)
+def test_odd_arrays(got, want, error):
+    assert difference(np.float32(got), np.float32(want)).relative_error == error
+
+
+@pytest.mark.parametrize(
+    ("output", "body", "x", "passed"),
+    [
+        ("float[n] y", "y = Relu(x)", [-1, -2], True),
+        ("float[n] y", "y = Relu(x)", [], True),
+        ("float[n] y", "y = Sqrt(x)", [-1, 2], True),
+        ("float[n] y", "a = Sqrt(x) y = Mul(x, a)", [-1, 9000], False),
+        ("float[n] y", "a = Mul(x, x) y = Sub(a, a)", [300], False),
+        ("int64[1] y", "y = Shape(x)", [1, 2], True),
+        ("int64[1] y", "a = Exp(x) y = ArgMax(a)", [1, 2], True),
+        ("int64[1] y", "a = Exp(x) y = ArgMax(a)", [20, 30], False),
+        ("bool[n] y", "a = Mul(x, x) b = Sub(a, a) y = IsNaN(b)", [300], False),
+        ("float y", "y = ReduceSum<keepdims=0>(x)", [1, 2], True),
+        ("float16[n] y", "a = Cast<to=10>(x) y = Mul(a, a)", [1.1, 2.3], True),
+    ],
+)
+def test_odd_outputs(tmp_path, output, body, x, passed):
+    report = compare(tmp_path, f"g (float[n] x) => ({output}) {{ {body} }}", {"x": np.float32(x)})
+    assert report.passed == passed
+    assert not any("not measured" in note for note in report.notes)
+    report.save(tmp_path / "r.json")
+    assert report.load(tmp_path / "r.json") == report
+
+
+DETECTOR = """g (float[1,16,32,32] x) => (float[1,300] scores, float[1,300] sizes, int64[1,300] places) {
+    ["heat"] h = Conv(x, w) ["sigmoid"] p = Sigmoid(h) top = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(p)
+    ["peaks"] same = Equal(p, top) keep = Cast<to=1>(same) peaks = Mul(p, keep) flat = Flatten(peaks)
+    scores, places = TopK(flat, k) ["size"] s = Conv(x, v) all = Flatten(s)
+    sizes = GatherElements<axis=1>(all, places) }"""
+
+
+@pytest.mark.parametrize(("gain", "passed"), [(1, True), (6e4, False)])
+def test_a_detector_is_judged_before_its_decisions(tmp_path, gain, passed):
+    weights = {"w": planted.weight(0, 0.02), "v": planted.weight(1, gain), "k": [300]}
+    report = compare(tmp_path, DETECTOR, graphs.random_arrays(x=(1, 16, 32, 32)), weights)
+    checks = {check.name: check for check in report.verdict.checks}
+    assert report.passed == passed == checks["all"].passed
+    assert checks["sizes"].difference.relative_error > 0.1 and checks["places"].passed is None
+    assert [(mask.name, mask.flipped > 0) for mask in report.verdict.masks] == [("peaks", True)]
+
+
+def test_boxes_are_judged_before_nms(tmp_path):
+    text = """g (float[1,50,4] boxes, float[1,1,50] x) => (int64[n,3] y) {
+        p = Sigmoid(x) y = NonMaxSuppression(boxes, p, most, overlap) }"""
+    inputs = graphs.random_arrays(boxes=(1, 50, 4), x=np.linspace(0, 1e-3, 50, dtype=np.float32).reshape(1, 1, 50))
+    report = compare(tmp_path, text, inputs, {"most": [20], "overlap": np.float32([0.5])})
+    assert [(check.name, check.passed) for check in report.verdict.checks] == [("y", None), ("p", True)]
+    assert report.passed and report.verdict.checks[0].difference.differing
+
+
+@pytest.mark.parametrize(("body", "passed"), [("y = Neg(a)", True), ("b = Add(a, big) y = Sub(b, big)", False)])
+def test_the_layers_after_a_hard_mask_are_still_judged(tmp_path, body, passed):
+    text = f"""g (float[999] x) => (float[999] y) {{
+        p = Sigmoid(x) ["gate"] m = Greater(p, half) a = Where(m, p, x) {body} }}"""
+    weights = {"half": np.float32(0.5), "big": np.float32(2000)}
+    report = compare(tmp_path, text, {"x": np.linspace(-0.01, 0.01, 999, dtype=np.float32)}, weights)
+    assert report.passed == passed and report.verdict.masks[0].flipped > 0
+
+
+def test_a_metric_is_the_verdict_for_the_fix_too(tmp_path):
+    model, inputs, _ = planted.cancellation(tmp_path, False)
+    labelled = inputs | {"labels": graphs.ours(model, inputs)[0].argmax(1)}
+
+    def accuracy(outputs, inputs):
+        return np.mean(outputs[0]["y"].argmax(1) == inputs[0]["labels"])
+
+    assert trtconv.compare(model, labelled, metric=lambda *_: 1, simulate=True).passed
+    report = trtconv.compare(model, labelled, metric=accuracy, fix=True, simulate=True)
+    assert report.verdict.metric.fp16 < report.verdict.metric.fp32 == report.fix.verdict.metric.fp16 == 1
+
+
+def test_wrong_expected_outputs_are_not_blamed_on_fp16(tmp_path):
+    x = np.float32([1, 2])
+    report = compare(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg(x) }", {"x": x}, expected={"y": x}, fix=True)
+    assert not report.passed and "FP32 differs" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inputs": []}, "must be a dict"),
+        ({"inputs": {"z": [1, 2]}}, "input 0: the input 'x' is missing"),
+        ({"tolerance": math.nan}, "the tolerance"),
+        ({"keep_fp32": ["nowhere"]}, "no layer or module 'nowhere'"),
+        ({"expected": {"z": [1, 2]}}, "the model gives 'y'"),
+        ({"expected": [{"y": [1, 2]}] * 2}, "one for each"),
+        ({"metric": lambda *_: 1 / 0}, "ZeroDivisionError"),
+        ({"metric": lambda *_: math.nan}, "nan in FP32"),
+    ],
+)
+def test_mistakes(tmp_path, options, message):
+    with pytest.raises(trtconv.Error, match=message):
+        compare(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg(x) }", **{"inputs": {"x": [1, 2]}} | options)

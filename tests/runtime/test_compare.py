@@ -1,0 +1,44 @@
+"""`compare` on real engines."""
+
+import numpy as np
+import pytest
+
+import trtconv
+from tests.comparison import planted
+from tests.support import graphs, small_engine
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("weakness", planted.WEAKNESSES)
+def test_the_guilty_layer_ranks_first_and_is_fixed(tmp_path, weakness):
+    model, inputs, guilty = weakness(tmp_path, plugins=True)
+    report = trtconv.compare(model, inputs, fix=True)
+    assert not report.simulated
+    assert not report.notes
+    assert not report.verdict.passed, report
+    assert report.layers[0].name == guilty, report.layers
+    assert report.fix is not None
+    assert len(report.fix.keep_fp32) <= 3
+    assert report.fix.verdict.error <= report.tolerance
+    assert min(report.verdict.fp32_ms, report.verdict.fp16_ms, report.fix.verdict.fp16_ms) > 0
+
+
+def test_inputs_of_several_shapes_meet_their_expected_outputs(tmp_path):
+    cases = [small_engine.case(2, 8, 8), small_engine.case(1, 5, 12, seed=1)]
+    inputs, expected = [given for given, _ in cases], [{"y": y} for _, y in cases]
+    report = trtconv.compare(small_engine.write_model(tmp_path), inputs, expected=expected, layers=False)
+    errors = {check.kind: check.difference.relative_error for check in report.verdict.checks}
+    assert report.passed, report
+    assert errors["expected_fp32"] < 1e-5 < errors["output"] < 2e-3
+
+
+def test_flips_of_a_hard_mask_are_reported_apart(tmp_path):
+    """All scores lie so near the threshold that FP16 rounds them onto it."""
+    text = """g (float[1,16,8,8] x, float[1,2,8,8] still, float[1,16,8,8] other) => (float[1,16,8,8] y) {
+        ["score"] s = DeformConv(x, w, still, b) ["gate"] m = Greater(s, one) ["pick"] y = Where(m, s, other) }"""
+    weights = {"w": planted.weight(0, 2e-5), "b": np.ones(16, np.float32), "one": np.ones((1, 1, 1, 1), np.float32)}
+    inputs = graphs.random_arrays(x=planted.SHAPE, other=planted.SHAPE, still=np.zeros((1, 2, 8, 8), np.float32))
+    report = trtconv.compare(graphs.write(tmp_path / "m.onnx", text, **weights), inputs, layers=False)
+    assert report.passed, report
+    assert [(mask.name, mask.flipped > 100) for mask in report.verdict.masks] == [("gate", True)]
