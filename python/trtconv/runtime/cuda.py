@@ -14,10 +14,14 @@ from trtconv.errors import Error
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY, which is also how __cuda_array_interface__ names the default stream.
 
 
+class CudaError(Error):
+    """The driver's failure, which is not the fault of a call's inputs."""
+
+
 def check(result: tuple[Any, ...]) -> Any:
     """Takes what a driver function returns, and gives its value."""
     if result[0]:
-        raise Error(f"CUDA failed with {result[0].name}: {driver.cuGetErrorString(result[0])[1].decode()}.")
+        raise CudaError(f"CUDA failed with {result[0].name}: {driver.cuGetErrorString(result[0])[1].decode()}.")
     return result[1] if len(result) > 1 else None
 
 

@@ -1,0 +1,1 @@
+"""`package`: a model as a Triton repository, an image and a Kubernetes deployment."""

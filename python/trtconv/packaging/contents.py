@@ -1,0 +1,97 @@
+"""What a package holds of its model: an engine as it is, or an ONNX file that is ready for `trtexec`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtconv import converter
+from trtconv.builder import checked_profiles
+from trtconv.engines.backend import get_backend
+from trtconv.engines.network import missing_plugins
+from trtconv.errors import Error
+from trtconv.files import read_bytes
+from trtconv.graph import inference, nodes
+from trtconv.runtime import cuda
+from trtconv.runtime.engine import Engine
+from trtconv.signature import Profile, TensorSpec, format_shape, specs_of
+
+Specs = dict[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    precision: str | None = None
+    shapes: Mapping[str, Profile] = field(default_factory=dict)
+    keep_fp32: tuple[str, ...] = ()
+    conv3d: str = "auto"
+    capacity: int | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    inputs: Specs  # Both are empty if they are left for Triton to read from the plan.
+    outputs: Specs
+    requirement: str  # What the image and the GPU must be, as a sentence.
+    graph: ir.Model | None = None
+    trtexec_flags: tuple[str, ...] = ()
+
+
+def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> Contents:
+    graph = converter.load_converted(path, options.conv3d, options.capacity)
+    if missing := missing_plugins(graph, lambda _: bool(plugin_libs)):
+        raise Error("\n\n".join(missing))
+    profiles = checked_profiles(graph, options.shapes)
+    settled = graph.metadata_props.get(nodes.PRECISION_KEY)
+    inputs = {name: _narrowed(spec, profiles.get(name)) for name, spec in specs_of(graph.graph.inputs).items()}
+    outputs = specs_of(graph.graph.outputs) if settled else _outputs_within(graph, profiles)
+    precision = options.precision or settled or "fp32"
+    converter.prepare(graph, precision, options.keep_fp32)
+    flags = ["--stronglyTyped", *(() if precision == "tf32" else ("--noTF32",))]
+    for index, option in enumerate(("minShapes", "optShapes", "maxShapes") if profiles else ()):
+        shapes = (f"{_for_trtexec(name)}:{format_shape(profile[index])}" for name, profile in profiles.items())
+        flags.append(f"--{option}={','.join(shapes)}")
+    requirement = "The container builds the engine when it first starts. Its image must have TensorRT 10 or 11."
+    return Contents(inputs, outputs, requirement, graph, tuple(flags))
+
+
+def _for_trtexec(name: str) -> str:
+    return f"'{name}'" if ":" in name else name
+
+
+def _common_shape(smallest: Sequence[int], largest: Sequence[int]) -> tuple[int, ...]:
+    """TensorRT fixes an axis that its profile gives one size, and Triton wants the configuration to agree."""
+    return tuple(low if low == high else -1 for low, high in zip(smallest, largest, strict=True))
+
+
+def _narrowed(spec: TensorSpec, profile: Profile | None) -> TensorSpec:
+    return replace(spec, shape=_common_shape(profile[0], profile[2]), profile=profile) if profile else spec
+
+
+def _outputs_within(graph: ir.Model, profiles: Mapping[str, Profile]) -> Specs:
+    outputs = specs_of(graph.graph.outputs)
+    smallest, largest = (
+        specs_of(inference.at_shapes(graph, {name: shapes[end] for name, shapes in profiles.items()}).graph.outputs)
+        for end in (0, 2)
+    )
+    for name, spec in outputs.items():
+        low, high = smallest[name].shape, largest[name].shape
+        if low is not None and high is not None and len(low) == len(high):
+            outputs[name] = replace(spec, shape=_common_shape(low, high))
+    return outputs
+
+
+def of_engine(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> Contents:
+    if read_bytes(path, 4)[1:] != b"trt":
+        raise Error(f"{path} is neither an ONNX file nor a TensorRT engine.")
+    if options != BuildOptions():
+        raise Error(f"{path} is built already, so it takes no precision, shapes or other options of a build.")
+    rule = "The image must have the very TensorRT that built the engine (see --image), and the GPU must be of its kind"
+    if not cuda.has_gpu():
+        return Contents({}, {}, f"{rule}. No GPU was at hand to load the engine, so Triton reads its tensors from it.")
+    backend = get_backend(plugin_libs)
+    if backend.is_rtx:
+        raise Error("Triton does not run the engines of TensorRT-RTX. Package the ONNX file.")
+    engine = Engine(path, plugin_libs=plugin_libs)
+    return Contents(engine.inputs, engine.outputs, f"{rule}: {backend.name}, {cuda.Context.current().describe()[0]}.")

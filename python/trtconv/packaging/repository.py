@@ -1,0 +1,128 @@
+"""Writes a package's folder, whole or not at all."""
+
+import hashlib
+import json
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from trtconv import native
+from trtconv.errors import Error
+from trtconv.graph.model_file import write_model
+from trtconv.packaging.contents import BuildOptions, Contents, of_engine, of_onnx
+from trtconv.packaging.triton_config import model_config
+from trtconv.runtime.loading import is_onnx
+
+DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.10-py3"
+_LIBRARIES = ("trtconv", "trtconv_trt8", "trtconv_trt10", "trtconv_trt11")
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def write_package(
+    model: Path, folder: Path, options: BuildOptions, max_batch: int, image: str, plugin_libs: Sequence[Path]
+) -> str:
+    """Gives advice on what to do next."""
+    if not re.fullmatch(r"\w[\w.:/@-]*", image, re.ASCII):
+        raise Error(f"{image!r} is not the name of an image, such as {DEFAULT_IMAGE}.")
+    name = model.stem
+    if name.startswith(".") or not name.isprintable():
+        raise Error(f"{name!r} cannot be a model's name in Triton. Rename the file.")
+    try:
+        _check_destination(folder)
+        libraries = _libraries(plugin_libs)
+        contents = (of_onnx if is_onnx(model) else of_engine)(model, options, plugin_libs)
+        values = {
+            "IMAGE": image,
+            "LABEL": _label(name),
+            "NAME": shlex.quote(name),
+            "REQUIREMENT": contents.requirement,
+            "OTHER_PLUGINS": shlex.join(path.name for path in plugin_libs),
+            "TRITON_FLAGS": "--disable-auto-complete-config" if contents.outputs else "",
+            "TRTEXEC_FLAGS": shlex.join(contents.trtexec_flags),
+        }
+        config = model_config(name, contents, max_batch)
+        with tempfile.TemporaryDirectory(
+            prefix=".trtconv-", dir=folder if folder.exists() else folder.parent
+        ) as parent:
+            draft = Path(parent, "package")
+            _write_model(draft, model, contents, config)
+            (draft / "lib").mkdir()
+            for library in libraries:
+                shutil.copyfile(library, draft / "lib" / library.name)
+            _write_deployment(draft, contents, values)
+            _move(draft, folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}.") from None
+    tag = values["LABEL"]
+    return (
+        f"{contents.requirement}\n  docker build -t {tag} {shlex.quote(str(folder))}\n"
+        f"  docker run --rm --gpus 1 -p 127.0.0.1:8000:8000 -v {tag}-engines:/cache {tag}\n"
+        f"{folder / 'README.md'} has the rest."
+    )
+
+
+def _check_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Error(f"{folder} exists, and is not an empty folder. Remove it, or name another.")
+    if not folder.parent.is_dir():
+        raise Error(f"cannot write {folder}: the folder {folder.parent} does not exist.")
+
+
+def _libraries(plugin_libs: Sequence[Path]) -> list[Path]:
+    libraries = [native.library_path(name) for name in _LIBRARIES]
+    for path in plugin_libs:
+        if not path.is_file():
+            raise Error(f"the plugin library {path} does not exist.")
+        if path.name in {library.name for library in libraries}:
+            raise Error(f"the package has a library named {path.name} already.")
+        libraries.append(path)
+    return libraries
+
+
+def _label(name: str) -> str:
+    """A name that Docker and Kubernetes both accept."""
+    label = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
+    return (label if label[:1].isalpha() else f"model-{label}")[:50].rstrip("-")
+
+
+def _write_model(draft: Path, model: Path, contents: Contents, config: str) -> None:
+    version = draft / "models" / model.stem / "1"
+    version.mkdir(parents=True)
+    version.with_name("config.pbtxt").write_text(config, encoding="utf-8")
+    if contents.graph is None:
+        shutil.copyfile(model, version / "model.plan")
+    else:
+        write_model(contents.graph, version / "model.onnx")
+
+
+def _write_deployment(draft: Path, contents: Contents, values: Mapping[str, str]) -> None:
+    files = ["start.sh", "Dockerfile", "kubernetes.yaml", "README.md"]
+    if contents.graph is not None:
+        files.append("build-engine.sh")
+        values = {**values, "DIGEST": _digest(draft, contents.trtexec_flags)}
+    for file in files:
+        template = (_TEMPLATES / f"{file}.in").read_text(encoding="utf-8")
+        (draft / file).write_text(re.sub("@([A-Z_]+)@", lambda found: values[found[1]], template), encoding="utf-8")
+        if file.endswith(".sh"):
+            (draft / file).chmod(0o755)
+
+
+def _digest(draft: Path, flags: Sequence[str]) -> str:
+    """Of all that goes into the engine: the model, the plugins and the builder's options."""
+    digest = hashlib.sha256(json.dumps(flags).encode())
+    for path in sorted([*draft.glob("models/*/1/*"), *draft.glob("lib/*")]):
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()[:20]
+
+
+def _move(draft: Path, folder: Path) -> None:
+    if not folder.exists():
+        draft.rename(folder)
+        return
+    for item in list(draft.iterdir()):  # The folder itself may be a mount, or someone's working directory.
+        item.rename(folder / item.name)

@@ -1,0 +1,34 @@
+"""Triton's config.pbtxt."""
+
+import json
+
+from trtconv.errors import Error
+from trtconv.packaging.contents import Contents
+from trtconv.serving.batching import batch_limit
+from trtconv.serving.protocol import datatype
+from trtconv.signature import TensorSpec
+
+
+def model_config(name: str, contents: Contents, max_batch: int) -> str:
+    batched = max_batch > 1
+    limit = batch_limit(contents.inputs, contents.outputs, max_batch) if batched else 0
+    lines = [f"name: {_text(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {limit}"]
+    for kind, specs in (("input", contents.inputs), ("output", contents.outputs)):
+        lines += [f"{kind} {{ {_tensor(spec, batched)} }}" for spec in specs.values()]
+    lines.append("instance_group { count: 1 kind: KIND_GPU }")
+    if batched:
+        lines.append("dynamic_batching { }")
+    return "\n".join(lines) + "\n"
+
+
+def _text(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _tensor(spec: TensorSpec, batched: bool) -> str:
+    if spec.shape is None:
+        raise Error(f"the rank of '{spec.name}' is unknown, and Triton needs it. Give it a shape in the ONNX file.")
+    kind = "BF16" if spec.dtype.name == "bfloat16" else datatype(spec).replace("FP64", "FP32")  # TensorRT has no FP64.
+    sizes = list(spec.shape[batched:])
+    dims = f"dims: {sizes}" if sizes else "dims: [1] reshape { }"  # Triton has no tensor without axes.
+    return f"name: {_text(spec.name)} data_type: TYPE_{kind} {dims}"

@@ -1,0 +1,1 @@
+"""`serve`: one model behind the KServe v2 HTTP protocol."""

@@ -1,0 +1,1 @@
+"""Inference with plain TensorRT and PyCUDA."""

@@ -1,0 +1,1 @@
+"""A client for Triton and for `trtconv serve`."""

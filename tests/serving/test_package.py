@@ -1,0 +1,169 @@
+"""No container runs here. The scripts run against stand-ins for the image's programs, which record their arguments."""
+
+import os
+import subprocess
+
+import kubernetes_validate
+import numpy as np
+import onnx
+import pytest
+import yaml
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+from typer.testing import CliRunner
+
+import trtconv
+from samples.triton_client.client import real_rows
+from tests.serving import support
+from tests.support import graphs, small_engine
+from trtconv.cli import app
+from trtconv.runtime import cuda
+
+SHAPES = ["--min-shapes", "x:1x16x8x4,offset:1x2x8x4", "--max-shapes", "x:16x16x8x32,offset:16x2x8x32"]
+CLOUD_SHAPES = ["--min-shapes", "points:1x4", "--max-shapes", "points:100x4"]
+
+
+def package(model, folder, *options):
+    CliRunner().invoke(app, ["package", str(model), "-o", str(folder), *map(str, options)], catch_exceptions=False)
+    (config,) = folder.glob("models/*/config.pbtxt")
+    return text_format.Parse(config.read_text(), model_config_pb2.ModelConfig())
+
+
+def dims(tensors):
+    return {tensor.name: list(tensor.dims) for tensor in tensors}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small_engine.write_model(tmp_path)
+
+
+def test_the_configuration_with_and_without_batches(model, tmp_path):
+    config = package(model, tmp_path / "a", *SHAPES, "--max-batch", 64, "--precision", "fp16")
+    assert (config.name, config.platform, config.max_batch_size) == ("small", "tensorrt_plan", 16)
+    assert config.HasField("dynamic_batching")
+    assert dims([*config.input, *config.output]) == {"x": [16, 8, -1], "offset": [2, 8, -1], "y": [8, 8, -1]}
+    assert {tensor.data_type for tensor in (*config.input, *config.output)} == {model_config_pb2.TYPE_FP32}
+    graph = onnx.load(tmp_path / "a/models/small/1/model.onnx").graph
+    assert "trtconv" in {node.domain for node in graph.node}
+    assert {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} == {onnx.TensorProto.FLOAT}
+    (tmp_path / "b").mkdir()
+    config = package(model, tmp_path / "b", *SHAPES)
+    assert (config.max_batch_size, dims(config.output)) == (0, {"y": [-1, 8, 8, -1]})
+
+
+def test_a_tensor_that_has_only_the_batch_axis_is_reshaped(lookup, tmp_path):
+    shapes = ["--min-shapes", "x:1x3,index:1", "--max-shapes", "x:8x3,index:8"]
+    index = package(lookup, tmp_path / "out", *shapes, "--max-batch", 8).input[1]
+    assert (list(index.dims), index.HasField("reshape"), list(index.reshape.shape)) == ([1], True, [])
+
+
+def test_a_point_cloud_model_is_not_batched_and_shows_its_overflow(tmp_path):
+    cloud = support.write_cloud(tmp_path)
+    config = package(cloud, tmp_path / "a", *CLOUD_SHAPES)
+    assert config.max_batch_size == 0
+    assert dims(config.output) == {"features": [4, 4], "features__count": [1], "voxels__overflow": [1]}
+    with pytest.raises(trtconv.Error, match="not a batch"):
+        package(cloud, tmp_path / "b", *CLOUD_SHAPES, "--max-batch", 2)
+
+
+def test_the_sample_client_acts_on_counts_and_overflows():
+    reply = {"y": np.zeros((4, 2)), "y__count": np.array([3]), "voxels__overflow": np.array([0])}
+    assert real_rows(reply)["y"].shape == (3, 2)
+    with pytest.raises(SystemExit, match="needs 9 rows"):
+        real_rows(reply | {"voxels__overflow": np.array([9])})
+
+
+@pytest.mark.parametrize("name, label", [("small", "small"), ("3D Net's_v1.2", "model-3d-net-s-v1-2"), ("no", "no")])
+def test_the_manifest_meets_the_schema_of_kubernetes(model, tmp_path, name, label):
+    assert package(model.rename(tmp_path / f"{name}.onnx"), tmp_path / "out", *SHAPES).name == name
+    deployment, service, claim = documents = list(yaml.safe_load_all((tmp_path / "out/kubernetes.yaml").read_text()))
+    for each in documents:
+        kubernetes_validate.validate(each, "1.34", strict=True)
+    pod = deployment["spec"]["template"]
+    assert service["spec"]["selector"] == pod["metadata"]["labels"] == {"app": label}
+    assert pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert {"startupProbe", "readinessProbe", "livenessProbe"} <= pod["spec"]["containers"][0].keys()
+    for line in (tmp_path / "out/Dockerfile").read_text().splitlines():
+        assert not line.startswith("COPY") or list((tmp_path / "out").glob(line.split()[1]))
+
+
+STAND_INS = {
+    "ldconfig": 'echo "libnvinfer.so.${VERSION%%.*} (libc6,x86-64) => $TOOLS/libnvinfer.so.$VERSION"',
+    "nvidia-smi": 'echo "$GPU, 9.0"; echo "Another GPU, 8.0"',
+    "trtexec": 'printf "%s\\n" "$@"; echo plan > "${2#--saveEngine=}"; exit $BUILD_STATUS',
+    "tritonserver": 'printf "%s\\n" "$@"; cat "${1#--model-repository=}"/*/1/model.plan',
+}
+
+
+@pytest.fixture
+def start(tmp_path):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for name, script in STAND_INS.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+
+    def run(folder, **changes):
+        """What Triton got, what the builder got, and the exit status."""
+        settings = {"VERSION": "10.13.3", "GPU": "NVIDIA H100", "BUILD_STATUS": "0", "TOOLS": tools, "TMPDIR": tmp_path}
+        settings |= {"PATH": f"{tools}:{os.environ['PATH']}", "TRTCONV_CACHE": tmp_path / "cache", **changes}
+        done = subprocess.run([folder / "start.sh", "--log-verbose=1"], env=settings, capture_output=True, text=True)
+        return done.stdout.splitlines(), done.stderr.splitlines(), done.returncode
+
+    return run
+
+
+def test_the_container_builds_once_for_each_model_gpu_and_tensorrt(model, tmp_path, start):
+    folder, other = tmp_path / "my package", tmp_path / "other.so"
+    other.write_bytes(b"library")
+    package(model, folder, *SHAPES, "--plugin-lib", other)
+    served, _, status = start(folder, BUILD_STATUS="1")
+    assert (served, status, list((tmp_path / "cache").iterdir())) == ([], 1, [])
+    served, built, status = start(folder)
+    assert status == 0
+    assert served[1] == f"--backend-config=tensorrt,plugins={folder}/lib/libtrtconv_trt10.so;{folder}/lib/other.so"
+    assert served[-2:] == ["--log-verbose=1", "plan"]
+    assert {
+        f"--staticPlugins={folder}/lib/libtrtconv_trt10.so",
+        "--maxShapes=x:16x16x8x32,offset:16x2x8x32",
+        "--stronglyTyped",
+        "--noTF32",
+    } <= set(built)
+    assert start(folder)[1:] == ([], 0)
+    package(model, tmp_path / "fp16", *SHAPES, "--plugin-lib", other, "--precision", "fp16")
+    assert start(folder, GPU="NVIDIA L4")[2] == start(folder, VERSION="11.0.1")[2] == start(tmp_path / "fp16")[2] == 0
+    assert len(list((tmp_path / "cache").iterdir())) == 4
+    assert start(folder, VERSION="8.6.1")[2] == start(folder, VERSION="12.0.0")[2] == 2
+
+
+def test_without_a_gpu_an_engine_is_packaged_as_it_is(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(cuda, "has_gpu", lambda: False)
+    (tmp_path / "net.engine").write_text("ftrt plan")
+    assert not package(tmp_path / "net.engine", tmp_path / "out").input
+    served, built, status = start(tmp_path / "out", VERSION="8.6.1")
+    assert (served[0], served[2:], built, status) == (
+        f"--model-repository={tmp_path}/out/models",
+        ["--log-verbose=1", "ftrt plan"],
+        [],
+        0,
+    )
+    with pytest.raises(trtconv.Error, match="built already"):
+        package(tmp_path / "net.engine", tmp_path / "again", "--precision", "fp16")
+
+
+def test_a_mistake_writes_nothing(model, tmp_path):
+    foreign = graphs.write(tmp_path / "foreign.onnx", "g (float[2] x) => (float[2] y) { y = other.Thing(x) }")
+    (tmp_path / "notes.txt").write_text("notes")
+    before = set(tmp_path.iterdir())
+    for source, folder, options, cause in [
+        (model, "out", [], "needs its range"),
+        (model, ".", SHAPES, "not an empty folder"),
+        (model, "a/b", SHAPES, "does not exist"),
+        (model, "out", [*SHAPES, "--image", "a b"], "not the name of an image"),
+        (foreign, "out", [], "--plugin-lib"),
+        (tmp_path / "notes.txt", "out", [], "neither"),
+    ]:
+        with pytest.raises(trtconv.Error, match=cause):
+            package(source, tmp_path / folder, *options)
+    assert set(tmp_path.iterdir()) == before
