@@ -41,6 +41,14 @@ def test_the_simulation_rounds_as_fp16_does(tmp_path):
     assert [check.difference.differing for check in checks if check.kind == "expected_fp16"] == [0]
 
 
+def test_the_simulation_stores_nothing_between_a_convolution_and_its_norm(tmp_path):
+    text = "g (float[1,16,8,8] x) => (float[1,16,8,8] y) { a = Conv(x, w) y = BatchNormalization(a, s, z, z, v) }"
+    norm = {name: np.full(16, value, np.float32) for name, value in (("s", 1), ("z", 0), ("v", 1e4))}
+    model = graphs.write(tmp_path / "m.onnx", text, w=planted.weight(0, 5e4), **norm)
+    report = trtconv.compare(model, graphs.random_arrays(x=planted.SHAPE), simulate=True)
+    assert report.passed and report.layers[0].overflowing > 0
+
+
 def test_shapes_computed_in_the_graph_and_the_worst_of_several_inputs(tmp_path):
     text = """g (float[n,6] x) => (float[m] y) { ["square"] a = Mul(x, x) s = Shape(a) k = ReduceProd(s)
         ["flat"] b = Reshape(a, k) ["root"] y = Sqrt(b) }"""

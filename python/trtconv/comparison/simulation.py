@@ -25,10 +25,16 @@ def simulated(model: ir.Model, precision: str, keep_fp32: Collection[str]) -> ir
             if value.dtype == HALF:
                 _widen_attributes(node)
                 value.type = ir.TensorType(FLOAT)
-                if not edit.is_op(node, *MOVES):
+                if not edit.is_op(node, *MOVES) and not _is_fused(node):
                     _round(node, value)
     tidy.finish(copy)
     return copy
+
+
+def _is_fused(node: ir.Node) -> bool:
+    """TensorRT folds a batch norm into the convolution before it, so the tensor between them is never stored."""
+    follower = edit.sole_consumer(node.outputs[0])
+    return edit.is_op(node, "Conv", "ConvTranspose") and edit.is_op(follower, "BatchNormalization")
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
