@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks import deformable, masked, points, tile_rule, volumetric
+from benchmarks import deformable, engines, masked, points, tile_rule, volumetric
 from trtconv.files import write_json
 
 SUITES = {
@@ -16,6 +16,7 @@ SUITES = {
     "conv3d": volumetric.convolution,
     "points": points.clouds,
     "tile_rule": tile_rule.against_the_best,
+    "engines": engines.whole_models,
 }
 
 
@@ -49,4 +50,5 @@ def main() -> None:
         sys.exit("A result is beyond its tolerance.")
 
 
-main()
+if __name__ == "__main__":
+    main()

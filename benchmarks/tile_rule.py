@@ -27,7 +27,7 @@ def _random_layer(pick: random.Random) -> tuple[str, Prepared]:
     return f"conv-{name}", Prepared(lambda: torch.ops.trtconv.conv(input, weight, pads=[1] * 4))
 
 
-def against_the_best(seed: int = 2, count: int = 24) -> Rows:
+def against_the_best(seed: int = 3, count: int = 24) -> Rows:
     pick = random.Random(seed)
     for _ in range(count):
         name, layer = _random_layer(pick)
@@ -38,5 +38,4 @@ def against_the_best(seed: int = 2, count: int = 24) -> Rows:
             "ours": layer.time(None, 300),
             "best": times[best],
             "best_choice": f"{best[0]} columns, {best[1] or 'ruled'} splits",
-            "_all": list(times.values()),
         }

@@ -65,3 +65,19 @@ def milliseconds(engine: Path, inputs: Mapping[str, Any]) -> float:
     return float(
         report("bench", engine, "--inputs", _input_file(engine, inputs), "--seconds", 0.2)["on_device"]["p50_ms"]
     )
+
+
+_REPLAY = """
+import sys, numpy, trtconv
+engine = trtconv.Engine(sys.argv[1], contexts=1)
+for path in sys.argv[2:]:
+    numpy.savez(path, **engine(dict(numpy.load(path))))
+assert len(engine._pool._idle[0].graphs) == 1, "no CUDA graph was captured"
+"""
+
+
+def replay(engine: Path, batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Array]]:
+    """Runs inputs of one shape in one process, so that all after the first come from one captured graph."""
+    paths = [_input_file(engine.with_suffix(f".{number}.engine"), inputs) for number, inputs in enumerate(batches)]
+    subprocess.run([engine_python(), "-c", _REPLAY, engine, *paths], check=True)
+    return [dict(np.load(path)) for path in paths]

@@ -42,46 +42,72 @@ struct FeatureMap : MapStrides {
   FeatureMap() = default;
   explicit FeatureMap(const Tensor& tensor) : MapStrides(tensor), data(tensor.as<T>()) {}
 
-  // Values from `count` on are zero.
-  __device__ void load(int pixel, int channel, int count, float (&values)[kRun]) const {
-    const T* source = data + start_of(pixel) + int64_t{channel} * channel_stride();
+  // The same run of several pixels. Values from `count` on are zero, and a negative pixel gives anything.
+  template <int kRows>
+  __device__ void load(const int (&pixels)[kRows], int channel, int count, float (&values)[kRows][kRun]) const {
     if (channels_last && channel % kRun == 0) {
+      Vector<T> vectors[kRows][kVectors];
 #pragma unroll
-      for (int i = 0; i < kRun; i += Vector<T>::kSize) {
-        const auto vector = Vector<T>::load(source + i);
+      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors] = Vector<T>::load(aligned_run(max(pixels[i / kVectors], 0), channel) + i % kVectors * kSize);
+      if (count < kRun) keep_first(vectors, count);
 #pragma unroll
-        for (int j = 0; j < Vector<T>::kSize; ++j) values[i + j] = i + j < count ? vector[j] : 0.f;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] = i < count ? float(source[int64_t{i} * channel_stride()]) : 0.f;
-    }
-  }
-
-  // The run that holds the last channel also zeroes the padding.
-  __device__ void store(int pixel, int channel, int count, const float (&values)[kRun]) const {
-    T* destination = data + start_of(pixel) + int64_t{channel} * channel_stride();
-    const bool last = channel + count == channels;
-    if (channels_last && channel % kRun == 0 && (count == kRun || last)) {
-#pragma unroll
-      for (int i = 0; i < kRun; i += Vector<T>::kSize) {
-        auto vector = Vector<T>::from_floats(values + i);
-        if (count < kRun) vector.keep_first(count - i);
-        vector.store(destination + i);
-      }
+      for (int i = 0; i < kRows * kRun; ++i) values[i / kRun][i % kRun] = vectors[i / kRun][i % kRun / kSize][i % kSize];
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (i < count) destination[int64_t{i} * channel_stride()] = T(values[i]);
-    }
-    if (channels_last && last) {
-#pragma unroll 1
-      for (int i = count; channel + i < pitch; ++i) destination[i] = T(0.f);
+    for (int row = 0; row < kRows; ++row) {
+      const T* source = data + start_of(max(pixels[row], 0)) + int64_t{channel} * channel_stride();
+#pragma unroll
+      for (int i = 0; i < kRun; ++i, source += i < count ? channel_stride() : 0) values[row][i] = i < count ? float(*source) : 0.f;
     }
   }
 
+  // The run that holds the last channel also zeroes the padding. A negative pixel is skipped.
+  template <int kRows>
+  __device__ void store(const int (&pixels)[kRows], int channel, int count, const float (&values)[kRows][kRun]) const {
+    const bool last = channel + count == channels;
+    if (channels_last && channel % kRun == 0 && (count == kRun || last)) {
+      Vector<T> vectors[kRows][kVectors];
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors] = Vector<T>::from_floats(values[i / kVectors] + i % kVectors * kSize);
+      if (count < kRun) keep_first(vectors, count);
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors].store_if(pixels[i / kVectors] >= 0, aligned_run(pixels[i / kVectors], channel) + i % kVectors * kSize);
+      return;
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (pixels[row] < 0) continue;
+      T* destination = data + start_of(pixels[row]) + int64_t{channel} * channel_stride();
+      if (channels_last && last) {
+#pragma unroll 1
+        for (int i = count; channel + i < pitch; ++i) destination[i] = T(0.f);
+      }
+#pragma unroll
+      for (int i = 0; i < kRun; ++i, destination += channel_stride()) {
+        if (i < count) *destination = T(values[row][i]);
+      }
+    }
+  }
+
+  __device__ void load(int pixel, int channel, int count, float (&values)[kRun]) const {
+    load<1>({pixel}, channel, count, reinterpret_cast<float (&)[1][kRun]>(values));
+  }
+  __device__ void store(int pixel, int channel, int count, float (&values)[kRun]) const {
+    store<1>({pixel}, channel, count, reinterpret_cast<float (&)[1][kRun]>(values));
+  }
+
   T* data = nullptr;
+
+ private:
+  static constexpr int kSize = Vector<T>::kSize, kVectors = kRun / kSize;
+
+  __device__ T* aligned_run(int pixel, int channel) const { return data + channel + int64_t{pixel} * pitch; }
+  template <int kRows>
+  __device__ static void keep_first(Vector<T> (&vectors)[kRows][kVectors], int count) {
+#pragma unroll
+    for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors].keep_first(count - i % kVectors * kSize);
+  }
 };
 
 // A channels-last map that is read in vectors. They are numbered with 32 bits, which spares kernels 64-bit products.

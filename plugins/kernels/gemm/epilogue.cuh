@@ -1,7 +1,8 @@
 // The usual epilogue policy.
 //
-// An epilogue gives `run(channel, count)`, which fetches what up to eight output channels need and returns a function
-// of `(pixel, sums)` that finishes and stores them.
+// An epilogue gives `place(pixel)`, which is worked out once for each row, and `store(channel, count, places, sums)`,
+// which finishes up to eight channels of several rows. Few warps run it, so what it costs is its latency: it takes
+// the rows together, and branches once for all of them. A negative pixel is skipped.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -17,54 +18,57 @@ __device__ inline void load_sums(const float* source, Sums& sums) {
   sums[4] = high.x, sums[5] = high.y, sums[6] = high.z, sums[7] = high.w;
 }
 
-// Up to eight of a layer's factors or addends, or `absent` if it has none.
-__device__ inline void load_per_channel(const float* all, int channel, int count, float absent, Sums& values) {
-  if (all && count == kChannelAlignment && channel % 4 == 0) return load_sums(all + channel, values);
+// Calls `apply(value, that of its channel)` for each value, unless `all` is null.
+template <int kRows, class Apply>
+__device__ void per_channel(const float* all, int channel, int count, Sums (&values)[kRows], Apply apply) {
+  if (!all) return;
+  Sums operands;
+  if (count == kChannelAlignment && channel % 4 == 0) {
+    load_sums(all + channel, operands);
+  } else {
 #pragma unroll
-  for (int i = 0; i < kChannelAlignment; ++i) values[i] = all && i < count ? all[channel + i] : absent;
+    for (int i = 0; i < kChannelAlignment; ++i) operands[i] = all[channel + min(i, count - 1)];
+  }
+#pragma unroll
+  for (int i = 0; i < kRows * kChannelAlignment; ++i) apply(values[i / kChannelAlignment][i % kChannelAlignment], operands[i % kChannelAlignment]);
+}
+
+template <int kRows>
+__device__ void scale_and_shift(const float* scale, const float* bias, int channel, int count, Sums (&values)[kRows]) {
+  per_channel(scale, channel, count, values, [](float& value, float factor) { value *= factor; });
+  per_channel(bias, channel, count, values, [](float& value, float addend) { value += addend; });
 }
 
 template <class T>
 class FusedEpilogue {
  public:
+  using Place = int;
+
   FusedEpilogue(const Fusion& fusion, const Tensor& output)
-      : scale_(fusion.scale.as<float>()),
-        bias_(fusion.bias.as<float>()),
-        residual_(fusion.residual),
-        output_(output),
-        activation_(fusion.activation) {}
+      : scale_(fusion.scale.as<float>()), bias_(fusion.bias.as<float>()), residual_(fusion.residual), output_(output), activation_(fusion.activation) {}
 
   // Whether neighbouring threads should take neighbouring channels, or else neighbouring pixels.
   __device__ bool channels_last() const { return output_.channels_last; }
+  __device__ Place place(int pixel) const { return pixel; }
 
-  __device__ auto run(int channel, int count) const {
-    const auto scale = scaling(channel, count);
-    return [=](int pixel, Sums& values) {
-      scale(values);
-      finish(pixel, channel, count, values);
-    };
-  }
-
-  __device__ auto scaling(int channel, int count) const {
-    Sums scale, bias;
-    load_per_channel(scale_, channel, count, 1.f, scale);
-    load_per_channel(bias_, channel, count, 0.f, bias);
-    return [=](Sums& values) {
-#pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) values[i] = fmaf(values[i], scale[i], bias[i]);
-    };
+  template <int kRows>
+  __device__ void store(int channel, int count, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
+    scale_and_shift(scale_, bias_, channel, count, values);
+    finish(channel, count, pixels, values);
   }
 
   // Adds the residual, activates and stores.
-  __device__ void finish(int pixel, int channel, int count, Sums& values) const {
+  template <int kRows>
+  __device__ void finish(int channel, int count, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
+    auto& all = reinterpret_cast<float (&)[kRows * kChannelAlignment]>(values);
     if (residual_.data) {
-      Sums residual;
-      residual_.load(pixel, channel, count, residual);
+      Sums residual[kRows];
+      residual_.load(pixels, channel, count, residual);
 #pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) values[i] += residual[i];
+      for (int i = 0; i < kRows * kChannelAlignment; ++i) all[i] += residual[i / kChannelAlignment][i % kChannelAlignment];
     }
-    activate(activation_, values);
-    output_.store(pixel, channel, count, values);
+    activate(activation_, all);
+    output_.store(pixels, channel, count, values);
   }
 
  protected:

@@ -8,20 +8,16 @@
 
 namespace trtconv::gemm {
 
-#ifndef TRTCONV_CREWS
-#define TRTCONV_CREWS 2
-#endif
-
 template <class Loader, int kColumns>
 struct HopperPipeline {
   // A crew is the 256 threads that fetch one step. Where the registers allow two, they take turns.
-  static constexpr int kCrews = !Loader::kCopies && kColumns <= 64 ? TRTCONV_CREWS : 1;
+  static constexpr int kCrews = kColumns <= 64 ? 2 : 1;
   static constexpr int kBlockThreads = (1 + kCrews) * kThreads;
   static constexpr int kLoadsInFlight = kCrews == 1 && kColumns < 256 ? 16 : 8;
 
   // What the stages leave of shared memory is L1, through which loaders read.
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
-  static constexpr int kStages = !Loader::kCopies ? 3 : kColumns <= 64 ? 5 : 4;
+  static constexpr int kStages = !Loader::kCopies ? 3 : kColumns == 32 ? 7 : kColumns == 64 ? 5 : 4;
   static constexpr int kSlabsAt = kStages * kStageBytes;
   static constexpr int kLoaderAt = kSlabsAt + kThreads / 32 * hopper::kSlabBytes;
   static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
@@ -111,13 +107,12 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
     // In a linear output, neighbouring threads take neighbouring pixels.
     const int lane = threadIdx.x % 32, run = (epilogue.channels_last() ? lane % 4 : lane / 8) * kChannelAlignment;
     const int top_row = 16 * warp + (epilogue.channels_last() ? lane / 4 : lane % 8);
-    const int upper = loader.output_pixel(min(work.first_row + top_row, rows - 1));
-    const int lower = loader.output_pixel(min(work.first_row + top_row + 8, rows - 1));
+    const RowPair<Epilogue> pair(loader, epilogue, work, rows, top_row, top_row + 8);
+    const int parts = min(kColumns / 32, ceil_div(problem.columns - work.first_column, 32));
 #pragma unroll 1
-    for (int part = 0; part < kColumns / 32 && work.first_column + 32 * part < problem.columns; ++part) {
+    for (int part = 0; part < parts; ++part) {
       hopper::write_slab(sums, part, slab);
-      deliver(epilogue, problem, work, 32 * part + run, top_row, min(16 * warp + 16, rows - work.first_row), 8,
-              [&](int row) { return slab + row % 16 * hopper::kSlabPitch + run; }, [&](int row) { return row == top_row ? upper : lower; });
+      pair.deliver(epilogue, problem, work, 32 * part + run, [&](int row) { return slab + (row & 15) * hopper::kSlabPitch + run; });
     }
   }
 }

@@ -84,9 +84,11 @@ __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const
       }
     });
     __syncthreads();
-    deliver(epilogue, problem, work, first + slab_column, top_row, min(kTileRows, rows - work.first_row), kRowStride,
-            [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; },
-            [&](int row) { return loader.output_pixel(work.first_row + row); });
+#pragma unroll 1
+    for (int row = top_row; row < kTileRows; row += 2 * kRowStride) {
+      RowPair<Epilogue>(loader, epilogue, work, rows, row, row + kRowStride)
+          .deliver(epilogue, problem, work, first + slab_column, [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; });
+    }
   }
 }
 

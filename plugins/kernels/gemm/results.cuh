@@ -7,30 +7,39 @@
 
 namespace trtconv::gemm {
 
-// Delivers eight columns of every `stride`-th row from `row` to `end`. `source(row)` points at a row's sums, and
-// `pixel(row)` is where they go.
-template <class Epilogue, class Source, class Destination>
-__device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work,
-                        int tile_column, int row, int end, int stride, Source source, Destination pixel) {
-  const int column = work.first_column + tile_column;
-  if (column >= problem.columns) return;
-  if (work.partial >= 0) {
-#pragma unroll 1
-    for (; row < end; row += stride) {
-      const auto* sums = reinterpret_cast<const float4*>(source(row));
-      auto* partial = reinterpret_cast<float4*>(problem.partial_tile(work.partial) + row * problem.tile_columns + tile_column);
-      partial[0] = sums[0], partial[1] = sums[1];
+// Two rows of a tile that one thread delivers.
+template <class Epilogue>
+class RowPair {
+ public:
+  template <class Loader>
+  __device__ RowPair(const Loader& loader, const Epilogue& epilogue, const Work& work, int rows, int upper, int lower) : rows_{upper, lower} {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = work.first_row + rows_[i], pixel = loader.output_pixel(min(row, rows - 1));
+      places_[i] = epilogue.place(row < rows ? pixel : -1);
     }
-    return;
   }
-  const auto store = epilogue.run(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column));
-#pragma unroll 1
-  for (; row < end; row += stride) {
-    Sums sums;
-    load_sums(source(row), sums);
-    store(pixel(row), sums);
+
+  // Eight columns of both. `source(row)` points at a row's sums.
+  template <class Source>
+  __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work, int tile_column, Source source) const {
+    const int column = work.first_column + tile_column;
+    Sums sums[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) load_sums(source(rows_[i]), sums[i]);
+    if (column >= problem.columns) return;
+    if (work.partial < 0) return epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), places_, sums);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
+      Vector<float>::from_floats(sums[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
+    }
   }
-}
+
+ private:
+  int rows_[2];
+  typename Epilogue::Place places_[2];
+};
 
 constexpr int kReduceThreads = 128;
 
@@ -48,17 +57,16 @@ __global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_con
     const Work work = schedule.work(schedule.whole_tiles() + tile);
     const int row = work.first_row + run / row_runs, column = work.first_column + run % row_runs * kChannelAlignment;
     if (row >= rows || column >= problem.columns) continue;
-    const auto store = epilogue.run(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column));
-    const int pixel = loader.output_pixel(row);
-    Sums total = {};
+    const typename Epilogue::Place place[1] = {epilogue.place(loader.output_pixel(row))};
+    Sums total[1] = {};
 #pragma unroll 8
     for (int split = 0; split < schedule.splits(); ++split) {
       Sums sums;
       load_sums(problem.partial_tile(split * schedule.split_tiles() + tile) + run * kChannelAlignment, sums);
 #pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) total[i] += sums[i];
+      for (int i = 0; i < kChannelAlignment; ++i) total[0][i] += sums[i];
     }
-    store(pixel, total);
+    epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), place, total);
   }
 }
 

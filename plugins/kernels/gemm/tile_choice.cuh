@@ -10,9 +10,9 @@ namespace trtconv::gemm {
 
 struct TileCosts {
   TileCosts(int loader_cycles, int columns)
-      : step(std::max(loader_cycles + 128 + 2 * columns, 4 * columns + 60)),  // Shared memory's time, or the tensor cores'.
-        tile(600 + 14 * columns),
-        reduction(3000) {}
+      : step(std::max(loader_cycles + 128 + 2 * columns, columns < 128 ? 0 : 400 + 5 * columns / 2)),  // Wide tiles have one crew, and fill the tensor cores.
+        tile(800 + 12 * columns),
+        reduction(4000) {}
 
   int step, tile, reduction;
 };

@@ -56,7 +56,7 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
     const Pixel pixel = pixels(index);
     const AxisTaps::Range zs = depth(pixel.at[0]), ys = height(pixel.at[1]), xs = width(pixel.at[2]);
     const uint32_t first = channel / Vector<T>::kSize;
-    gemm::Sums sums = {};
+    gemm::Sums sums[1] = {};
 #pragma unroll 1
     for (int i = 0, z = zs.cell, u = zs.tap; i < zs.count; ++i, z += depth.cell_step, u += depth.tap_step.value()) {
 #pragma unroll 1
@@ -70,12 +70,12 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
           for (int part = 0; part < kVectors; ++part) {
             const Vector<T> value = input.load((line + x) * input.pitch + first + part), weight = weights.load((tap_line + w) * weights.pitch + first + part);
 #pragma unroll
-            for (int c = 0; c < Vector<T>::kSize; ++c) sums[part * Vector<T>::kSize + c] += value[c] * weight[c];
+            for (int c = 0; c < Vector<T>::kSize; ++c) sums[0][part * Vector<T>::kSize + c] += value[c] * weight[c];
           }
         }
       }
     }
-    epilogue.run(channel, count)(index, sums);
+    epilogue.store(channel, count, {index}, sums);
   });
 }
 

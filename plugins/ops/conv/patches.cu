@@ -15,7 +15,7 @@ namespace {
 constexpr int kSide = 8;                          // A block's outputs are a cube.
 constexpr int kPlanes = kSide / 2;                // Of each of the two warpgroups that multiply.
 constexpr int kChannels = 16, kPixelBytes = 32;  // Of a stage.
-constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 1);
+constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One of the last four copies.
 constexpr int kOtherBytes = kConsumerWarps * hopper::kSlabBytes + hopper::Ring::kBytes;
 
 struct Layer {
@@ -58,22 +58,17 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
   constexpr int kParts = kColumns / 32;
   const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
   const int* sizes = layer.g.output;
+  const int first_z = kSide * cube.at[0] + warp / 4 * kPlanes, run = lane % 4 * kChannelAlignment;
+  const int first = ((cube.image * sizes[0] + first_z) * sizes[1] + top) * sizes[2] + x;
 #pragma unroll 1
-  for (int part = 0; part < kParts; ++part) {
-    const int channel = 32 * part + lane % 4 * kChannelAlignment, count = min(kChannelAlignment, layer.columns - channel);
-    const auto store = epilogue.run(channel, max(count, 0));
-#pragma unroll 1
-    for (int i = 0; i < kPlanes; ++i) {
-      hopper::write_slab(reinterpret_cast<float (&)[kPlanes * kColumns / 2]>(sums), i * kParts + part, slab);
-      const int z = kSide * cube.at[0] + warp / 4 * kPlanes + i;
-      if (count <= 0 || z >= sizes[0] || x >= sizes[2]) continue;
-#pragma unroll 1
-      for (int y = top; y < min(top + 2, sizes[1]); ++y) {
-        gemm::Sums values;
-        gemm::load_sums(slab + (8 * (y - top) + lane / 4) * hopper::kSlabPitch + lane % 4 * kChannelAlignment, values);
-        store(((cube.image * sizes[0] + z) * sizes[1] + y) * sizes[2] + x, values);
-      }
-    }
+  for (int part = 0; part < kParts * min(kPlanes, sizes[0] - first_z); ++part) {
+    hopper::write_slab(reinterpret_cast<float (&)[kPlanes * kColumns / 2]>(sums), part, slab);
+    const int channel = part % kParts * 32 + run, pixel = first + part / kParts * sizes[1] * sizes[2];
+    gemm::Sums values[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) gemm::load_sums(slab + (8 * i + lane / 4) * hopper::kSlabPitch + run, values[i]);
+    if (channel >= layer.columns || x >= sizes[2]) continue;
+    epilogue.store(channel, min(kChannelAlignment, layer.columns - channel), {top < sizes[1] ? pixel : -1, top + 1 < sizes[1] ? pixel + sizes[2] : -1}, values);
   }
 }
 
@@ -90,8 +85,9 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
   const int warp = hopper::warp_number();
   const auto stage = [&] { return gemm::shared_address(memory) + ring.stage() * layer.stage_bytes; };
 
-  if (warp == kConsumerWarps) {
-    for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x % 32 == 0; index += gridDim.x) {
+  if (warp >= kConsumerWarps) {
+    hopper::give_registers<56>();
+    for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x == 32 * kConsumerWarps; index += gridDim.x) {
       const Pixel cube = layer.cubes(index);
       const auto origin = [&](int axis) { return kSide * cube.at[axis] - layer.g.pad[axis]; };
       for (int step = 0; step < layer.steps; ++step, ring.advance()) {
@@ -103,6 +99,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
     }
     return;
   }
+  hopper::take_registers<224>();
   for (int index = blockIdx.x; index < layer.cube_count; index += gridDim.x) {
     float sums[kPlanes][kColumns / 2] = {};
 #pragma unroll 1

@@ -72,11 +72,11 @@ struct Window {
     other.start = __shfl_sync(~0u, start, lane), other.inside = __shfl_sync(~0u, inside, lane);
     return other;
   }
-  __device__ uint32_t read(const uint16_t* input, uint32_t offset, uint32_t needs) const {
-    return (needs & ~inside) == 0 ? __ldg(input + (start + offset)) : 0;
-  }
+  // Both loads are always made, so that no branch stands between them and the next.
   __device__ uint32_t read_pair(const uint16_t* input, uint4 pair) const {
-    return read(input, pair.x, pair.y) | read(input, pair.z, pair.w) << 16;
+    const bool low = (pair.y & ~inside) == 0, high = (pair.w & ~inside) == 0;
+    const uint32_t first = __ldg(input + (low ? start + pair.x : 0)), second = __ldg(input + (high ? start + pair.z : 0));
+    return __byte_perm(first, second, (low ? 0x10 : 0x22) | (high ? 0x5400 : 0x2200));
   }
 
   uint32_t start, inside = 0;
@@ -93,7 +93,6 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
 
   const int lane = threadIdx.x % 32, channel = blockIdx.y * kColumns + lane % 4 * kChannelAlignment;
   const int count = min(kChannelAlignment, layer.columns - channel);
-  const auto store = epilogue.run(channel, max(count, 0));
   for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows; first += gridDim.x * kThreads) {
     const Window own(layer, first + lane);
     const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16), own.from_lane(lane / 4 + 24)};
@@ -112,14 +111,16 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
         gemm::mma<T>(sums[m][3], a, right.z, right.w);
       }
     }
+    gemm::Sums values[4];
+    int pixels[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      gemm::Sums values;
 #pragma unroll
-      for (int j = 0; j < kChannelAlignment; ++j) values[j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+      for (int j = 0; j < kChannelAlignment; ++j) values[i][j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
       const int row = static_cast<int>(first) + 8 * i + lane / 4;
-      if (row < layer.rows && count > 0) store(row, values);
+      pixels[i] = row < layer.rows ? row : -1;
     }
+    if (count > 0) epilogue.store(channel, count, pixels, values);
   }
 }
 

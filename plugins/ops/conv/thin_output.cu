@@ -46,11 +46,8 @@ __global__ __launch_bounds__(kStripThreads, 3) void thin_output(const __grid_con
   }
   const int y = 2 * lane / Layer::kWidth, x = 2 * lane % Layer::kWidth;
   if (strip >= layer.count || corner.at[1] + y >= layer.g.output[1]) return;
-  const auto store = epilogue.run(0, outputs);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (corner.at[2] + x + i < layer.g.output[2]) store(corner.index + y * layer.g.output[2] + x + i, results[i]);
-  }
+  const int pixel = corner.index + y * layer.g.output[2] + x, left = layer.g.output[2] - corner.at[2] - x;
+  epilogue.store(0, outputs, {left > 0 ? pixel : -1, left > 1 ? pixel + 1 : -1}, results);
 }
 
 template <class T, int kKernel>

@@ -34,22 +34,36 @@ class PhaseEpilogue {
 
   __device__ bool channels_last() const { return fused_.channels_last(); }
 
-  __device__ auto run(int column, int) const {
+  // The output of phase 0, which may lie outside.
+  struct Place {
+    uint32_t pixel, at[3];
+  };
+
+  __device__ Place place(int row) const {
+    const Pixel q = rows_(max(row, 0));
+    Place first = {static_cast<uint32_t>(q.image)};
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      first.at[axis] = row < 0 ? g_.output[axis] : q.at[axis] * g_.stride[axis] - g_.pad[axis];
+      first.pixel = first.pixel * g_.output[axis] + first.at[axis];
+    }
+    return first;
+  }
+
+  template <int kRows>
+  __device__ void store(int column, int, const Place (&places)[kRows], gemm::Sums (&values)[kRows]) const {
     const auto [group_and_phase, channel] = phase_columns_.divide(column);
     const Pixel phase = phases_(group_and_phase);  // Its "image" is the group.
-    const auto store = fused_.run(phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel));
-    return [=](int row, gemm::Sums& values) {
-      const Pixel q = rows_(row);
-      uint32_t pixel = q.image;
+    const uint32_t step = (phase.at[0] * g_.output[1] + phase.at[1]) * g_.output[2] + phase.at[2];
+    int pixels[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
       bool inside = true;
 #pragma unroll
-      for (int axis = 0; axis < 3; ++axis) {
-        const uint32_t at = q.at[axis] * g_.stride[axis] + phase.at[axis] - g_.pad[axis];
-        inside &= at < g_.output[axis];
-        pixel = pixel * g_.output[axis] + at;
-      }
-      if (inside) store(pixel, values);
-    };
+      for (int axis = 0; axis < 3; ++axis) inside &= places[i].at[axis] + phase.at[axis] < g_.output[axis];
+      pixels[i] = inside ? static_cast<int>(places[i].pixel + step) : -1;
+    }
+    fused_.store(phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel), pixels, values);
   }
 
  private:

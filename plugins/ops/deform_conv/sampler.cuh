@@ -52,10 +52,20 @@ struct DeformSampler : gemm::LoaderDefaults {
     return load_offsets(offset.pixel(pixel.index), mask.pixel(pixel.index), sample_of(tap, channel));
   }
 
+  // From a mask's values to the factors on their samples.
+  template <int kCount>
+  __device__ void modulate(float (&values)[kCount]) const {
+    if (modulation.sigmoid) {
+#pragma unroll
+      for (float& value : values) value = __fdividef(1.f, 1.f + __expf(-value));
+    }
+#pragma unroll
+    for (float& value : values) value *= modulation.gain;
+  }
   __device__ float factor(uint32_t stored_mask) const {
-    if (!mask.data) return 1.f;
-    const float value = mask.to_float(stored_mask);
-    return modulation.sigmoid ? __fdividef(modulation.gain, 1.f + __expf(-value)) : modulation.gain * value;
+    float value[1] = {mask.to_float(stored_mask)};
+    modulate(value);
+    return mask.data ? value[0] : 1.f;
   }
 
   __device__ Sample<T, kRank> locate(const Pixel& pixel, const gemm::Slot& slot, const Stored& stored) const {

@@ -7,7 +7,8 @@
 
 namespace trtconv {
 
-template <class T>
+// With `kPaired`, offsets and mask are 16-bit and channels-last, so a sample's two offsets are one word.
+template <class T, bool kPaired>
 struct WindowedDeformLoader : DeformSampler<T, 2> {
   static constexpr bool kWholeSteps = true;
   static constexpr int kStepCycles = 1400;
@@ -21,11 +22,11 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
     const int tile_width = std::min(g.output[2], StripOrder::kWidth);
     const auto reach = [&](int axis, int outputs) { return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1; };
     shape = WindowShape(reach(1, std::min(ceil_div(gemm::kTileRows, tile_width), g.output[1])), reach(2, tile_width), g.input[1], g.input[2], kSharedBytes);
-    paired = this->offset.narrow() && this->offset.channels_last && this->mask.narrow() && this->mask.channels_last;
   }
 
   bool suits(const DeformConvLaunch& launch) const {
-    return gemm::uses_hopper_loop(launch.call, false) && shape.useful() && this->taps > 1 &&
+    const auto narrow = [](const PositionMap<T>& map) { return map.narrow() && map.channels_last; };
+    return (!kPaired || (narrow(this->offset) && narrow(this->mask))) && gemm::uses_hopper_loop(launch.call, false) && shape.useful() && this->taps > 1 &&
            std::max(shape.image[0], shape.image[1]) <= kLargestWindowedSide && fills(launch, launch.groups, kStepChannels) &&
            fills(launch, launch.offset_groups, Vector<T>::kSize) && !fills(launch, launch.offset_groups, kStepChannels);
   }
@@ -33,11 +34,10 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   class Cursor;
 
   WindowShape shape;
-  bool paired;  // Offsets and mask are 16-bit and channels-last, so a sample's two offsets are one word.
 };
 
-template <class T>
-class WindowedDeformLoader<T>::Cursor {
+template <class T, bool kPaired>
+class WindowedDeformLoader<T, kPaired>::Cursor {
  public:
   __device__ Cursor(const WindowedDeformLoader& loader, const gemm::Work& work, const gemm::Slot& first)
       : Cursor(loader, work, loader.pixels(work.first_row)) {
@@ -63,13 +63,15 @@ class WindowedDeformLoader<T>::Cursor {
     unsigned missed = other_images_;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const uint32_t second = loader_.paired ? stored_[i].offsets[0] >> 16 : stored_[i].offsets[1];
-      places[i] = window_.locate(y_[i] + tap.at[1] * g.dilation[1], x_[i] + tap.at[2] * g.dilation[2],
-                                 loader_.offset.to_float(stored_[i].offsets[0]), loader_.offset.to_float(second));
-      factors[i] = loader_.factor(stored_[i].mask);
+      const Vector<T> pair = {{stored_[i].offsets[0], stored_[i].mask}};
+      const float dy = kPaired ? pair[0] : loader_.offset.to_float(stored_[i].offsets[0]);
+      const float dx = kPaired ? pair[1] : loader_.offset.to_float(stored_[i].offsets[1]);
+      places[i] = window_.locate(y_[i] + tap.at[1] * g.dilation[1], x_[i] + tap.at[2] * g.dilation[2], dy, dx);
+      factors[i] = kPaired ? pair[2] : loader_.factor(stored_[i].mask);
       missed |= !places[i].inside << i;
     }
     prefetch(next);
+    if constexpr (kPaired) loader_.modulate(factors);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) writer.store(i, window_.read(places[i], factors[i]));
 
@@ -104,7 +106,7 @@ class WindowedDeformLoader<T>::Cursor {
   __device__ void prefetch(const gemm::Slot& slot) {
     const auto &offset = loader_.offset, &mask = loader_.mask;
     const int sample = loader_.sample_of(slot.tap, first_channel_ + slot.channel);
-    if (loader_.paired) {
+    if constexpr (kPaired) {
       const uint32_t* pairs = reinterpret_cast<const uint32_t*>(offset.data) + sample;
       const uint16_t* masks = reinterpret_cast<const uint16_t*>(mask.data) + loader_.first_mask_channel + sample;
 #pragma unroll
@@ -112,10 +114,10 @@ class WindowedDeformLoader<T>::Cursor {
         stored_[i].offsets[0] = __ldg(pairs + uint64_t{index_[i]} * (static_cast<uint32_t>(offset.pitch) / 2));
         stored_[i].mask = __ldg(masks + uint64_t{index_[i]} * static_cast<uint32_t>(mask.pitch));
       }
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
+      for (int i = 0; i < kRows; ++i) stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
+    }
   }
 
   const WindowedDeformLoader& loader_;

@@ -16,7 +16,7 @@ class FlexConv final : public Operator {
     in[kFlexWeight].require_shape(weight.with(2, padded_channels(channels_)));
     in[kFlexNeighbours].require_shape(features.with(1, in[kFlexNeighbours].shape[1]));
     in[kFlexPositions].require_shape(features.with(1, weight[1] - 1));
-    require(in[kFlexWeight].volume() > 0 && in[kFlexWeight].volume() <= INT32_MAX, "weight is empty, or has 2^31 elements or more");
+    require(in[kFlexWeight].volume() > 0 && weight[1].value() > 1 && in[kFlexWeight].volume() <= INT32_MAX, "weight is empty, or has 2^31 elements or more");
     for (FlexInput input : {kFlexNeighbours, kFlexPositions}) {
       const Dim size = in[input].shape.volume();
       require(!size.known() || size.value() < INT32_MAX, in[input].name, " has 2^31 elements or more");

@@ -29,34 +29,32 @@ struct FlexLoader : gemm::LoaderDefaults {
   __device__ int rows() const { return row_count; }
   __device__ int output_pixel(int row) const { return row; }
 
-  // A team's lanes look up eight sources at a time, one each, and exchange them. Only where the channels do not fill
-  // whole steps do the lanes differ in their tap, and then each fetches its own positions.
-  __device__ Vector<T> gather(int row, const gemm::Slot& slot, bool same_tap) const {
-    const int size = sources.points.value();
-    const int cloud = sources.points.divide(row).quotient, point = row - cloud * size;
+  // A team's lanes look up eight sources at a time, one each, and exchange them. A source that does not exist is the
+  // point itself with a factor of zero. Where the channels do not fill whole steps, the lanes differ in their tap, and
+  // each works out its own factors.
+  template <bool kSameTap>
+  __device__ Vector<T> gather(int row, const gemm::Slot& slot) const {
+    const uint32_t size = sources.points.value(), cloud = sources.points.divide(row).quotient, point = row - cloud * size;
     const int first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * size + point;
     const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours, stride = sources.starts ? 1 : size;
     const float* axis = positions + (cloud * axes + min(slot.tap, axes - 1)) * size;
-    const auto weight = [&](uint32_t source) {
-      return slot.tap == axes ? 1.f : (__ldg(axis + source) - __ldg(axis + point)) * (sources.starts ? -1.f : 1.f);
+    const float own_position = __ldg(axis + point), sign = sources.starts ? -1.f : 1.f;
+    const auto factor_of = [&](uint32_t source) {
+      const float distance = (__ldg(axis + (source < size ? source : point)) - own_position) * sign;
+      return source >= size ? 0.f : slot.tap == axes ? 1.f : distance;
     };
-    const unsigned team = 0xffu << (threadIdx.x % 32 / 8 * 8);
-    const uint32_t base = cloud * size * input.pitch + slot.vector;
+    const auto vector_of = [&](uint32_t source) { return (cloud * size + (source < size ? source : point)) * input.pitch; };
     float sums[Vector<T>::kSize] = {};
 #pragma unroll 1
-    for (int done = 0; done < count; done += gemm::kTeamLanes) {
-      const uint32_t own = done + gemm::team_lane() < count ? __ldg(sources.entries + first + (done + gemm::team_lane()) * stride) : ~0u;
-      const float own_weight = same_tap && own < size ? weight(own) : 0.f;
-      uint32_t found[gemm::kTeamLanes];
-      Vector<T> vectors[gemm::kTeamLanes] = {};
+    for (int entry = gemm::team_lane(); __any_sync(~0u, entry < count); entry += gemm::kTeamLanes) {
+      const uint32_t own = entry < count ? __ldg(sources.entries + first + entry * stride) : ~0u;
+      const float own_factor = factor_of(own);
+      Vector<T> vectors[gemm::kTeamLanes];
+#pragma unroll
+      for (int k = 0; k < gemm::kTeamLanes; ++k) vectors[k] = input.load(__shfl_sync(~0u, vector_of(own), k, gemm::kTeamLanes) + slot.vector);
 #pragma unroll
       for (int k = 0; k < gemm::kTeamLanes; ++k) {
-        found[k] = __shfl_sync(team, own, k, gemm::kTeamLanes);
-        if (found[k] < size) vectors[k] = input.load(base + found[k] * input.pitch);
-      }
-#pragma unroll
-      for (int k = 0; k < gemm::kTeamLanes; ++k) {
-        const float factor = same_tap ? __shfl_sync(team, own_weight, k, gemm::kTeamLanes) : found[k] < size ? weight(found[k]) : 0.f;
+        const float factor = kSameTap ? __shfl_sync(~0u, own_factor, k, gemm::kTeamLanes) : factor_of(__shfl_sync(~0u, own, k, gemm::kTeamLanes));
 #pragma unroll
         for (int i = 0; i < Vector<T>::kSize; ++i) sums[i] = fmaf(factor, vectors[k][i], sums[i]);
       }
@@ -72,7 +70,7 @@ struct FlexLoader : gemm::LoaderDefaults {
 #pragma unroll 1
       for (int i = 0; i < gemm::kRowsPerThread; ++i) {
         const int row = min(first_row + gemm::thread_row(i), loader.row_count - 1);
-        Vector<T> vector = loader.input.pitch % gemm::kTeamLanes == 0 ? loader.gather(row, slot, true) : loader.gather(row, slot, false);
+        Vector<T> vector = loader.input.pitch % gemm::kTeamLanes == 0 ? loader.template gather<true>(row, slot) : loader.template gather<false>(row, slot);
         if (slot.channels < Vector<T>::kSize) vector.keep_first(slot.channels);
         writer.store(i, vector);
       }

@@ -131,14 +131,11 @@ void normalise(const Call& call, const Fusion& fusion, int groups, float epsilon
   const gemm::FusedEpilogue<T> epilogue(fusion, call.outputs[0]);
   for_each_run(call.outputs[0], call.stream, [=] __device__(int pixel, int channel, int count) {
     const int64_t first = int64_t{input.image_pixels.divide(pixel).quotient} * input.pitch;
-    gemm::Sums values, mean, factor, addend;
-    input.load(pixel, channel, count, values);
-    gemm::load_per_channel(means + first, channel, count, 0.f, mean);
-    gemm::load_per_channel(factors + first, channel, count, 0.f, factor);
-    gemm::load_per_channel(bias, channel, count, 0.f, addend);
-#pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) values[i] = fmaf(values[i] - mean[i], factor[i], addend[i]);
-    epilogue.finish(pixel, channel, count, values);
+    gemm::Sums values[1];
+    input.load(pixel, channel, count, values[0]);
+    gemm::per_channel(means + first, channel, count, values, [](float& value, float mean) { value -= mean; });
+    gemm::scale_and_shift(factors + first, bias, channel, count, values);
+    epilogue.finish(channel, count, {pixel}, values);
   });
 }
 

@@ -40,28 +40,28 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
         norm_groups_(mean_ ? static_cast<int>(launch.norm.mean.size(1)) : 1),
         group_channels_(launch.call.outputs[0].size(1) / norm_groups_) {}
 
-  __device__ auto run(int channel, int count) const {
-    const auto scale = this->scaling(channel, count);
-    return [=](int pixel, gemm::Sums& values) {
-      scale(values);
-      if (mean_) normalise(pixel, channel, count, values);
-      this->finish(pixel, channel, count, values);
-    };
+  template <int kRows>
+  __device__ void store(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
+    gemm::scale_and_shift(this->scale_, this->bias_, channel, count, values);
+    if (mean_) {
+      group_channels_.value() % kChannelAlignment == 0 && channel % kChannelAlignment == 0 ? normalise<true>(channel, count, pixels, values) : normalise<false>(channel, count, pixels, values);
+      gemm::scale_and_shift(gamma_, beta_, channel, count, values);
+    }
+    this->finish(channel, count, pixels, values);
   }
 
  private:
-  __device__ void normalise(int pixel, int channel, int count, gemm::Sums& values) const {
-    const int first = this->output_.image_pixels.divide(pixel).quotient * norm_groups_;
-    gemm::Sums factors;
-    gemm::load_per_channel(gamma_, channel, count, 1.f, factors);
+  template <bool kOneGroup, int kRows>
+  __device__ void normalise(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) {
-      const int group = first + group_channels_.divide(channel + min(i, count - 1)).quotient;
-      values[i] = (values[i] - mean_[group]) * rstd_[group] * factors[i];
+    for (int row = 0; row < kRows; ++row) {
+      const int first = this->output_.image_pixels.divide(max(pixels[row], 0)).quotient * norm_groups_;
+#pragma unroll
+      for (int i = 0; i < kChannelAlignment; ++i) {
+        const int group = first + group_channels_.divide(kOneGroup ? channel : channel + min(i, count - 1)).quotient;
+        values[row][i] = (values[row][i] - mean_[group]) * rstd_[group];
+      }
     }
-    gemm::load_per_channel(beta_, channel, count, 0.f, factors);
-#pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) values[i] += factors[i];
   }
 
   const float *mean_, *rstd_, *gamma_, *beta_;
@@ -69,7 +69,7 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   Divisor group_channels_;
 };
 
-constexpr int kFillThreads = 256, kFillTurns = 4;
+constexpr int kFillThreads = 256, kFillRows = 4;
 
 // It reads nothing that the main loop writes, so it starts without waiting for that. Its last block waits, so that
 // whatever follows this kernel follows the main loop too.
@@ -77,18 +77,21 @@ template <class T>
 __global__ __launch_bounds__(kFillThreads) void fill_inactive(const __grid_constant__ ListedPixels pixels, const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
                               const __grid_constant__ RunOrder order, int channels, float fill) {
   let_later_kernels_start();
-  const int active = pixels.count();
-  RunOrder::Item items[kFillTurns];
+  const int64_t index = int64_t{blockIdx.x} * kFillThreads + threadIdx.x;
+  if (index < order.count()) {
+    // A thread takes one run of rows that lie a quarter of the list apart, so that its warp's rows are neighbours.
+    const RunOrder::Item item = order(index);
+    const int active = pixels.count(), rows = pixels.size * pixels.images.value(), channel = item.run * kChannelAlignment;
+    int inactive[kFillRows];
+    gemm::Sums values[kFillRows];
 #pragma unroll
-  for (int turn = 0; turn < kFillTurns; ++turn) {
-    const int64_t index = (int64_t{blockIdx.x} * kFillTurns + turn) * kFillThreads + threadIdx.x;
-    items[turn] = order(min(index, order.count() - 1));
-    items[turn].pixel = index < order.count() && items[turn].pixel >= active ? pixels.index(items[turn].pixel) : -1;
-  }
+    for (int i = 0; i < kFillRows; ++i) {
+      const int row = item.pixel + i * ceil_div(rows, kFillRows), pixel = pixels.index(min(row, rows - 1));
+      inactive[i] = row >= active && row < rows ? pixel : -1;
 #pragma unroll
-  for (const auto [pixel, run] : items) {
-    gemm::Sums values = {fill, fill, fill, fill, fill, fill, fill, fill};
-    if (pixel >= 0) epilogue.finish(pixel, run * kChannelAlignment, min(kChannelAlignment, channels - run * kChannelAlignment), values);
+      for (float& value : values[i]) value = fill;
+    }
+    epilogue.finish(channel, min(kChannelAlignment, channels - channel), inactive, values);
   }
   if (blockIdx.x == gridDim.x - 1) await_earlier_kernels();
 }
@@ -101,8 +104,8 @@ void launch_masked_conv(const MaskedConvLaunch& launch) {
     const ListedPixels pixels(launch);
     const MaskedEpilogue<T> epilogue(launch);
     const auto fill = [&] {
-      const RunOrder order(rows, ceil_div(channels, kChannelAlignment), output.channels_last());
-      launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads * kFillTurns), kFillThreads}, launch.call.stream, pixels,
+      const RunOrder order(ceil_div(rows, kFillRows), ceil_div(channels, kChannelAlignment), output.channels_last());
+      launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads), kFillThreads}, launch.call.stream, pixels,
                     static_cast<const gemm::FusedEpilogue<T>&>(epilogue), order, channels, launch.fill);
     };
     // The tile is chosen for masks as sparse as those that make this operator worth using.

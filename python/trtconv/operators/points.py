@@ -46,6 +46,7 @@ def _plan_flex_conv(a: Arguments) -> Planned:
     _plan_flex_pool(a)
     weight = columns, taps, channels = convolution.fixed_weight(a, 3)
     require_shape("features", a.features, with_channels(a.features, channels))
+    require(taps > 1, "the positions need at least one axis")
     require_shape("positions", a.positions, with_channels(a.features, taps - 1))
     convolution.check_fusion(a, with_channels(a.features, columns))
     return [with_channels(a.features, columns)], {"input_channels": channels}, Packing(weight, (0, 1, 2), weight)

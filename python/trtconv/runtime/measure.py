@@ -17,7 +17,7 @@ from trtconv.runtime import cuda
 from trtconv.runtime.device_array import DeviceArray, upload
 from trtconv.runtime.engine import Engine
 from trtconv.runtime.pool import SlotPool
-from trtconv.signature import Sizes, TensorSpec, check_names
+from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX, Sizes, TensorSpec, check_names
 
 FORMAT_VERSION = 1
 _WARM_UP_CALLS = 5
@@ -80,12 +80,15 @@ def device_milliseconds(engine: Engine, inputs: Mapping[str, DeviceArray], secon
     with context:
         stream = cuda.new_stream(context, owner, blocking=True)
         events = [cuda.new_event(context, owner, timing=True) for _ in range(21)]
+        outputs = engine(inputs, stream=stream)
+        # With arrays of ours for the counts, no call waits to trim the rows.
+        outputs = {name: array for name, array in outputs.items() if name.endswith((COUNT_SUFFIX, OVERFLOW_SUFFIX))}
         for _ in range(_WARM_UP_CALLS):
-            engine(inputs, stream=stream)
+            engine(inputs, stream=stream, outputs=outputs)
         end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
             for event in events:
-                engine(inputs, stream=stream)
+                engine(inputs, stream=stream, outputs=outputs)
                 cuda.check(driver.cuEventRecord(event, stream))
             cuda.check(driver.cuStreamSynchronize(stream))
             times += [cuda.check(driver.cuEventElapsedTime(*pair)) for pair in itertools.pairwise(events)]

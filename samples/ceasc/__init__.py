@@ -1,0 +1,1 @@
+"""The CEASC detection head on five pyramid levels."""

@@ -1,0 +1,1 @@
+"""A small Flex-Convolution classifier, trained on generated shapes."""

@@ -1,0 +1,1 @@
+"""MONAI's MedNeXt, unchanged."""

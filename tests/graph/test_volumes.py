@@ -1,0 +1,57 @@
+import numpy as np
+import onnx
+import pytest
+
+import trtconv
+from tests.support import graphs
+
+WEIGHTS = {"thin": (8, 1, 3, 3, 3), "deep": (8, 1, 3, 3, 3), "dense": (8, 8, 2, 3, 3), "up": (8, 6, 2, 2, 2), "b": (8,), "s": (8,)}
+TEXT = """g (float[n,1,4,6,5] x) => (float[n,6,4,12,10] y) {
+    padded = Pad(x, amounts)
+    ["thin"] t = Conv(padded, thin, b)
+    normed = InstanceNormalization(t, s, b)
+    active = LeakyRelu <alpha = 0.2> (normed)
+    ["deep"] d = Conv <group = 8, auto_pad = "SAME_UPPER"> (active, deep)
+    sum = Add(d, active)
+    ["dense"] e = Conv <strides = [2, 1, 1], auto_pad = "SAME_LOWER"> (sum, dense)
+    ["up"] y = ConvTranspose <strides = [2, 2, 2]> (e, up)
+}"""
+
+
+def plugins(path):
+    return [node.name for node in onnx.load(path).graph.node if node.op_type.startswith("TrtconvConv")]
+
+
+def test_layers_turn_either_way_and_give_the_same_result(tmp_path):
+    source = graphs.write(tmp_path / "m.onnx", TEXT, amounts=np.array([0, 0, 2, 1, 1, 0, 0, 0, 1, 1]), **WEIGHTS)
+    inputs = graphs.inputs_for(source)
+    want, path = graphs.onnx_runtime(source, inputs), tmp_path / "turned.onnx"
+    everything = ["thin", "deep", "dense", "up"]
+    for mode, expected in (("auto", everything[:2]), ("plugin", everything), ("keep", everything), ("native", []), ("plugin", everything), ("auto", everything[:2])):
+        trtconv.convert(source, path, conv3d=mode)
+        source = path
+        assert plugins(path) == expected
+        assert "Pad" not in graphs.op_types(path)
+        assert ("TrtconvGroupNorm" in graphs.op_types(path)) == (mode != "native")
+        graphs.assert_same(graphs.ours(path, inputs), want)
+
+
+@pytest.mark.parametrize("pad", ['Pad <mode = "edge"> (x, amounts)', "Pad(x, amounts, one)"])
+def test_other_padding_is_not_folded(pad, tmp_path):
+    text = f"g (float[1,1,4,6,5] x) => (float[1,8,4,4,3] y) {{ p = {pad} y = Conv(p, thin) }}"
+    path = graphs.write(tmp_path / "m.onnx", text, amounts=np.array([0, 0, 2, 0, 0, 0, 0, 0, 0, 0]), one=np.float32(1), thin=WEIGHTS["thin"])
+    trtconv.convert(path, tmp_path / "c.onnx")
+    assert graphs.op_types(tmp_path / "c.onnx") == ["Pad", "TrtconvConv"]
+    graphs.assert_same(graphs.ours(tmp_path / "c.onnx", graphs.inputs_for(path)), graphs.onnx_runtime(path, graphs.inputs_for(path)))
+
+
+@pytest.mark.parametrize(("group", "expected"), [(4, "TrtconvConvTranspose"), (1, "ConvTranspose")])
+def test_in_2d_only_depthwise_transposed_layers_are_taken(group, expected, tmp_path):
+    text = f"g (float[1,4,5,6] x) => (float[1,4,12,14] y) {{ y = ConvTranspose <group = {group}, strides = [2, 2]> (x, w) }}"
+    trtconv.convert(graphs.write(tmp_path / "m.onnx", text, w=(4, 4 // group, 4, 4)), tmp_path / "c.onnx", conv3d="plugin")
+    assert graphs.op_types(tmp_path / "c.onnx") == [expected]
+
+
+def test_an_unknown_mode_is_refused(tmp_path):
+    with pytest.raises(trtconv.Error, match="conv3d is 'fast'"):
+        trtconv.convert(tmp_path / "m.onnx", tmp_path / "c.onnx", conv3d="fast")
