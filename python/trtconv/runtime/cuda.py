@@ -85,6 +85,8 @@ class Context:
 
 def stream_handle(stream: Any) -> int:
     """Of a number, or of a stream of PyTorch, PyCUDA, CuPy or cuda-bindings."""
+    if type(stream) is int:
+        return stream or LEGACY_STREAM
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
     for attribute in ("cuda_stream", "handle", "ptr"):

@@ -12,7 +12,7 @@ from trtconv.runtime import cuda, plan_file, rows
 from trtconv.runtime.device_array import DeviceView, device_view
 from trtconv.runtime.pool import SlotPool
 from trtconv.runtime.slot import Given, Slot
-from trtconv.signature import join_inputs
+from trtconv.signature import Sizes, join_inputs
 
 
 class Engine:
@@ -60,6 +60,7 @@ class Engine:
 
             self._pool = SlotPool(make_slot, contexts)
         self._has_counts = rows.has_counts(outputs)
+        self._checked_shapes: tuple[Sizes, ...] | None = None
 
     def __call__(
         self,
@@ -80,20 +81,25 @@ class Engine:
             stream: The CUDA stream to run on. With outputs on the device, the call then returns without waiting.
             outputs: Arrays on the device to write outputs into.
         """
-        named = join_inputs(inputs, named, self.inputs)
+        if named or type(inputs) is not dict or inputs.keys() != self.inputs.keys():
+            inputs = join_inputs(inputs, named, self.inputs)
         given: list[Given] = []
+        on_device = bool(outputs)
         for name, spec in self.inputs.items():
-            view = device_view(spec, named[name])
-            if view is not None:
-                spec.check_shape(view.shape)
-            given.append(spec.accept(named[name]) if view is None else view)
+            view = device_view(spec, inputs[name])
+            on_device = on_device or view is not None
+            given.append(spec.accept(inputs[name]) if view is None else view)
+        shapes = tuple([item.shape for item in given])
+        if shapes != self._checked_shapes:
+            for spec, shape in zip(self.inputs.values(), shapes, strict=True):
+                spec.check_shape(shape)
+            self._checked_shapes = shapes
         targets = self._output_views(outputs) if outputs else {}
-        on_device = bool(targets) or any(type(item) is DeviceView for item in given)
         handle = None if stream is None else cuda.stream_handle(stream)
         with self._context:
-            slot = self._pool.take(tuple(item.shape for item in given))
+            slot = self._pool.take(shapes)
             try:
-                results = slot.run(given, targets, handle, on_device)
+                results = slot.run(given, shapes, targets, handle, on_device)
             finally:
                 self._pool.give_back(slot)
         if outputs:

@@ -38,13 +38,14 @@ class GraphCache:
         graph = self._entries.get(key)
         if graph is None and self.enabled and key in self._entries:
             graph = self._capture(enqueue)
+        if graph is not None:
+            cuda.check(driver.cuGraphLaunch(graph.executable, stream))
+        elif not enqueue(stream):
+            return False  # It is not noted: a repeat would fail in a capture, and turn graphs off for good.
         self._entries[key] = graph
         self._entries.move_to_end(key)
         if len(self._entries) > _CAPACITY:
             self._entries.popitem(last=False)
-        if graph is None:
-            return enqueue(stream)
-        cuda.check(driver.cuGraphLaunch(graph.executable, stream))
         return True
 
     def _capture(self, enqueue: Callable[[int], bool]) -> _Graph | None:

@@ -15,10 +15,11 @@ class SlotPool:
         self.make = make
         self._unmade = size - 1
         self._idle = [make(True)]  # The longest idle comes first.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Taken directly, which is quicker than through the condition.
+        self._changed = threading.Condition(self._lock)
 
     def take(self, shapes: tuple[Sizes, ...]) -> Slot:
-        with self._changed:
+        with self._lock:
             while True:
                 for slot in reversed(self._idle):
                     if slot.shapes == shapes or slot.shapes is None:
@@ -35,6 +36,6 @@ class SlotPool:
                 self._changed.wait()
 
     def give_back(self, slot: Slot) -> None:
-        with self._changed:
+        with self._lock:
             self._idle.append(slot)
             self._changed.notify()

@@ -46,21 +46,29 @@ class Slot:
         self._allocator: Any = None
 
     def run(
-        self, inputs: list[Given], given_outputs: Mapping[str, DeviceView], stream: int | None, on_device: bool
+        self,
+        inputs: list[Given],
+        input_shapes: tuple[Sizes, ...],
+        given_outputs: Mapping[str, DeviceView],
+        stream: int | None,
+        on_device: bool,
     ) -> dict[str, Any]:
-        """Gives the outputs that were not given. It waits for them unless they are on the device and there is a stream."""
+        """Gives the outputs that were not given. It waits, unless they are on the device and there is a stream."""
         waits = stream is None or not on_device
         capturing = stream is not None and bool(cuda.check(driver.cuStreamIsCapturing(stream)))
         stream = stream or self.stream
         if not capturing:
-            self._order_after_earlier_work(inputs, stream)
-        self._set_shapes(tuple(given.shape for given in inputs))
-        addresses = [self._input_address(name, given, stream) for name, given in zip(self._inputs, inputs, strict=True)]
-        memory = {name: self._output_memory(name) for name in self._outputs if name not in given_outputs}
+            self._order_after_earlier_work(inputs, input_shapes, stream)
+        if input_shapes != self.shapes:
+            self._set_shapes(input_shapes)
+        addresses = [self._input_address(name, inputs[index], stream) for index, name in enumerate(self._inputs)]
+        memory: dict[str, cuda.DeviceMemory] = {}
         for name in self._outputs:
-            addresses.append(
-                memory[name].address if name in memory else self._output_address(name, given_outputs[name])
-            )
+            if name in given_outputs:
+                addresses.append(self._output_address(name, given_outputs[name]))
+            else:
+                memory[name] = self._output_memory(name)
+                addresses.append(memory[name].address)
 
         if self._allocator is not None:
             enqueued = self._enqueue(addresses, stream)
@@ -91,12 +99,10 @@ class Slot:
             cuda.check(driver.cuEventRecord(self._event, stream))
         return results if on_device else {name: view.copy() for name, view in results.items()}
 
-    def _order_after_earlier_work(self, inputs: list[Given], stream: int) -> None:
+    def _order_after_earlier_work(self, inputs: list[Given], shapes: tuple[Sizes, ...], stream: int) -> None:
         if self._busy_on is not None:
             # The host writes pinned buffers, and TensorRT's state for a new shape, outside any stream's order.
-            if any(type(given) is not DeviceView for given in inputs) or self.shapes != tuple(
-                given.shape for given in inputs
-            ):
+            if shapes != self.shapes or {*map(type, inputs)} - {DeviceView}:
                 cuda.check(driver.cuEventSynchronize(self._event))
             elif self._busy_on != stream:
                 cuda.check(driver.cuStreamWaitEvent(stream, self._event, 0))
@@ -106,8 +112,6 @@ class Slot:
                 cuda.check(driver.cuStreamWaitEvent(stream, self._event, 0))
 
     def _set_shapes(self, shapes: tuple[Sizes, ...]) -> None:
-        if shapes == self.shapes:
-            return
         self.shapes = None
         self.graphs.clear()  # A graph is valid only while its context keeps the shapes that it was captured with.
         self._backend.take_errors()
@@ -162,7 +166,8 @@ class Slot:
     def _output_address(self, name: str, view: DeviceView) -> int:
         if view.shape != self.output_shapes[name]:
             raise Error(
-                f"the array for '{name}' has shape {format_shape(view.shape)}, but the output has {format_shape(self.output_shapes[name])}."
+                f"the array for '{name}' has shape {format_shape(view.shape)}, "
+                f"but the output has {format_shape(self.output_shapes[name])}."
             )
         if view.address % _ALIGNMENT:
             raise Error(f"the array for '{name}' must start at a multiple of {_ALIGNMENT} bytes.")
