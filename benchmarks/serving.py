@@ -29,8 +29,9 @@ from trtconv.engines.backend import get_backend
 from trtconv.files import write_json
 from trtconv.runtime import cuda
 from trtconv.runtime.device_array import upload
+from trtconv.runtime.measure import wall_milliseconds
 
-DEPTH, CHANNELS, SIDE, MAX_BATCH = 64, 16, 8, 32
+CHANNELS, SIDE, MAX_BATCH = 16, 8, 32
 SHAPES = {"x": (CHANNELS, SIDE, SIDE), "offset": (18, SIDE, SIDE)}
 GENERATORS, CONNECTIONS = 4, 16  # Processes, and each one's connections.
 WARM_UP_SECONDS, SECONDS = 1.0, 1.5
@@ -206,6 +207,7 @@ def show(name: str, row: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures Engine's overhead and the gain from batching.")
     parser.add_argument("--json", default="build/serving.json")
+    parser.add_argument("--layers", type=int, default=128, help="of the model that is served")
     arguments = parser.parse_args()
     if not cuda.has_gpu():
         parser.error("the benchmark needs a GPU")
@@ -213,16 +215,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(GENERATORS, spawning) as generators:
         for _ in range(GENERATORS):  # They start while the engines are built.
             generators.submit(time.sleep, 0.1)
-        shallow, deep = build(Path(folder), "shallow", 1), build(Path(folder), "deep", DEPTH)
+        shallow, deep = build(Path(folder), "shallow", 1), build(Path(folder), "deep", arguments.layers)
         added = overhead(trtconv.Engine(shallow))
         show("overhead", added)
-        served = throughput(deep, trtconv.Engine(deep), generators)
+        engine, one = trtconv.Engine(deep), image(0)
+        alone = statistics.median(wall_milliseconds(lambda: engine(one), 0.1))
+        show("one image without a server", {"ms": alone})
+        served = throughput(deep, engine, generators)
     for name, row in served.items():
         show(name, row)
     gain = served["batched"]["requests_per_second"] / served["unbatched"]["requests_per_second"]
     print(f"Engine adds {added['added_done_us']:.1f} us (target: at most 30). Batching gives {gain:.2f}x (at least 2).")
     machine = {"gpu": cuda.Context.current().describe()[0], "tensorrt": get_backend().name}
-    load = {"layers": DEPTH, "shapes": SHAPES, "clients": GENERATORS * CONNECTIONS, "max_batch": MAX_BATCH}
+    load = {
+        "layers": arguments.layers,
+        "alone_ms": alone,
+        "shapes": SHAPES,
+        "clients": GENERATORS * CONNECTIONS,
+        "max_batch": MAX_BATCH,
+    }
     write_json(arguments.json, machine | {"overhead": added, "load": load, "throughput": served, "batching_gain": gain})
     if not all(row["error"] <= TOLERANCE for row in (added, *served.values())):
         sys.exit("A result is beyond its tolerance.")

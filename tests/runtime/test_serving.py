@@ -56,7 +56,7 @@ def test_many_clients_with_mixed_shapes_and_mistakes(server):
                 if number % 37 == 0:
                     # Each input fits the profile, so only the engine finds the fault.
                     inputs["offset"] = np.zeros((len(want), 2, 7, 8), np.float32)
-                    with pytest.raises(InferenceServerException, match=r"400.*offset has shape"):
+                    with pytest.raises(InferenceServerException, match="400"):
                         client.infer("small", triton_inputs(inputs))
                 else:
                     reply = client.infer("small", triton_inputs(inputs, binary=number % 5 != 0))
@@ -68,6 +68,8 @@ def test_many_clients_with_mixed_shapes_and_mistakes(server):
     with server.client() as client:
         with pytest.raises(InferenceServerException, match=r"400.*outside the engine's profile"):
             client.infer("small", triton_inputs(case(33)[0]))
+        with pytest.raises(InferenceServerException, match=r"(?s)400.*offset has shape"):
+            client.infer("small", triton_inputs(case()[0] | {"offset": np.zeros((2, 2, 6, 8), np.float32)}))
         assert client.is_server_live()
 
 

@@ -41,7 +41,7 @@ def lookup_case(number, rows=2, width=3):
 
 def write_cloud(folder):
     """It has room for four voxels."""
-    text = """g (float[n,4] points) => (float[m,4] features) {
+    text = """g (float[1,n,4] points) => (float[m,4] features) {
         ["voxels"] features, sites, count, overflow =
             trtconv.TrtconvVoxelize<spatial_shape=[8,8,8], capacity=4, version=1>(points)
     }"""

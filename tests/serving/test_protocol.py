@@ -209,8 +209,8 @@ def test_a_point_cloud_is_cut_to_its_rows_and_an_overflow_is_refused(tmp_path):
     points = np.repeat(np.arange(6, dtype=np.float32)[:, None] + 0.5, 4, 1)
     with support.serving(support.write_cloud(tmp_path)) as server, server.client() as client:
         with pytest.raises(InferenceServerException, match=r"400.*needs 6 rows"):
-            client.infer("cloud", triton_inputs({"points": points}))
-        reply = client.infer("cloud", triton_inputs({"points": points[:3]}))
+            client.infer("cloud", triton_inputs({"points": points[None]}))
+        reply = client.infer("cloud", triton_inputs({"points": points[None, :3]}))
     assert np.array_equal(reply.as_numpy("features"), points[:3])
 
 

@@ -134,8 +134,9 @@ def _read_tensor(entry: dict[str, Any], spec: TensorSpec, body: bytes, position:
     elif position + size > len(body):
         raise Error(f"'{name}' needs {size} bytes, but the request has only {len(body) - position} left.")
     else:
-        flat = np.frombuffer(body, spec.dtype, count, position)
-        flat = flat.view(np.uint8) != 0 if spec.dtype.kind == "b" else flat.copy()  # The copy is aligned.
+        # A copy, for alignment. NumPy's own would give up the GIL, and wait to get it back.
+        block = bytearray(memoryview(body)[position : position + size])
+        flat = np.frombuffer(block, np.uint8) != 0 if spec.dtype.kind == "b" else np.frombuffer(block, spec.dtype)
         position += size
     try:
         return flat.reshape(shape), position

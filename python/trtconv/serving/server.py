@@ -52,6 +52,9 @@ async def _serve(model: Runnable, name: str, settings: Settings, listener: socke
         print(f"Serving {name}{batches} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         await stop.wait()
         endpoints.draining = True
+        # asyncio would leave a connection hanging if its listener closed between the accept and the set-up.
+        asyncio.get_running_loop().remove_reader(listener)
+        await asyncio.sleep(0.01)
         await site.stop()
         await _drain(endpoints, runner, settings.drain_seconds)
     finally:
