@@ -45,7 +45,7 @@ def save_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
         raise Error(f"an .npy file holds one array, but there are {quoted(arrays)}. Name an .npz file.")
     with replacing(path) as draft, draft.open("wb") as file:
         if single:
-            np.save(file, *arrays.values(), allow_pickle=False)
+            np.save(file, next(iter(arrays.values())), allow_pickle=False)
             return
         # numpy.savez would take arrays named "file" or "allow_pickle" for its own arguments.
         with zipfile.ZipFile(file, "w") as archive:

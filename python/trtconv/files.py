@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,8 +30,13 @@ def read_bytes(path: PathLike, size: int = -1) -> bytes:
 def check_writable(path: PathLike) -> None:
     """Refuses a hopeless destination before any long work is done."""
     target = Path(path)
-    if target.is_dir():
-        raise Error(f"cannot write {path}: it is a folder. Name a file.")
+    try:
+        if stat.S_ISDIR(target.stat().st_mode):
+            raise Error(f"cannot write {path}: it is a folder. Name a file.")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}.") from None
     if not target.parent.is_dir():
         raise Error(f"cannot write {path}: the folder {target.parent} does not exist.")
     if not os.access(target if _is_stream(target) else target.resolve().parent, os.W_OK):

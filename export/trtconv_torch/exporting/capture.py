@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trtconv.errors import Error
 from trtconv.importing import describe_failure
+from trtconv_torch.exporting import assertions
 from trtconv_torch.exporting.flat import Axes, FlatModel
 from trtconv_torch.exporting.following import ExampleValues
 
@@ -33,7 +34,8 @@ def capture(model: FlatModel, axes: Sequence[Axes]) -> torch.export.ExportedProg
     dynamic = (tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes),) if any(axes) else None
     try:
         # Without this setting, an example of batch 1 fixes the batch.
-        with symbolic_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
+        oblivious = symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+        with oblivious, torch.no_grad(), assertions.passing():
             return torch.export.export(model, model.examples, dynamic_shapes=dynamic, strict=False)
     except GuardOnDataDependentSymNode as error:
         place = describe_failure(error, _LIBRARIES).partition("\n")[2]

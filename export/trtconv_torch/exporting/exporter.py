@@ -50,9 +50,11 @@ def export(
     flat = FlatModel(model, args if isinstance(args, tuple | list) else (args,), kwargs or {})
     inputs = _names("input", input_names, flat.input_names)
     axes = flat.dynamic_axes(dynamic_shapes, inputs)
-    with patching.exportable(model), capture.quiet():
-        if follow_example:
+    if follow_example:
+        with patching.exportable(model), capture.quiet():
+            patching.copy_buffers(model)
             capture.run_example(flat)
+    with patching.exportable(model), capture.quiet():
         program = capture.capture(flat, axes)
         try:
             graph = translation.to_onnx(program)

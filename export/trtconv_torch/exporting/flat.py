@@ -84,7 +84,7 @@ class FlatModel(nn.Module):
             entry = wanted
             for key in (name,) if name in wanted else path:
                 entry = entry.get(key) if isinstance(entry, Mapping) else entry and entry[key]
-            found.append(_axes(name, entry or {}, example.dim()))
+            found.append(_axes(name, {} if entry is None else entry, example.dim()))
         return found
 
 
@@ -101,6 +101,8 @@ def _key(entry: Any) -> Any:
 
 
 def _axes(name: str, entry: Any, rank: int) -> Axes:
+    if not isinstance(entry, Mapping | tuple | list):
+        raise Error(f"dynamic_shapes has {entry!r} for '{name}'. Give a list of axes, or a dict from axis to name.")
     if not isinstance(entry, Mapping):
         listed = all(isinstance(item, int) for item in entry)
         entry = dict.fromkeys(entry, "") if listed else dict(enumerate(entry))

@@ -22,7 +22,7 @@ _READS = (
     torch.equal,
     torch.allclose,
 )
-_TORCH = str(Path(torch.__file__).parent)
+_INTERNAL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
 class ExampleValues(TorchFunctionMode):
@@ -35,10 +35,11 @@ class ExampleValues(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if not any(func is read for read in _READS):
+        original = getattr(func, "__wrapped__", func)
+        if not any(original is read for read in _READS):
             return func(*args, **(kwargs or {}))
         frame: Any = sys._getframe(1)
-        while frame.f_code.co_filename.startswith(_TORCH):
+        while frame.f_code.co_filename.startswith(_INTERNAL):
             frame = frame.f_back
         values = self._by_line[frame.f_code.co_filename, frame.f_lineno]
         if torch.compiler.is_exporting() and values:

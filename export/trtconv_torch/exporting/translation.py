@@ -44,10 +44,12 @@ def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         module = scopes[-1].removeprefix(_ROOT) if scopes and scopes[-1].startswith(_ROOT) else ""
         node.name = f"{module}/{node.op_type.removeprefix('Trtconv')}".lstrip("/")
-        for holder in (node, *node.outputs):
-            holder.metadata_props.clear()  # It holds paths and source lines of the user's machine.
-    for holder in (model.graph, *model.graph.inputs, *model.graph.initializers.values()):
-        holder.metadata_props.clear()
+        node.metadata_props.clear()  # It holds paths and source lines of the user's machine.
+        for value in node.outputs:
+            value.metadata_props.clear()
+    model.graph.metadata_props.clear()
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
     return model
 
 

@@ -32,7 +32,8 @@ def register_layer(layer_class: type[nn.Module], forward: Callable[..., Any]) ->
 
 
 def _subclasses(root: type) -> Iterator[type]:
-    for child in type.__subclasses__(root):
+    children: list[type] = type.__subclasses__(root)
+    for child in children:
         yield child
         yield from _subclasses(child)
 

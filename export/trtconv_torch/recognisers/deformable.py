@@ -1,5 +1,6 @@
 """The deformable operators of mmcv, detectron2, BasicSR, DCNv2, InternImage and DCNv4."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from trtconv_torch import ops
 from trtconv_torch.ops.arguments import Ints
-from trtconv_torch.recognisers.tables import GLOBALS, Function, function
+from trtconv_torch.recognisers.tables import GLOBALS, Function, function, layer
 
 
 @function(",offset,weight,stride,pad,dilation", "DeformConv2dFunction", "DeformConvFunction", "_DeformConv")
@@ -30,6 +31,7 @@ def _v1(
     "ModulatedDeformConvFunction",
     "_ModulatedDeformConv",
     "_DCNv2",
+    "DCNv2Function",
 )
 def _v2(
     _: Any,
@@ -46,8 +48,19 @@ def _v2(
     return ops.deform_conv(input.to(weight.dtype), offset, weight, bias, stride, padding, dilation, mask)
 
 
-def _instance_style_v2(_: Any) -> Function:
+@layer("DCNv2Pack", "conv_offset", "deformable_groups")
+def _guided_v2(module: Any, x: Tensor, feat: Tensor) -> Tensor:
+    """BasicSR's own forward branches on the offsets' size, only to log a warning."""
+    predicted = module.conv_offset(feat)
+    end = predicted.shape[1] // 3 * 2
+    window = module.stride, module.padding, module.dilation
+    return _v2(None, x, predicted[:, :end], predicted[:, end:].sigmoid(), module.weight, module.bias, *window)
+
+
+def _instance_style_v2(original: Any) -> Function:
     """CenterNet's DCNv2 for PyTorch 0.4 makes an object of the window, and calls that."""
+    if isinstance(inspect.getattr_static(original, "forward", None), staticmethod):
+        return original
     return lambda stride, padding, dilation=1, *_, **__: lambda *tensors: _v2(None, *tensors, stride, padding, dilation)
 
 

@@ -51,7 +51,7 @@ def _batch_norm_affine(node: ir.Node, channels: int) -> Affine | None:
     arrays = [array for value in node.inputs[1:] if (array := edit.constant(value)) is not None]
     if (
         len(node.outputs) != 1
-        or node.attributes.get_int("training_mode", 0)
+        or node.attributes.get_int("training_mode", 0) != 0
         or [a.shape for a in arrays] != [(channels,)] * 4
     ):
         return None

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from trtconv.graph import attention, edit, foreign_deform, masking, nodes, tidy
+from trtconv.errors import Error
+from trtconv.graph import attention, edit, foreign_deform, inference, masking, nodes, tidy
 
 REWRITES: dict[str, Callable[[ir.Node], None]] = {
     "DeformConv": foreign_deform.from_standard,
@@ -14,14 +15,22 @@ REWRITES: dict[str, Callable[[ir.Node], None]] = {
     "TRTDCNv3": foreign_deform.from_dcnv3,
     "DCNv4_Plugin": foreign_deform.from_dcnv4,
     "MMCVMaskedConv2d": masking.from_mmcv,
-    "MMCVMultiScaleDeformableAttention": attention.from_mmdeploy,
 }
+_ATTENTION = "MMCVMultiScaleDeformableAttention"
 
 
 def adopt_foreign_nodes(model: ir.Model) -> None:
-    if any(REWRITES.get(node.op_type) is attention.from_mmdeploy for node in edit.walk(model)):
+    _rewrite(model, REWRITES)
+    if any(node.op_type == _ATTENTION for node in edit.walk(model)):
         tidy.raise_opset(model, attention.OPSET)
+        inference.infer(model, check=False)  # Its inputs may come from the nodes above.
+        _rewrite(model, {_ATTENTION: attention.from_mmdeploy})
+
+
+def _rewrite(model: ir.Model, rewrites: dict[str, Callable[[ir.Node], None]]) -> None:
     for node in edit.walk(model):
-        if node.op_type in REWRITES:
+        if node.op_type in rewrites:
             with nodes.at_layer(node):
-                REWRITES[node.op_type](node)
+                if len(node.outputs) != 1:
+                    raise Error(f"it has {len(node.outputs)} outputs instead of 1.")
+                rewrites[node.op_type](node)

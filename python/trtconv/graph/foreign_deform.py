@@ -7,13 +7,16 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.operators.deformable import DEFORM_CONV, DEFORM_SAMPLE
-from trtconv.operators.shapes import differ, show
+from trtconv.operators.shapes import differ, require, show
 
 
 def _inputs(node: ir.Node, names: tuple[str, ...], required: int) -> dict[str, ir.Value | None]:
     if not required <= len(node.inputs) <= len(names):
         raise Error(f"it has {len(node.inputs)} inputs, but takes {', '.join(names)}.")
-    return dict(zip(names, node.inputs, strict=False))
+    inputs = dict(zip(names, node.inputs, strict=False))
+    for name in names[:required]:
+        require(inputs[name] is not None, f"the input '{name}' is missing")
+    return inputs
 
 
 def check_kernel(node: ir.Node, weight: ir.Value | None, attribute: str = "kernel_shape") -> None:
@@ -81,7 +84,7 @@ def from_nvidia(node: ir.Node) -> None:
 
 
 def _from_sampling(node: ir.Node, inputs: dict[str, ir.Value | None], names: tuple[str, ...], scale: str) -> None:
-    """`names` are those of the kernel, stride, padding and dilation, with {} for the axis. Neither applies a softmax."""
+    """`names` are those of the kernel, stride, padding and dilation, with {} for the axis. There is no softmax."""
     attributes = edit.attributes_of(node)
     kernel, strides, pads, dilations = (
         tuple(_required(attributes, name.format(axis)) for axis in "hw") for name in names
@@ -91,6 +94,9 @@ def _from_sampling(node: ir.Node, inputs: dict[str, ir.Value | None], names: tup
         "offset_scale": _required(attributes, scale),
         "remove_center": attributes.get("remove_center", 0),
     }
+    shape, groups, each = edit.shape_of(inputs["input"]), options["group"], attributes.get("group_channels")
+    if shape and isinstance(groups, int) and isinstance(each, int) and differ(groups * each, shape[-1]):
+        raise Error(f"'group' is {groups} and 'group_channels' is {each}, but input has shape {show(shape)}.")
     nodes.replace_node(
         node,
         DEFORM_SAMPLE,

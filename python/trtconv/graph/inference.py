@@ -59,7 +59,7 @@ def at_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> ir.Model:
             if value.shape is not None:
                 value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
     for value in copy.graph.inputs:
-        if value.name in shapes:
+        if value.name and value.name in shapes:
             value.shape = ir.Shape(shapes[value.name])
     infer(copy)
     return copy

@@ -149,6 +149,11 @@ def _drop_float8_options(node: ir.Node, _: edit.Emitter) -> None:
     node.attributes.pop("saturate", None)
 
 
+def _quantisation(node: ir.Node, emit: edit.Emitter) -> None:
+    _drop_float8_options(node, emit)
+    _drop_default(node, "block_size", 0)
+
+
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _RULES: dict[str, Callable[[ir.Node, edit.Emitter], None]] = {
     **{f"Reduce{kind}": _reduce for kind in _REDUCTIONS},
@@ -156,11 +161,12 @@ _RULES: dict[str, Callable[[ir.Node, edit.Emitter], None]] = {
     "AveragePool": _average_pool,
     "Cast": _drop_float8_options,
     "CastLike": _cast_like,
+    "DequantizeLinear": _quantisation,
     "Gelu": _gelu,
     "GridSample": _grid_sample,
     "Mish": _mish,
     "Pad": _pad,
-    "QuantizeLinear": _drop_float8_options,
+    "QuantizeLinear": _quantisation,
     "Resize": _resize,
     "ScatterElements": _scatter,
     "ScatterND": _scatter,

@@ -27,6 +27,8 @@ def load_model(path: PathLike) -> ir.Model:
         if isinstance(tensor, ir.ExternalTensor):
             _check_external(tensor, folder, path)
             tensor.base_dir = folder
+        elif isinstance(tensor, ir.serde.TensorProtoTensor) and 0 < len(tensor.raw.raw_data) != tensor.nbytes:
+            raise Error(f"{path} is damaged: the data of '{tensor.name}' does not fit its shape {tensor.shape}.")
     return model
 
 
@@ -34,7 +36,7 @@ def _refuse_other_formats(path: PathLike) -> None:
     start = read_bytes(path, 16)
     if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or start[8:10] == b'{"':
         raise Error(f"{path} is a checkpoint or an archive, not an ONNX model. Make one with `trtconv export`.")
-    if start.startswith((b"ptrt", b"ftrt")):
+    if start[1:4] == b"trt":
         raise Error(f"{path} is a TensorRT engine, not an ONNX model.")
     if Path(path).stat().st_size >= 2**31:
         raise Error(f"{path} is larger than an ONNX file can be (2 GiB). Larger models keep their weights beside it.")
@@ -43,8 +45,8 @@ def _refuse_other_formats(path: PathLike) -> None:
 def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     graphs = [*model.graphs(), *(graph for function in model.functions.values() for graph in function.subgraphs())]
     tensors = [value.const_value for graph in graphs for value in graph.initializers.values() if value.const_value]
-    for owner in (model.graph, *model.functions.values()):
-        for node in owner.all_nodes():
+    for owned in (model.graph.all_nodes(), *(function.all_nodes() for function in model.functions.values())):
+        for node in owned:
             for attribute in node.attributes.values():
                 if attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and not attribute.is_ref():
                     tensors += attribute.value if attribute.type == ir.AttributeType.TENSORS else [attribute.value]

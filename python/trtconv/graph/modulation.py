@@ -25,19 +25,24 @@ def fold_modulation(model: ir.Model) -> None:
 
 
 def _fold_gain_and_sigmoid(node: ir.Node) -> None:
-    attributes = nodes.own_attributes(node)
-    if attributes["mask_sigmoid"]:
+    if nodes.own_attributes(node)["mask_sigmoid"]:
         return
+    while _fold_gain(node):
+        pass
+    if sigmoid := edit.producer(nodes.get_input(node, "mask"), "Sigmoid"):
+        edit.set_attributes(node, mask_sigmoid=1)
+        nodes.set_input(node, "mask", sigmoid.inputs[0])
+
+
+def _fold_gain(node: ir.Node) -> bool:
     if product := edit.producer(nodes.get_input(node, "mask"), "Mul"):
         for factor in edit.inputs_of(product):
             gain, mask = edit.constant(factor), edit.other_input(product, factor)
             if gain is not None and gain.size == 1 and mask.shape is not None and gain.ndim <= len(mask.shape):
-                edit.set_attributes(node, mask_gain=attributes["mask_gain"] * float(gain.item()))
+                edit.set_attributes(node, mask_gain=nodes.own_attributes(node)["mask_gain"] * float(gain.item()))
                 nodes.set_input(node, "mask", mask)
-                break
-    if sigmoid := edit.producer(nodes.get_input(node, "mask"), "Sigmoid"):
-        edit.set_attributes(node, mask_sigmoid=1)
-        nodes.set_input(node, "mask", sigmoid.inputs[0])
+                return True
+    return False
 
 
 def _join_mask(node: ir.Node) -> None:

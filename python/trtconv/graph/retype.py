@@ -1,4 +1,4 @@
-"""Writes a precision into a graph's types. The model's inputs and outputs keep theirs, except that FP64 becomes FP32."""
+"""Writes a precision into a graph's types. Inputs and outputs keep theirs, except that FP64 becomes FP32."""
 
 import functools
 from collections.abc import Collection

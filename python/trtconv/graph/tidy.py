@@ -38,7 +38,7 @@ def _check_sources(model: ir.Model) -> None:
 
 def fold_constants(model: ir.Model) -> None:
     def is_foldable(node: ir.Node) -> bool | None:
-        return None if is_standard(node) else False
+        return None if is_standard(node) and not edit.is_op(node, "QuantizeLinear", "DequantizeLinear") else False
 
     optimizer.fold_constants(model, should_fold=is_foldable, input_size_limit=_LARGEST_FOLD)
     passes.IdentityEliminationPass()(model)
@@ -69,10 +69,8 @@ def raise_opset(model: ir.Model, opset: int) -> None:
         onnx.shape_inference.InferenceError,
     ) as error:
         raise Error(f"this needs opset {opset}, to which the model cannot be raised: {error}") from None
-    model.graph, model.ir_version = (
-        converted.graph,
-        max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])),
-    )
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.graph, model.ir_version = converted.graph, max(model.ir_version, needed)
     normalise(model)
 
 

@@ -19,8 +19,9 @@ _INT64 = ir.DataType.INT64
 
 
 def expand_all(model: ir.Model) -> None:
-    for node, operator in reversed(list(nodes.our_nodes(model))):
-        if node.graph is not None and operator.name != "active_pixels":
+    """From the end, so that a list of active pixels goes with the last layer that reads it."""
+    for node, _ in reversed(list(nodes.our_nodes(model))):
+        if node.graph is not None:
             expand(model, node)
 
 
@@ -240,19 +241,14 @@ _EXPANSIONS: dict[str, Callable[[Emitter, Arguments], Any]] = {
     "conv_transpose": lambda emit, a: _activate(
         emit, a, _convolve(emit, a, "ConvTranspose", output_padding=a.output_padding)
     ),
-    **{
-        f.__name__[1:]: f
-        for f in (
-            _deform_conv,
-            _deform_sample,
-            _masked_conv,
-            _group_norm,
-            _group_statistics,
-            _vol2col,
-            _col2vol,
-            _flex_conv,
-            _flex_pool,
-            _knn,
-        )
-    },
+    "deform_conv": _deform_conv,
+    "deform_sample": _deform_sample,
+    "masked_conv": _masked_conv,
+    "group_norm": _group_norm,
+    "group_statistics": _group_statistics,
+    "vol2col": _vol2col,
+    "col2vol": _col2vol,
+    "flex_conv": _flex_conv,
+    "flex_pool": _flex_pool,
+    "knn": _knn,
 }

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.converter import require_portable
 from trtconv.errors import Error, import_extra
-from trtconv.graph import edit, nodes, tidy
+from trtconv.graph import edit, model_file, nodes, tidy
 from trtconv.runtime import rows
 from trtconv.signature import join_inputs, specs_of
 
@@ -93,10 +93,11 @@ class _Program:
 
 def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], writes: list[ir.Value]) -> Step:
     onnxruntime = import_extra("onnxruntime", "torch", _PURPOSE)
-    feeds = [value for value in reads if not value.is_initializer()]
-    view = ir.GraphView(
-        feeds, writes, nodes=group, initializers=[value for value in reads if value.is_initializer()], name="segment"
-    )
+    weights = [value for value in reads if value.is_initializer()]
+    if sum(value.const_value.nbytes for value in weights if value.const_value) > model_file.LARGEST_INLINE_BYTES:
+        weights = []  # They do not fit into a serialised model, so they are fed as inputs.
+    feeds = [value for value in reads if value not in weights]
+    view = ir.GraphView(feeds, writes, nodes=group, initializers=weights, name="segment")
     proto = ir.to_proto(
         ir.Model(
             ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=min(model.ir_version, 10)
@@ -118,7 +119,7 @@ def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], write
 
     def step(scope: Scope) -> None:
         try:
-            results = session.run(None, {value.name: scope[value] for value in feeds})
+            results = session.run(None, {value.name: _fetch(scope, value) for value in feeds})
         except Exception as error:
             raise Error(f"ONNX Runtime cannot run {place}: {error}") from None
         scope.update(zip(writes, results, strict=True))
