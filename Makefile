@@ -57,6 +57,8 @@ libraries: .venv/base
 # The lean runtimes of TensorRT 10 and 11 are one package, so each goes into a folder of its own.
 .venv/test: .venv/base
 	$(PIP) --group test
+	$(PIP) 'setuptools>=70.1'
+	$(PIP) --no-deps --no-build-isolation basicsr==1.4.2 || echo "BasicSR does not install here, so its tests will be skipped."
 	$(PIP) --no-deps --upgrade --target .venv/lean/10 'tensorrt-lean-cu13-libs==10.16.*'
 	$(PIP) --no-deps --upgrade --target .venv/lean/11 'tensorrt-lean-cu13-libs==11.4.*'
 	touch $@

@@ -1,0 +1,194 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support import foreign, graphs
+from tests.support.graphs import assert_same
+from trtconv.engines import backend
+from trtconv.engines import network as networks
+from trtconv.graph.model_file import load_model
+
+SHAPES = "--min-shapes", "image:1x8x6x6", "--opt-shapes", "image:2x8x6x6", "--max-shapes", "image:4x8x6x6"
+needs_tensorrt = pytest.mark.skipif(not backend.installed_modules(), reason="needs TensorRT in this Python")
+FACTORY = """
+import torch, torchvision
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return {"moved": torchvision.ops.deform_conv2d(x, torch.ones_like(x), torch.eye(2)[..., None, None])}
+        return {"moved": x}
+
+def make():
+    return Model(), (torch.ones(1, 2, 3, 3),)
+
+def alone():
+    return Model()
+
+def broken():
+    return open("absent.pth")
+"""
+
+
+def expected_scores():
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load("model.onnx").graph.initializer}
+    image = np.load("in.npz")["image"]
+    offset = foreign.convolve(image, np.zeros((2, 18, 6, 6)), weights["v"], pad=(1, 1))
+    return np.maximum(foreign.convolve(image, offset, weights["w"], pad=(1, 1)), 0)
+
+
+def test_export(trtconv):
+    Path("my_factory.py").write_text(FACTORY)
+    assert "line 6: if x.sum() > 0" in trtconv("export", "my_factory:make", "-o", "m.onnx", status=2).err
+    trtconv("export", "my_factory.py:make", "-o", "m.onnx", "--follow-example", "--dynamic", "x:0,2,3")
+    x = graphs.random_arrays(x=(3, 2, 4, 5))["x"]
+    np.save("x.npy", x)
+    trtconv("run", "m.onnx", "--inputs", "x.npy", "-o", "out.npz")
+    assert_same([np.load("out.npz")["moved"]], [np.pad(x[..., 1:, 1:], [(0, 0), (0, 0), (0, 1), (0, 1)])])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["my_factory"], "package.module:function"),
+        (["no_such_module:make"], "cannot import"),
+        (["my_factory:other"], "no function 'other'"),
+        (["my_factory:alone"], "must return (model, tuple"),
+        (["my_factory:broken"], "absent.pth"),
+        (["my_factory:make", "--dynamic", "x"], "name:0,2,3"),
+    ],
+)
+def test_export_mistake(trtconv, arguments, words):
+    Path("my_factory.py").write_text(FACTORY)
+    assert words in trtconv("export", *arguments, "-o", "m.onnx", status=2).err
+
+
+@pytest.mark.parametrize("names", [["scores"], ["head/relu", "offset"]])
+def test_cutting_a_detector(trtconv, names):
+    trtconv("convert", "detector.onnx", "--outputs", *names, "-o", "cut.onnx")
+    onnx.checker.check_model("cut.onnx", full_check=True)
+    trtconv("run", "cut.onnx", "--inputs", "in.npz", "-o", "out.npz")
+    assert list(np.load("out.npz")) == ["scores", "offset"][: len(names)]
+    assert_same([np.load("out.npz")["scores"]], [expected_scores()])
+
+
+def test_other_plugins_nodes_pass_through(trtconv):
+    trtconv("convert", "detector.onnx", "-o", "whole.onnx", "--precision", "fp16")
+    before, after = (onnx.load(name).graph.node[-1] for name in ("detector.onnx", "whole.onnx"))
+    assert (after.name, after.domain, after.op_type) == (before.name, before.domain, before.op_type)
+    assert after.attribute == before.attribute
+    types = {info.name: info.type.tensor_type.elem_type for info in onnx.load("whole.onnx").graph.value_info}
+    assert types[after.input[0]] == onnx.TensorProto.FLOAT
+
+
+def test_inspect(trtconv):
+    out = trtconv("inspect", "detector.onnx", "--json", "report.json").out
+    report = json.loads(Path("report.json").read_text())
+    assert [(port["name"], port["shape"]) for port in report["inputs"]] == [("image", "?x8x6x6"), ("threshold", "1")]
+    assert {"name": "head/dcn", "type": "TrtconvDeformConv", "plugin": True, "fused": ["relu"]} in report["layers"]
+    assert "Will not build: layer 'nms' (TheirNMS)" in out
+    assert "head/offsets" not in out
+    out = trtconv("inspect", "model.onnx", "--layers").out
+    assert "head/offsets" in out
+    assert "Will not build" not in out
+
+
+def test_inspect_says_why_a_node_is_wrong(trtconv):
+    model = onnx.load("model.onnx")
+    del model.graph.node[1].attribute[0]
+    onnx.save(model, "model.onnx")
+    assert "layer 'head/dcn' (MMCVDeformConv2d): the attribute 'stride'" in trtconv("inspect", "model.onnx").out
+
+
+def test_odd_names_and_paths(trtconv):
+    names = {"image": "input.1:0 é", "scores": "file", "w": "onnx::Conv_1"}
+    model = onnx.load("model.onnx")
+    for holder in (*model.graph.input, *model.graph.output, *model.graph.initializer):
+        holder.name = names.get(holder.name, holder.name)
+    for node in model.graph.node:
+        node.name = "[bold]same"
+        for ports in (node.input, node.output):
+            ports[:] = [names.get(name, name) for name in ports]
+    folder = Path("my models, 模型")
+    folder.mkdir()
+    (folder / "a b.ONNX").write_bytes(model.SerializeToString())
+    np.savez("odd.npz", **{names["image"]: np.load("in.npz")["image"].astype(np.float64)})
+    trtconv("convert", folder / "a b.ONNX", "-o", folder / "no suffix")
+    trtconv("run", folder / "no suffix", "--inputs", "odd.npz", "-o", folder / "out.npz")
+    assert_same([np.load(folder / "out.npz")["file"]], [expected_scores()])
+    assert "[bold]same" in trtconv("inspect", folder / "no suffix").out
+
+
+def test_a_weight_beyond_fp16_keeps_its_layer_in_fp32(trtconv):
+    model = onnx.load("model.onnx")
+    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.full((8, 8, 3, 3), 1e5, np.float32), "w"))
+    onnx.save(model, "model.onnx")
+    done = trtconv("convert", "model.onnx", "-o", "fp16.onnx", "--precision", "fp16")
+    assert "warning: layer 'head/dcn' stays in FP32" in done.err
+    graph = onnx.load("fp16.onnx").graph
+    (node,) = (node for node in graph.node if node.name == "head/dcn")
+    assert onnx.helper.get_node_attr_value(node, "arithmetic") == b"fp32"
+    assert all(np.isfinite(onnx.numpy_helper.to_array(tensor)).all() for tensor in graph.initializer)
+
+
+@needs_tensorrt
+def test_fp16_is_in_the_types_of_the_network(trtconv):
+    trtconv("convert", "model.onnx", "-o", "fp16.onnx", "--precision", "fp16")
+    loaded = backend.get_backend()
+    if loaded.is_8:
+        pytest.skip("TensorRT 8 is not strongly typed")
+    builder = loaded.trt.Builder(loaded.logger)
+    network, _parser = networks.parse(loaded, builder, load_model("fp16.onnx"))
+    layers = {layer.name: layer for layer in map(network.get_layer, range(network.num_layers))}
+    for name in ("head/offsets", "head/dcn"):
+        assert layers[name].get_input(0).dtype == layers[name].get_output(0).dtype == loaded.trt.float16
+    assert network.get_input(0).dtype == network.get_output(0).dtype == loaded.trt.float32
+
+
+@needs_tensorrt
+def test_build(trtconv):
+    trtconv("build", "model.onnx", "-o", "m.engine", "--precision", "fp16", *SHAPES)
+    assert b"TrtconvDeformConv" in Path("m.engine").read_bytes()
+    assert "is a TensorRT engine" in trtconv("convert", "m.engine", "-o", "m.onnx", status=2).err
+    message = trtconv("build", "detector.onnx", "-o", "m.engine", *SHAPES, status=2).err
+    assert all(words in message for words in ("layer 'nms' (TheirNMS)", "--plugin-lib", "--outputs"))
+    for library, words in (("absent.so", "does not exist"), ("in.npz", "in.npz")):
+        assert words in trtconv("build", "model.onnx", "-o", "m.engine", *SHAPES, "--plugin-lib", library, status=2).err
+
+
+@needs_tensorrt
+def test_quantised_file_and_attention_build(trtconv):
+    foreign.quantised("quantised.onnx")
+    foreign.CASES["attention"].write("attention.onnx")
+    for name in ("quantised", "attention"):
+        trtconv("build", f"{name}.onnx", "-o", f"{name}.engine", "--precision", "fp16")
+        assert Path(f"{name}.engine").stat().st_size > 0
+
+
+def test_converting_imports_no_pytorch(trtconv):
+    command = [sys.executable, "-X", "importtime", "-m", "trtconv", "convert", "model.onnx", "-o", "m.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert Path("m.onnx").exists()
+
+
+@pytest.mark.skipif("tensorrt_rtx" not in backend.installed_modules(), reason="needs TensorRT-RTX")
+def test_a_whole_detector_builds_with_its_plugin_library(trtconv, monkeypatch):
+    source = """#include <stdlib.h>
+        __attribute__((constructor)) static void load(void) {
+          ((void (*)(void))strtoull(getenv("THEIR_REGISTRATION"), 0, 10))();
+        }"""
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "theirs.so"], input=source, text=True, check=True)
+    monkeypatch.setenv("TRTCONV_TENSORRT", "tensorrt_rtx")
+    options = ["-o", "m.engine", "--precision", "fp16", "--plugin-lib", "theirs.so", *SHAPES]
+    command = [sys.executable, Path(foreign.__file__).with_name("their_plugin.py"), "build", "detector.onnx", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "TheirNMS was given keep=5" in done.stdout
+    assert "TheirNMS was configured with FLOAT" in done.stdout
+    assert all(name in Path("m.engine").read_bytes() for name in (b"TheirNMS", b"TrtconvDeformConv"))

@@ -1,0 +1,147 @@
+"""The fixture checks each time that the status is 2, that there is no traceback, and that no file has changed."""
+
+import pickle
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from trtconv.engines import backend
+from trtconv.runtime import cuda
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
+COMMANDS = {
+    "convert": ["-o", "out"],
+    "build": ["-o", "out", "--shapes", "2x8x6x6"],
+    "run": ["-o", "out", "--inputs", "in.npz"],
+    "inspect": [],
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "empty"),
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: data[:-12], "not a whole"),
+        (lambda data: LFS_POINTER, "git lfs pull"),
+        (lambda data: b"<!DOCTYPE html><html></html>", "not a whole"),
+        (lambda data: pickle.dumps({"weight": [1.0]}, 2), "checkpoint"),
+        (lambda data: Path("in.npz").read_bytes(), "checkpoint"),
+    ],
+    ids=["empty", "half", "end", "lfs", "page", "pickle", "zip"],
+)
+def test_a_file_that_is_no_model(trtconv, command, damage, words):
+    Path("model.onnx").write_bytes(damage(Path("model.onnx").read_bytes()))
+    message = trtconv(command, "model.onnx", *COMMANDS[command], status=2).err
+    assert "model.onnx" in message
+    assert words in message
+
+
+@pytest.mark.parametrize(("location", "words"), [("../w.bin", "outside"), ("lost", "missing"), ("short", "cut short")])
+def test_weights_beside_the_model(trtconv, location, words):
+    Path("inner").mkdir()
+    onnx.save(onnx.load("model.onnx"), "inner/m.onnx", save_as_external_data=True, location="w.bin")
+    trtconv("run", "inner/m.onnx", *COMMANDS["run"])
+    Path("inner/short").write_bytes(Path("inner/w.bin").read_bytes()[:-4])
+    Path("inner/w.bin").rename("w.bin")
+    model = onnx.load("inner/m.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = location
+    Path("inner/m.onnx").write_bytes(model.SerializeToString())
+    assert words in trtconv("convert", "inner/m.onnx", "-o", "out", status=2).err
+
+
+def shorten_a_weight(graph):
+    graph.initializer[1].raw_data = graph.initializer[1].raw_data[:-4]
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda graph: graph.initializer.pop(), "nothing in it makes the tensor 'w'"),
+        (lambda graph: graph.node[0].input.__setitem__(0, "scores"), "not a valid graph"),
+        (lambda graph: graph.node[0].output.__setitem__(0, "sum"), "not a"),
+        (shorten_a_weight, "'w'"),
+    ],
+    ids=["no weight", "cycle", "name used twice", "short weight"],
+)
+def test_an_invalid_graph(trtconv, damage, words):
+    model = onnx.load("model.onnx")
+    damage(model.graph)
+    onnx.save(model, "model.onnx")
+    assert words in trtconv("convert", "model.onnx", "-o", "out", "--precision", "fp16", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("convert absent.onnx -o out", "absent.onnx"),
+        ("convert . -o out", "Is a directory"),
+        ("convert model.onnx -o .", "it is a folder"),
+        ("convert model.onnx -o absent/out", "does not exist"),
+        (f"convert model.onnx -o {'x' * 300}", "too long"),
+        ("convert model.onnx -o out --precision int4", "'fp16'"),
+        ("convert model.onnx -o out --precision fp16 --keep-fp32 tail", "no layer or module 'tail'"),
+        ("convert model.onnx -o out --precision fp16 --standard", "no precision"),
+        ("convert model.onnx -o out --outputs logits", "no tensor or layer 'logits'"),
+        ("build model.onnx -o model.onnx", "would replace the input"),
+        ("build model.onnx -o out", "dynamic shape ?x8x6x6"),
+        ("build model.onnx -o out --shapes image:-1x8x6x6", "cannot read the shapes"),
+        ("build model.onnx -o out --shapes x:1x8x6x6", "inputs are 'image'"),
+        ("build model.onnx -o out --shapes image:1x8x6", "takes ?x8x6x6"),
+        ("build model.onnx -o out --shapes image:1x3x6x6", "takes ?x8x6x6"),
+        ("build model.onnx -o out --min-shapes image:4x8x6x6 --max-shapes image:2x8x6x6", "smallest <= usual"),
+        ("run model.onnx -o in.npz --inputs in.npz", "would replace the input"),
+        ("run model.onnx -o out --inputs model.onnx", "not an .npz"),
+        ("run detector.onnx -o out --inputs in.npz", "--outputs"),
+        ("inspect model.onnx --json model.onnx", "would replace the input"),
+    ],
+)
+def test_a_wrong_command_line(trtconv, line, words):
+    assert words in trtconv(*shlex.split(line), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"x": np.zeros((1, 8, 6, 6))}, "'image' is missing"),
+        ({"image": np.zeros((1, 6, 6, 8))}, "has shape 1x6x6x8"),
+        ({"image": np.array([{}])}, "Python objects"),
+        ({"image": np.full((1, 8, 6, 6), "a")}, "holds <U1"),
+    ],
+)
+def test_wrong_inputs(trtconv, arrays, words):
+    np.savez("in.npz", **arrays)
+    assert words in trtconv("run", "model.onnx", *COMMANDS["run"], status=2).err
+
+
+def test_truncated_inputs(trtconv):
+    Path("in.npz").write_bytes(Path("in.npz").read_bytes()[:-40])
+    assert "damaged" in trtconv("run", "model.onnx", *COMMANDS["run"], status=2).err
+
+
+def test_a_file_with_a_precision_serves_only_that(trtconv):
+    trtconv("convert", "model.onnx", "-o", "fp16.onnx", "--precision", "fp16")
+    trtconv("convert", "fp16.onnx", "-o", "again.onnx", "--precision", "fp16")
+    assert Path("again.onnx").read_bytes() == Path("fp16.onnx").read_bytes()
+    assert "for fp16" in trtconv("convert", "fp16.onnx", "-o", "out", "--precision", "fp32", status=2).err
+    assert "for fp16" in trtconv("run", "fp16.onnx", *COMMANDS["run"], status=2).err
+
+
+@pytest.mark.skipif(cuda.has_gpu(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("command", ["run", "inspect"])
+def test_no_gpu(trtconv, command):
+    Path("m.engine").write_bytes(b"ftrt" + bytes(64))
+    assert "needs a GPU" in trtconv(command, "m.engine", *COMMANDS[command], status=2).err
+
+
+def test_no_tensorrt(trtconv, monkeypatch):
+    monkeypatch.setattr(backend, "MODULES", ("a_tensorrt_that_is_not_installed",))
+    monkeypatch.setattr(backend, "_loaded", None)
+    monkeypatch.delenv("TRTCONV_TENSORRT", raising=False)
+    assert "pip install tensorrt" in trtconv("build", "model.onnx", *COMMANDS["build"], status=2).err
+    assert "Standard layers were not checked" in trtconv("inspect", "model.onnx").out
