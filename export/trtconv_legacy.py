@@ -11,6 +11,7 @@ It writes mmcv's and mmdeploy's nodes, which `trtconv convert` and `trtconv buil
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -54,11 +55,27 @@ def _size(value: Any, axis: int) -> int | None:
     return symbolic_helper._get_tensor_dim_size(value, axis)
 
 
+def _untraced(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Later exporters trace a function's body too, and can fail on it even though its `symbolic` replaces it."""
+
+    @functools.wraps(forward)
+    def run(*arguments: Any) -> Tensor:
+        state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            return forward(*arguments)
+        finally:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+    return run
+
+
 # Each class has an operator's `forward` in plain PyTorch, since no compiled extension may be there, and its node.
 
 
 class _ModulatedConv(torch.autograd.Function):
     @staticmethod
+    @_untraced
     def forward(
         _: Any,
         input: Tensor,
@@ -115,6 +132,7 @@ class _ModulatedConv(torch.autograd.Function):
 
 class _Conv(torch.autograd.Function):
     @staticmethod
+    @_untraced
     def forward(_: Any, input: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Tensor:
         return _ModulatedConv.forward(None, input, offset, None, weight, None, *settings)
 
@@ -135,6 +153,7 @@ class _DCNv3(torch.autograd.Function):
     """The settings are four pairs for the window, the groups, their channels, the scale, a step and remove_center."""
 
     @staticmethod
+    @_untraced
     def forward(_: Any, input: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> Tensor:
         kernel, stride, padding, dilation = (settings[start : start + 2] for start in range(0, 8, 2))
         groups, scale = settings[8], settings[10]
@@ -162,6 +181,7 @@ class _DCNv3(torch.autograd.Function):
 
 class _DCNv4(torch.autograd.Function):
     @staticmethod
+    @_untraced
     def forward(_: Any, input: Tensor, packed: Tensor, *settings: Any) -> Tensor:
         taps = settings[0] * settings[1] - bool(len(settings) > 12 and settings[12])
         parts = packed[..., : 3 * taps * settings[8]].reshape(*packed.shape[:3], settings[8], -1)
@@ -182,6 +202,7 @@ def _sampling_node(g: Any, node: str, inputs: tuple[Any, ...], window: list[str]
 
 class _Attention(torch.autograd.Function):
     @staticmethod
+    @_untraced
     def forward(
         _: Any, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, *_rest: Any
     ) -> Tensor:
@@ -206,6 +227,7 @@ class _Attention(torch.autograd.Function):
 
 class _MaskedConv(torch.autograd.Function):
     @staticmethod
+    @_untraced
     def forward(
         _: Any, input: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any = 0, stride: Any = 1
     ) -> Tensor:

@@ -125,10 +125,9 @@ class Emitter:
         number = len(self.graph.initializers)
         while (name := f"{self.prefix}/constant_{number}") in self.graph.initializers:
             number += 1
-        tensor = ir.tensor(np.asarray(array, dtype.numpy() if dtype else None, order="C"), name=name)
-        value = ir.Value(
-            name=name, shape=ir.Shape(tensor.shape.dims), type=ir.TensorType(tensor.dtype), const_value=tensor
-        )
+        array = np.asarray(array, dtype.numpy() if dtype else None, order="C")
+        tensor = ir.tensor(array, name=name)
+        value = ir.Value(name=name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
