@@ -69,7 +69,12 @@ def _build(name: str, role: str) -> tuple[Path, float]:
 
 
 def whole_models(*names: str) -> Rows:
-    jobs = [(name, role) for name in names or MODELS for role, wanted in zip(("ours", "twin", "fp32"), MODELS[name], strict=True) if wanted]
+    jobs = [
+        (name, role)
+        for name in names or MODELS
+        for role, wanted in zip(("ours", "twin", "fp32"), MODELS[name], strict=True)
+        if wanted
+    ]
     with ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         built = dict(zip(jobs, pool.map(_build, *zip(*jobs, strict=True)), strict=True))
     command = [engines.engine_python(), "-m", "benchmarks.engine_times", *(str(engine) for engine, _ in built.values())]

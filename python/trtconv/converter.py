@@ -88,6 +88,7 @@ def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None
         rows.set_capacity(model, capacity)
     inference.infer(model, check=False)
     tidy.fold_constants(model)
+    tidy.drop_zero_biases(model)
     inference.infer(model)
     masking.adopt_masked_convolutions(model)
     tidy.merge_duplicates(model)

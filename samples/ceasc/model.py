@@ -20,7 +20,9 @@ class Head(nn.Module):
         outputs = {}
         for name, tower in self.named_children():
             for number, features in enumerate(levels, 3):
-                given = None if masks is None else torch.as_tensor(masks[f"{name}_mask{number}"], device=features.device)
+                given = (
+                    None if masks is None else torch.as_tensor(masks[f"{name}_mask{number}"], device=features.device)
+                )
                 outputs[f"{name}{number}"], outputs[f"{name}_mask{number}"] = tower(features, given)
         return outputs
 
@@ -35,7 +37,11 @@ class DenseHead(nn.Module):
             self.add_module(name, nn.Sequential(*layers, nn.Conv2d(channels, outputs, 3, padding=1)))
 
     def forward(self, *levels: Tensor) -> dict[str, Tensor]:
-        return {f"{name}{number}": tower(features) for name, tower in self.named_children() for number, features in enumerate(levels, 3)}
+        return {
+            f"{name}{number}": tower(features)
+            for name, tower in self.named_children()
+            for number, features in enumerate(levels, 3)
+        }
 
 
 def pyramid(channels: int, levels: Sequence[tuple[int, int]]) -> dict[str, Tensor]:

@@ -35,10 +35,14 @@ class CenterPoint(nn.Module):
         self.point_range, widths = point_range, (16, 32, 64, 128)
         self.backbone = SparseSequential(_activated(SubMConv3d(4, 16, 3, bias=False), 16), Residual(16), Residual(16))
         for before, after in itertools.pairwise(widths):
-            self.backbone.extend([_activated(SparseConv3d(before, after, 3, 2, 1, bias=False), after), Residual(after), Residual(after)])
+            self.backbone.extend(
+                [_activated(SparseConv3d(before, after, 3, 2, 1, bias=False), after), Residual(after), Residual(after)]
+            )
         self.backbone.append(_activated(SparseConv3d(128, 128, (3, 1, 1), (2, 1, 1), bias=False), 128))
         self.neck = nn.Sequential(nn.Conv2d(256, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU())
-        self.heads = nn.ModuleDict({name: nn.Conv2d(64, channels, 3, padding=1) for name, channels in (("heatmap", classes), ("boxes", 8))})
+        self.heads = nn.ModuleDict(
+            {name: nn.Conv2d(64, channels, 3, padding=1) for name, channels in (("heatmap", classes), ("boxes", 8))}
+        )
 
     def forward(self, points: Tensor, count: Tensor) -> dict[str, Tensor]:
         """`points` holds x, y, z and intensity, and its rows from `count` on are padding."""

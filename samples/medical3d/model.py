@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import torchvision
 from monai.networks import nets
+from monai.networks.nets.mednext import create_mednext
 from torch import nn
 
 from samples.demo import Sample
@@ -24,7 +25,7 @@ def _sample(name: str, model: nn.Module, *shape: int) -> Sample:
 def mednext(size: int = 64) -> Sample:
     """MedNeXt-S."""
     torch.manual_seed(0)
-    return _sample("mednext", nets.create_mednext("S", in_channels=1, out_channels=3), 1, 1, size, size, size)
+    return _sample("mednext", create_mednext("S", in_channels=1, out_channels=3), 1, 1, size, size, size)
 
 
 def dynunet(size: int = 64) -> Sample:
@@ -52,7 +53,13 @@ class TensorRtAlone(Sample):
         path = super().export(folder)
         model = converter.load_converted(path, "plugin")
         layers = nodes.our_nodes(model, CONV, CONV_TRANSPOSE)
-        converter.route_volumes(model, {node.name or "": operator is CONV_TRANSPOSE and node.attributes.get_int("group", 1) > 1 for node, operator in layers})
+        converter.route_volumes(
+            model,
+            {
+                node.name or "": operator is CONV_TRANSPOSE and node.attributes.get_int("group", 1) > 1
+                for node, operator in layers
+            },
+        )
         save_model(model, path)
         return path
 

@@ -25,7 +25,10 @@ def lidar(tmp_path_factory):
 
 
 def scenes(*counts):
-    return [centerpoint.cloud(ROWS, seed) | {"count": torch.tensor([count], dtype=torch.int32)} for seed, count in enumerate(counts)]
+    return [
+        centerpoint.cloud(ROWS, seed) | {"count": torch.tensor([count], dtype=torch.int32)}
+        for seed, count in enumerate(counts)
+    ]
 
 
 @torch.no_grad()
@@ -33,7 +36,12 @@ def test_centerpoint_shares_maps_folds_matches_pytorch_and_builds(lidar):
     sample, path = lidar
     onnx.checker.check_model(path, full_check=True)
     types = collections.Counter(node.op_type for node in onnx.load(path).graph.node)
-    assert (types["TrtconvSparseConv"], types["TrtconvSparseMap"], types["BatchNormalization"], types["Add"]) == (21, 8, 1, 0)
+    assert (types["TrtconvSparseConv"], types["TrtconvSparseMap"], types["BatchNormalization"], types["Add"]) == (
+        21,
+        8,
+        1,
+        0,
+    )
     (inputs,) = scenes(3000)
     found = load_runnable(path)(inputs)
     assert sample.error(found, inputs) < TOLERANCES["fp32"]
@@ -48,7 +56,10 @@ def test_centerpoint_shares_maps_folds_matches_pytorch_and_builds(lidar):
 def test_centerpoint_in_one_graph_on_clouds_of_several_sizes(lidar, precision):
     sample, path = lidar
     batches = scenes(ROWS, 3000, 1, 0, ROWS)
-    errors = [sample.error(found, inputs) for inputs, found in zip(batches, engines.replay(sample.build(path, precision), batches), strict=True)]
+    errors = [
+        sample.error(found, inputs)
+        for inputs, found in zip(batches, engines.replay(sample.build(path, precision), batches), strict=True)
+    ]
     print("centerpoint", precision, errors)
     assert max(errors) < TOLERANCES[precision]
 
@@ -79,7 +90,11 @@ class Rows(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.net = nn.SparseSequential(nn.SparseConv3d(8, 16, 3, 2, 1, indice_key="k"), nn.SparseInverseConv3d(16, 8, 3, "k"), nn.SparseMaxPool(3, 2, 1))
+        self.net = nn.SparseSequential(
+            nn.SparseConv3d(8, 16, 3, 2, 1, indice_key="k"),
+            nn.SparseInverseConv3d(16, 8, 3, "k"),
+            nn.SparseMaxPool(3, 2, 1),
+        )
 
     def forward(self, features, indices):
         pooled = ops.direct_max_pool(indices[:, 1], indices[:, 2], features, features.shape[0])
@@ -91,7 +106,12 @@ class Rows(torch.nn.Module):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("engine", marks=pytest.mark.gpu)])
 def test_rows_are_trimmed_and_an_overflow_names_the_layer_and_the_option(where, tmp_path):
     make = lambda size, shape: dict(zip(("features", "indices"), cloud([size], shape, 8, torch.float32), strict=True))
-    sample = Sample("rows", Rows(), make(300, (9, 9, 9)), {"features": ((16, 8), (300, 8), (900, 8)), "indices": ((16, 4), (300, 4), (900, 4))})
+    sample = Sample(
+        "rows",
+        Rows(),
+        make(300, (9, 9, 9)),
+        {"features": ((16, 8), (300, 8), (900, 8)), "indices": ((16, 4), (300, 4), (900, 4))},
+    )
     path = sample.export(tmp_path)
 
     def run(inputs, *options):

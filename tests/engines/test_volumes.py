@@ -23,7 +23,15 @@ def test_every_layer_becomes_a_plugin_matches_pytorch_and_builds(name, tmp_path)
     trtconv.convert(path, path, conv3d="plugin")
     onnx.checker.check_model(path, full_check=True)
     types = {node.op_type for node in onnx.load(path).graph.node}
-    assert not types & {"Conv", "ConvTranspose", "InstanceNormalization", "BatchNormalization", "Relu", "LeakyRelu", "Gelu"}
+    assert not types & {
+        "Conv",
+        "ConvTranspose",
+        "InstanceNormalization",
+        "BatchNormalization",
+        "Relu",
+        "LeakyRelu",
+        "Gelu",
+    }
     found = load_runnable(path)(sample.inputs)
     assert sample.error(found) < TOLERANCES["fp32"]
     assert b"TrtconvConv" in sample.build(path, "fp16").read_bytes()
@@ -37,7 +45,9 @@ def test_every_layer_becomes_a_plugin_matches_pytorch_and_builds(name, tmp_path)
 @every_model
 def test_engines_match_pytorch(name, tmp_path):
     sample, path = exported(name, tmp_path)
-    errors = {precision: sample.error(engines.run(sample.build(path, precision), sample.inputs)) for precision in TOLERANCES}
+    errors = {
+        precision: sample.error(engines.run(sample.build(path, precision), sample.inputs)) for precision in TOLERANCES
+    }
     print(name, errors)
     assert all(errors[precision] < tolerance for precision, tolerance in TOLERANCES.items())
 
@@ -48,7 +58,10 @@ def test_auto_times_both_ways_under_a_cap_and_remembers(tmp_path, monkeypatch):
     sample = Sample("auto", torch.nn.Sequential(*layers), {"x": torch.randn(1, 32, 48, 48, 48)})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("TRTCONV_LAYER_SECONDS", "12")
-    first, again = (engines.command("build", sample.export(tmp_path), "-o", tmp_path / "e", "--precision", "fp16").stderr for _ in range(2))
+    first, again = (
+        engines.command("build", sample.export(tmp_path), "-o", tmp_path / "e", "--precision", "fp16").stderr
+        for _ in range(2)
+    )
     print(first)
     assert first.count(": plugin (plugin ") == 2
     assert again == first

@@ -15,7 +15,9 @@ from trtconv.runtime.loading import load_runnable
 def exported(model, example, folder, **options):
     trtconv_torch.export(model, example, folder / "m.onnx", **options)
     runnable = load_runnable(folder / "m.onnx")
-    return [node.op_type for node in onnx.load(folder / "m.onnx").graph.node], lambda *arrays: runnable(dict(zip(runnable.inputs, arrays, strict=True)))["output"]
+    return [node.op_type for node in onnx.load(folder / "m.onnx").graph.node], lambda *arrays: runnable(
+        dict(zip(runnable.inputs, arrays, strict=True))
+    )["output"]
 
 
 class MaskedConv2dFunction(torch.autograd.Function):
@@ -78,7 +80,11 @@ def test_ceascs_modules_exported_on_an_empty_mask(tmp_path):
     assert (types.count("TrtconvActivePixels"), types.count("TrtconvMaskedConv"), types.count("Relu")) == (1, 2, 0)
     norm = (*(part[..., 0] for part in model.statistics(x)), model.norm.weight, model.norm.bias)
     features = (masked_dense(x, x[:, :1] >= 0, model.conv.weight, model.conv.bias, padding=1, norm=norm) + x).relu()
-    assert_close(run(x), masked_dense(features, x[:, :1] >= 0, model.predict.weight, model.predict.bias, padding=1, fill=-5), 1e-5)
+    assert_close(
+        run(x),
+        masked_dense(features, x[:, :1] >= 0, model.predict.weight, model.predict.bias, padding=1, fill=-5),
+        1e-5,
+    )
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,18 @@ def test_a_unet_of_spconv_2(tmp_path):
             return {"points": joined, "coarse": coarse, "grid": self.pool(x).dense()}
 
     model = UNet().eval()
-    trtconv_torch.export(model, cloud([300, 200], SHAPE, 4, torch.float32), tmp_path / "m.onnx", {"features": [0], "indices": [0]})
+    trtconv_torch.export(
+        model, cloud([300, 200], SHAPE, 4, torch.float32), tmp_path / "m.onnx", {"features": [0], "indices": [0]}
+    )
     types = collections.Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node)
     assert (types["TrtconvSparseMap"], types["BatchNormalization"], types["Relu"], types["Add"]) == (5, 0, 0, 0)
     features, indices = cloud([700, 100], SHAPE, 4, torch.float32)
     found, want = load_runnable(tmp_path / "m.onnx")(features=features, indices=indices), model(features, indices)
     assert_close(found["points_features"], want["points"].features, 1e-5)
     assert_close(found["grid"], want["grid"], 1e-5)
-    coarse = filled(*(torch.tensor(found[f"coarse_{part}"]) for part in ("features", "indices")), want["coarse"].spatial_shape, 2)
+    coarse = filled(
+        *(torch.tensor(found[f"coarse_{part}"]) for part in ("features", "indices")), want["coarse"].spatial_shape, 2
+    )
     assert_close(coarse, want["coarse"].dense(), 1e-5)
 
 
@@ -58,7 +62,13 @@ class SparseConvTensor:
     """With the names of spconv 1 as mmcv has it. Nothing here can compute."""
 
     def __init__(self, features, indices, spatial_shape, batch_size):
-        self.features, self.indices, self.spatial_shape, self.batch_size, self.indice_dict = features, indices, spatial_shape, batch_size, {}
+        self.features, self.indices, self.spatial_shape, self.batch_size, self.indice_dict = (
+            features,
+            indices,
+            spatial_shape,
+            batch_size,
+            {},
+        )
 
 
 class SparseConvolution(nn.Module):
@@ -88,4 +98,6 @@ def test_spconv_1_with_a_sparse_tensor_as_the_input(tmp_path):
 def test_a_key_reused_for_another_kernel_names_both_layers(tmp_path):
     model = Dense(*(SparseConvolution(4, 4, [size] * 3, subm=True, indice_key="k") for size in (3, 5)))
     with pytest.raises(trtconv.Error, match="layers '0' and '1' share the indice_key 'k'"):
-        trtconv_torch.export(model, (SparseConvTensor(*cloud([9], SHAPE, 4, torch.float32), SHAPE, 1),), tmp_path / "m.onnx")
+        trtconv_torch.export(
+            model, (SparseConvTensor(*cloud([9], SHAPE, 4, torch.float32), SHAPE, 1),), tmp_path / "m.onnx"
+        )

@@ -5,7 +5,14 @@ import pytest
 import trtconv
 from tests.support import graphs
 
-WEIGHTS = {"thin": (8, 1, 3, 3, 3), "deep": (8, 1, 3, 3, 3), "dense": (8, 8, 2, 3, 3), "up": (8, 6, 2, 2, 2), "b": (8,), "s": (8,)}
+WEIGHTS = {
+    "thin": (8, 1, 3, 3, 3),
+    "deep": (8, 1, 3, 3, 3),
+    "dense": (8, 8, 2, 3, 3),
+    "up": (8, 6, 2, 2, 2),
+    "b": (8,),
+    "s": (8,),
+}
 TEXT = """g (float[n,1,4,6,5] x) => (float[n,6,4,12,10] y) {
     padded = Pad(x, amounts)
     ["thin"] t = Conv(padded, thin, b)
@@ -27,7 +34,14 @@ def test_layers_turn_either_way_and_give_the_same_result(tmp_path):
     inputs = graphs.inputs_for(source)
     want, path = graphs.onnx_runtime(source, inputs), tmp_path / "turned.onnx"
     everything = ["thin", "deep", "dense", "up"]
-    for mode, expected in (("auto", everything[:2]), ("plugin", everything), ("keep", everything), ("native", []), ("plugin", everything), ("auto", everything[:2])):
+    for mode, expected in (
+        ("auto", everything[:2]),
+        ("plugin", everything),
+        ("keep", everything),
+        ("native", []),
+        ("plugin", everything),
+        ("auto", everything[:2]),
+    ):
         trtconv.convert(source, path, conv3d=mode)
         source = path
         assert plugins(path) == expected
@@ -39,16 +53,26 @@ def test_layers_turn_either_way_and_give_the_same_result(tmp_path):
 @pytest.mark.parametrize("pad", ['Pad <mode = "edge"> (x, amounts)', "Pad(x, amounts, one)"])
 def test_other_padding_is_not_folded(pad, tmp_path):
     text = f"g (float[1,1,4,6,5] x) => (float[1,8,4,4,3] y) {{ p = {pad} y = Conv(p, thin) }}"
-    path = graphs.write(tmp_path / "m.onnx", text, amounts=np.array([0, 0, 2, 0, 0, 0, 0, 0, 0, 0]), one=np.float32(1), thin=WEIGHTS["thin"])
+    path = graphs.write(
+        tmp_path / "m.onnx",
+        text,
+        amounts=np.array([0, 0, 2, 0, 0, 0, 0, 0, 0, 0]),
+        one=np.float32(1),
+        thin=WEIGHTS["thin"],
+    )
     trtconv.convert(path, tmp_path / "c.onnx")
     assert graphs.op_types(tmp_path / "c.onnx") == ["Pad", "TrtconvConv"]
-    graphs.assert_same(graphs.ours(tmp_path / "c.onnx", graphs.inputs_for(path)), graphs.onnx_runtime(path, graphs.inputs_for(path)))
+    graphs.assert_same(
+        graphs.ours(tmp_path / "c.onnx", graphs.inputs_for(path)), graphs.onnx_runtime(path, graphs.inputs_for(path))
+    )
 
 
 @pytest.mark.parametrize(("group", "expected"), [(4, "TrtconvConvTranspose"), (1, "ConvTranspose")])
 def test_in_2d_only_depthwise_transposed_layers_are_taken(group, expected, tmp_path):
     text = f"g (float[1,4,5,6] x) => (float[1,4,12,14] y) {{ y = ConvTranspose <group = {group}, strides = [2, 2]> (x, w) }}"
-    trtconv.convert(graphs.write(tmp_path / "m.onnx", text, w=(4, 4 // group, 4, 4)), tmp_path / "c.onnx", conv3d="plugin")
+    trtconv.convert(
+        graphs.write(tmp_path / "m.onnx", text, w=(4, 4 // group, 4, 4)), tmp_path / "c.onnx", conv3d="plugin"
+    )
     assert graphs.op_types(tmp_path / "c.onnx") == [expected]
 
 

@@ -19,9 +19,8 @@ struct PairLists {
         heads(scratch.take<int>(call.outputs[0].size(0) + 1)),
         links(scratch.take<int>(sorted ? 0 : pairs)) {}
 
-  // -1 follows the last pair, and follows itself.
+  // -1 follows the last pair.
   __device__ int next(int pair, int row) const {
-    if (pair < 0) return -1;
     if (!sorted) return links[pair];
     return pair + 1 < pairs && out_map[pair + 1] == row ? pair + 1 : -1;
   }
@@ -55,34 +54,30 @@ void pool_pairs(const Call& call, bool sorted, bool argmax_rows) {
     int winners[kChannelAlignment];
 #pragma unroll
     for (int i = 0; i < kChannelAlignment; ++i) best[i] = -INFINITY, winners[i] = INT32_MAX;
-    // Several pairs at a time, so that their features are on their way together.
-    constexpr int kBatch = 4;
-    for (int pair = input_rows ? lists.heads[row] : -1; pair >= 0;) {
-      int pairs[kBatch], sources[kBatch];
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        pairs[j] = pair;
-        pair = lists.next(pair, row);
-      }
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const uint32_t source = lists.in_map[max(pairs[j], 0)];
-        sources[j] = pairs[j] >= 0 && source < input_rows ? static_cast<int>(source) : -1;
-      }
-      float values[kBatch][kChannelAlignment];
-      input.load(sources, channel, count, values);
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        if (sources[j] < 0) continue;
+    int pair = lists.heads[row];
+    uint32_t source = pair >= 0 ? lists.in_map[pair] : 0;
+    while (pair >= 0) {
+      // The next pair is looked up while this one's features are on their way.
+      const int following = lists.next(pair, row);
+      const uint32_t following_source = lists.in_map[max(following, 0)];
+      if (source < input_rows) {
+        float values[kChannelAlignment];
+        input.load(source, channel, count, values);
+        bool any_nan = false;
 #pragma unroll
         for (int i = 0; i < kChannelAlignment; ++i) {
-          // Of two NaNs neither is less, as of two equal numbers.
-          const float value = values[j][i];
-          const bool loses = value < best[i] || (isnan(best[i]) && !isnan(value));
-          const bool wins = value > best[i] || (isnan(value) && !isnan(best[i]));
-          if (wins || (!loses && pairs[j] < winners[i])) best[i] = value, winners[i] = pairs[j];
+          const bool wins = (values[i] > best[i]) | ((values[i] == best[i]) & (pair < winners[i]));
+          best[i] = wins ? values[i] : best[i], winners[i] = wins ? pair : winners[i];
+          any_nan |= isnan(values[i]);
+        }
+        if (__builtin_expect(any_nan, false)) {
+#pragma unroll
+          for (int i = 0; i < kChannelAlignment; ++i) {
+            if (isnan(values[i]) && (pair < winners[i] || !isnan(best[i]))) best[i] = values[i], winners[i] = pair;
+          }
         }
       }
+      pair = following, source = following_source;
     }
     const bool empty = winners[0] == INT32_MAX;
 #pragma unroll

@@ -32,52 +32,80 @@ struct FlexLoader : gemm::LoaderDefaults {
   // A team's lanes look up eight sources at a time, one each, and exchange them. A source that does not exist is the
   // point itself with a factor of zero. Where the channels do not fill whole steps, the lanes differ in their tap, and
   // each works out its own factors.
-  template <bool kSameTap>
-  __device__ Vector<T> gather(int row, const gemm::Slot& slot) const {
+  template <bool kSameTap, int kTaps>
+  __device__ void gather(int row, int vector, const int (&taps)[kTaps], Vector<T> (&results)[kTaps]) const {
     const uint32_t size = sources.points.value(), cloud = sources.points.divide(row).quotient, point = row - cloud * size;
     const int first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * size + point;
     const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours, stride = sources.starts ? 1 : size;
-    const float* axis = positions + (cloud * axes + min(slot.tap, axes - 1)) * size;
-    const float own_position = __ldg(axis + point), sign = sources.starts ? -1.f : 1.f;
-    const auto factor_of = [&](uint32_t source) {
-      const float distance = (__ldg(axis + (source < size ? source : point)) - own_position) * sign;
-      return source >= size ? 0.f : slot.tap == axes ? 1.f : distance;
+    const auto factor_of = [&](uint32_t source, int tap) {
+      const float* axis = positions + (cloud * axes + min(tap, axes - 1)) * size;
+      const float distance = __ldg(axis + (source < size ? source : point)) - __ldg(axis + point);
+      return source >= size ? 0.f : tap == axes ? 1.f : sources.starts ? -distance : distance;
     };
-    const auto vector_of = [&](uint32_t source) { return (cloud * size + (source < size ? source : point)) * input.pitch; };
-    float sums[Vector<T>::kSize] = {};
+    const auto from_lane = [](auto value, int lane) { return __shfl_sync(~0u, value, lane, gemm::kTeamLanes); };
+    float sums[kTaps][Vector<T>::kSize] = {};
 #pragma unroll 1
     for (int entry = gemm::team_lane(); __any_sync(~0u, entry < count); entry += gemm::kTeamLanes) {
       const uint32_t own = entry < count ? __ldg(sources.entries + first + entry * stride) : ~0u;
-      const float own_factor = factor_of(own);
-      Vector<T> vectors[gemm::kTeamLanes];
+      const uint32_t own_vector = (cloud * size + (own < size ? own : point)) * input.pitch;
+      float own_factors[kTaps];
 #pragma unroll
-      for (int k = 0; k < gemm::kTeamLanes; ++k) vectors[k] = input.load(__shfl_sync(~0u, vector_of(own), k, gemm::kTeamLanes) + slot.vector);
+      for (int t = 0; t < kTaps; ++t) own_factors[t] = factor_of(own, taps[t]);
 #pragma unroll
       for (int k = 0; k < gemm::kTeamLanes; ++k) {
-        const float factor = kSameTap ? __shfl_sync(~0u, own_factor, k, gemm::kTeamLanes) : factor_of(__shfl_sync(~0u, own, k, gemm::kTeamLanes));
+        const Vector<T> features = input.load(from_lane(own_vector, k) + vector);
 #pragma unroll
-        for (int i = 0; i < Vector<T>::kSize; ++i) sums[i] = fmaf(factor, vectors[k][i], sums[i]);
+        for (int t = 0; t < kTaps; ++t) {
+          const float factor = kSameTap ? from_lane(own_factors[t], k) : factor_of(from_lane(own, k), taps[t]);
+#pragma unroll
+          for (int i = 0; i < Vector<T>::kSize; ++i) sums[t][i] = fmaf(factor, features[i], sums[t][i]);
+        }
       }
     }
-    return Vector<T>::from_floats(sums);
+#pragma unroll
+    for (int t = 0; t < kTaps; ++t) results[t] = Vector<T>::from_floats(sums[t]);
   }
 
-  struct Cursor {
-    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader(loader), first_row(work.first_row) {}
+  // Where the next step has the same channels, one gather serves both, and its half waits in registers.
+  class Cursor {
+   public:
+    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader_(loader), first_row_(work.first_row) {}
 
     template <int, class Writer>
-    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) const {
-#pragma unroll 1
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
-        const int row = min(first_row + gemm::thread_row(i), loader.row_count - 1);
-        Vector<T> vector = loader.input.pitch % gemm::kTeamLanes == 0 ? loader.template gather<true>(row, slot) : loader.template gather<false>(row, slot);
+    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
+      constexpr int kRows = gemm::kRowsPerThread;
+      const auto store = [&](int i, Vector<T> vector) {
         if (slot.channels < Vector<T>::kSize) vector.keep_first(slot.channels);
         writer.store(i, vector);
+      };
+      if (has_held_) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) store(i, held_[i]);
+        has_held_ = false;
+        return;
+      }
+      const bool same_tap = loader_.input.pitch % gemm::kTeamLanes == 0;
+      has_held_ = same_tap && next.tap > slot.tap && next.vector == slot.vector;
+#pragma unroll 1
+      for (int i = 0; i < kRows; ++i) {
+        const int row = min(first_row_ + gemm::thread_row(i), loader_.row_count - 1);
+        Vector<T> both[2] = {};
+        if (same_tap) {
+          loader_.template gather<true, 2>(row, slot.vector, {slot.tap, next.tap}, both);
+        } else {
+          loader_.template gather<false, 1>(row, slot.vector, {slot.tap}, reinterpret_cast<Vector<T> (&)[1]>(both));
+        }
+        store(i, both[0]);
+#pragma unroll
+        for (int j = 0; j < kRows; ++j) held_[j] = j + 1 < kRows ? held_[(j + 1) % kRows] : both[1];
       }
     }
 
-    const FlexLoader& loader;
-    int first_row;
+   private:
+    const FlexLoader& loader_;
+    int first_row_;
+    bool has_held_ = false;
+    Vector<T> held_[gemm::kRowsPerThread] = {};
   };
 
   VectorMap<T> input;

@@ -55,9 +55,9 @@ def from_mmdeploy(node: ir.Node) -> None:
     )
     rows = emit("Reshape", emit("Add", emit("Add", emit("Mul", y, widths), x), starts), [0, 0, 0, -1, 1])
     weights = emit("Unsqueeze", emit("Transpose", emit.cast(weights, FLOAT), perm=[0, 2, 1, 3, 4]), [5])
-    factors = emit("Reshape", emit("Mul", emit("Mul", x_share, y_share), weights), [0, 0, 0, 1, -1])
+    factors = emit("Reshape", emit("Mul", emit("Mul", x_share, y_share), weights), [0, 0, 0, -1, 1])
 
     emit.metadata = {}
     samples = emit("GatherND", emit("Transpose", value, perm=[0, 2, 1, 3]), rows, batch_dims=2)
-    sums = emit("MatMul", emit.cast(factors, value.dtype or FLOAT), samples)
+    sums = emit("ReduceSum", emit("Mul", emit.cast(factors, value.dtype or FLOAT), samples), [3])
     edit.substitute(node.outputs[0], emit("Reshape", emit("Transpose", sums, perm=[0, 2, 1, 3, 4]), [0, 0, -1]))

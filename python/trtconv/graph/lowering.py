@@ -130,6 +130,13 @@ def _pad(node: ir.Node, emit: edit.Emitter) -> None:
     node.resize_inputs(3)
 
 
+def _conv(node: ir.Node, _: edit.Emitter) -> None:
+    """The parser needs the optional `kernel_shape` where the weight is not a constant, as in a quantised layer."""
+    weight = edit.shape_of(node.inputs[1])
+    if "kernel_shape" not in node.attributes and weight and all(isinstance(size, int) for size in weight[2:]):
+        edit.set_attributes(node, kernel_shape=weight[2:])
+
+
 def _average_pool(node: ir.Node, _: edit.Emitter) -> None:
     dilations = node.attributes.pop("dilations", None)
     if dilations is not None and set(dilations.as_ints()) - {1}:
@@ -160,6 +167,8 @@ _RULES: dict[str, Callable[[ir.Node, edit.Emitter], None]] = {
     **{f"{kind}Normalization": expand_norm for kind in ("Group", "Instance", "Layer", "RMS")},
     "AveragePool": _average_pool,
     "Cast": _drop_float8_options,
+    "Conv": _conv,
+    "ConvTranspose": _conv,
     "CastLike": _cast_like,
     "DequantizeLinear": _quantisation,
     "Gelu": _gelu,

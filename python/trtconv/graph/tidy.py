@@ -46,6 +46,14 @@ def fold_constants(model: ir.Model) -> None:
     finish(model)
 
 
+def drop_zero_biases(model: ir.Model) -> None:
+    """PyTorch's exporter gives a convolution without a bias one of zeros, and in 3D one of the wrong shape."""
+    for node in edit.walk(model, "Conv", "ConvTranspose"):
+        bias = edit.constant(edit.input_at(node, 2))
+        if bias is not None and not bias.any():
+            node.resize_inputs(2)
+
+
 def merge_duplicates(model: ir.Model) -> None:
     """Layers with one mask then share its list of pixels, and layers with the same sites their map."""
     passes.DeduplicateInitializersPass(size_limit=16)(model)
