@@ -16,7 +16,8 @@ Sequence read_items(const TrtconvAttribute& attribute) {
 }
 
 Attributes::Value read_value(const TrtconvAttribute& attribute) {
-  require(attribute.name && attribute.count >= 0 && (attribute.data || attribute.count == 0), "an attribute has no name or no data");
+  require(attribute.name && attribute.count >= 0 && (attribute.data || attribute.count == 0),
+          "an attribute has no name or no data");
   switch (attribute.kind) {
     case TRTCONV_INTS: return read_items<Attributes::Ints>(attribute);
     case TRTCONV_FLOATS: return read_items<Attributes::Floats>(attribute);
@@ -87,11 +88,12 @@ int trtconv_workspace_bytes(const TrtconvLayer* layer, const TrtconvTensor* tens
   });
 }
 
-int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, void* workspace, void* stream,
-                   const TrtconvTactic* tactic) {
+int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, void* workspace,
+                   void* stream, const TrtconvTactic* tactic) {
   return !guarded([&] {
     trtconv::require_all_tensors(layer, tensors, count);
-    const auto choice = tactic ? trtconv::Tactic{tactic->tile_columns, tactic->splits, tactic->portable != 0} : trtconv::Tactic{};
+    const auto choice =
+        tactic ? trtconv::Tactic{tactic->tile_columns, tactic->splits, tactic->portable != 0} : trtconv::Tactic{};
     layer->launch(trtconv::read_tensors(tensors, count), workspace, static_cast<cudaStream_t>(stream), choice);
   });
 }

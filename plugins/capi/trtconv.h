@@ -44,16 +44,19 @@ typedef struct TrtconvLayer TrtconvLayer;
 TRTCONV_API const char* trtconv_last_error(void);
 
 /* Takes the type and the attributes of a node that has been given a precision. */
-TRTCONV_API int trtconv_create(const char* operator_name, const TrtconvAttribute* attributes, int32_t count, TrtconvLayer** layer);
+TRTCONV_API int trtconv_create(const char* operator_name, const TrtconvAttribute* attributes, int32_t count,
+                               TrtconvLayer** layer);
 TRTCONV_API void trtconv_destroy(TrtconvLayer* layer);
 
 /* Below, `tensors` holds the inputs that are present and then the outputs. */
 
 /* Fills in the outputs' types, ranks and shapes. */
 TRTCONV_API int trtconv_describe_outputs(const TrtconvLayer* layer, TrtconvTensor* tensors, int32_t count);
-TRTCONV_API int trtconv_workspace_bytes(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, size_t* bytes);
+TRTCONV_API int trtconv_workspace_bytes(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count,
+                                        size_t* bytes);
 /* `stream` is a cudaStream_t, and `tactic` may be null. It neither allocates device memory nor waits. */
-TRTCONV_API int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, void* workspace, void* stream, const TrtconvTactic* tactic);
+TRTCONV_API int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int32_t count, void* workspace,
+                               void* stream, const TrtconvTactic* tactic);
 
 #ifdef __cplusplus
 }

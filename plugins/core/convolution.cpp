@@ -19,7 +19,8 @@ void Fusion::check(const Shape& output) const {
 Convolution::Convolution(const Attributes& attributes, bool depthwise)
     : window_(attributes),
       groups_(attributes.integer("group", 1)),
-      input_channels_(attributes.integer("input_channels", 1)), depthwise_(depthwise) {
+      input_channels_(attributes.integer("input_channels", 1)),
+      depthwise_(depthwise) {
   require(!depthwise || groups_ == input_channels_, "a depthwise layer has as many groups as channels");
   require(input_channels_ % groups_ == 0, groups_, " groups do not divide ", input_channels_, " input channels");
 }
@@ -35,8 +36,10 @@ Shape Convolution::output_shape(const Tensor& input, const Tensor& weight) const
   const Shape sizes = kernel(weight);
   const Shape output = window_.output_shape(input, depthwise_ ? Dim(input_channels_) : weight.shape[0], sizes);
   input.require_shape(input.shape.with(1, input_channels_));
-  weight.require_shape(weight.shape.with(rank() + 1, padded_channels(depthwise_ ? input_channels_ : input_channels_ / groups_)));
-  require(weight.size(0) >= 1 && output[1].value() % groups_ == 0, groups_, " groups do not divide ", output[1], " output channels");
+  weight.require_shape(
+      weight.shape.with(rank() + 1, padded_channels(depthwise_ ? input_channels_ : input_channels_ / groups_)));
+  require(weight.size(0) >= 1 && output[1].value() % groups_ == 0, groups_, " groups do not divide ", output[1],
+          " output channels");
   require(weight.volume() <= std::numeric_limits<int32_t>::max(), "weight has 2^31 elements or more");
   require_countable_pixels(input.shape);
   require_countable_pixels(output);

@@ -33,7 +33,8 @@ struct Fusion {
 void require_countable_pixels(const Shape& shape);
 
 // Weights arrive packed as [output channels, kernel..., input channels of a group padded to 8], with zero padding.
-// If each channel is a group of its own and the operator says `depthwise`, they are [1, kernel..., channels padded to 8].
+// If each channel is a group of its own and the operator says `depthwise`, they are [1, kernel..., channels padded to
+// 8].
 class Convolution {
  public:
   // From the window's attributes, `group` and `input_channels`.

@@ -14,11 +14,14 @@ const OperatorSpec& find_spec(std::string_view name) {
 
 DataType usual_type(Role role, Arithmetic arithmetic) {
   if (role == Role::kIndices) return DataType::kInt32;
-  if (role == Role::kFloats || arithmetic == Arithmetic::kFp32 || arithmetic == Arithmetic::kTf32) return DataType::kFloat;
+  if (role == Role::kFloats || arithmetic == Arithmetic::kFp32 || arithmetic == Arithmetic::kTf32)
+    return DataType::kFloat;
   return arithmetic == Arithmetic::kFp16 ? DataType::kHalf : DataType::kBFloat16;
 }
 
-bool is_map(const Port& port) { return port.channels_first && (port.role == Role::kFeatures || port.role == Role::kPositions); }
+bool is_map(const Port& port) {
+  return port.channels_first && (port.role == Role::kFeatures || port.role == Role::kPositions);
+}
 
 }  // namespace
 
@@ -117,7 +120,8 @@ void Layer::launch(const std::vector<Tensor>& tensors, void* workspace, cudaStre
   }
   call.workspace = workspace;
   call.workspace_bytes = operator_->workspace_bytes(call);
-  require(call.workspace_bytes == 0 || aligned(workspace), "the workspace must have an address that is a multiple of 16");
+  require(call.workspace_bytes == 0 || aligned(workspace),
+          "the workspace must have an address that is a multiple of 16");
   call.stream = stream;
   call.tactic = tactic;
   operator_->launch(call);

@@ -22,7 +22,8 @@ Shape Window::output_shape(const Tensor& input, const Dim& channels, const Shape
   Shape output = {input.shape[0], channels};
   for (int axis = 0; axis < rank(); ++axis) {
     require(kernel[axis].value() >= 1, "the kernel ", kernel, " is empty");
-    require(!input.shape[axis + 2].known() || input.size(axis + 2) >= 1, input.name, " of shape ", input.shape, " has no pixels");
+    require(!input.shape[axis + 2].known() || input.size(axis + 2) >= 1, input.name, " of shape ", input.shape,
+            " has no pixels");
     const Dim reach = (kernel[axis] - 1) * dilations_[axis] + 1;
     const Dim padded = input.shape[axis + 2] + (pads_[axis] + pads_[axis + rank()]);
     const Dim size = (padded - reach) / strides_[axis] + 1;
@@ -34,13 +35,15 @@ Shape Window::output_shape(const Tensor& input, const Dim& channels, const Shape
   return output;
 }
 
-Shape Window::transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel, const Attributes::Ints& extra) const {
+Shape Window::transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel,
+                               const Attributes::Ints& extra) const {
   input.require_rank(rank() + 2);
   require(extra.size() == strides_.size(), "'output_padding' needs one value for each axis");
   Shape output = {input.shape[0], channels};
   for (int axis = 0; axis < rank(); ++axis) {
     const Dim reach = (kernel[axis] - 1) * dilations_[axis] + 1;
-    const Dim size = (input.shape[axis + 2] - 1) * strides_[axis] + (reach + (extra[axis] - pads_[axis] - pads_[axis + rank()]));
+    const Dim size =
+        (input.shape[axis + 2] - 1) * strides_[axis] + (reach + (extra[axis] - pads_[axis] - pads_[axis + rank()]));
     require(!size.known() || (size.value() >= 1 && size.value() < (1 << 29)), input.name, " of shape ", input.shape,
             " gives an output of size ", size);
     output.append(size);

@@ -25,7 +25,8 @@ class Window {
   // `kernel` holds the spatial sizes alone. The result keeps the input's batch.
   Shape output_shape(const Tensor& input, const Dim& channels, const Shape& kernel) const;
   // Of the transposed convolution, with `extra` cells at the end of each axis.
-  Shape transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel, const Attributes::Ints& extra) const;
+  Shape transposed_shape(const Tensor& input, const Dim& channels, const Shape& kernel,
+                         const Attributes::Ints& extra) const;
   WindowGeometry geometry(const Shape& input, const Shape& output, const Shape& kernel) const;
 
  private:

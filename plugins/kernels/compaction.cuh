@@ -36,7 +36,8 @@ __global__ __launch_bounds__(kThreads) void count_chunks(int items, const Weight
 }
 
 template <class Weight, class Place, class Finish>
-__global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight weight, const int* counts, const Place place, const Finish finish) {
+__global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight weight, const int* counts,
+                                                       const Place place, const Finish finish) {
   await_earlier_kernels();
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
@@ -45,7 +46,8 @@ __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight w
   int weights[kItemsPerThread], ranks[kItemsPerThread], total;
 #pragma unroll
   for (int i = 0; i < kItemsPerThread; ++i) weights[i] = first + i < items ? weight(first + i) : 0;
-  const int sum = counts ? block_sum(0, blockIdx.x, [&](int chunk) { return counts[chunk]; }) : block_sum(0, blockIdx.x * kChunk, weight);
+  const int sum = counts ? block_sum(0, blockIdx.x, [&](int chunk) { return counts[chunk]; })
+                         : block_sum(0, blockIdx.x * kChunk, weight);
   if (threadIdx.x == 0) before = sum;
   Scan(storage).ExclusiveSum(weights, ranks, total);
   __syncthreads();
@@ -61,12 +63,14 @@ __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight w
 // `weight(item)` is how many places an item takes. Calls `place(item, weight, places before it)` for every item, and
 // `finish(all places)` once. `counts` has room for `compaction_counts(items)`.
 template <class Weight, class Place, class Finish>
-void compact(int64_t items, int* counts, cudaStream_t stream, const Weight& weight, const Place& place, const Finish& finish) {
+void compact(int64_t items, int* counts, cudaStream_t stream, const Weight& weight, const Place& place,
+             const Finish& finish) {
   using namespace compaction;
   require(items < INT32_MAX - kChunk, "there are too many items to list");
   const Grid grid = {std::max(block_count(items, kChunk), 1u), kThreads};
   if (items > kFewItems) launch_kernel(count_chunks<Weight>, grid, stream, static_cast<int>(items), weight, counts);
-  launch_kernel(rank_items<Weight, Place, Finish>, grid, stream, static_cast<int>(items), weight, items > kFewItems ? counts : nullptr, place, finish);
+  launch_kernel(rank_items<Weight, Place, Finish>, grid, stream, static_cast<int>(items), weight,
+                items > kFewItems ? counts : nullptr, place, finish);
 }
 
 inline int64_t compaction_counts(int64_t items) { return items / compaction::kChunk + 1; }

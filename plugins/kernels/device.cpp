@@ -19,13 +19,13 @@ Device current_device() {
     check_cuda(cudaDeviceGetAttribute(&value, which, ordinal), "describe the GPU");
     return value;
   };
-  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  const int capability =
+      10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
   int driver = 0;
   check_cuda(cudaDriverGetVersion(&driver), "describe the driver");
   const bool hopper = TRTCONV_HAS_SM90A && capability == 90 && !portable_only;
   return {attribute(cudaDevAttrMultiProcessorCount), capability,
-          static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-          hopper, hopper && driver >= 12030};
+          static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)), hopper, hopper && driver >= 12030};
 }
 
 }  // namespace trtconv

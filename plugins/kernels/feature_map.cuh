@@ -48,17 +48,21 @@ struct FeatureMap : MapStrides {
     if (channels_last && channel % kRun == 0) {
       Vector<T> vectors[kRows][kVectors];
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors] = Vector<T>::load(aligned_run(max(pixels[i / kVectors], 0), channel) + i % kVectors * kSize);
+      for (int i = 0; i < kRows * kVectors; ++i)
+        vectors[i / kVectors][i % kVectors] =
+            Vector<T>::load(aligned_run(max(pixels[i / kVectors], 0), channel) + i % kVectors * kSize);
       if (count < kRun) keep_first(vectors, count);
 #pragma unroll
-      for (int i = 0; i < kRows * kRun; ++i) values[i / kRun][i % kRun] = vectors[i / kRun][i % kRun / kSize][i % kSize];
+      for (int i = 0; i < kRows * kRun; ++i)
+        values[i / kRun][i % kRun] = vectors[i / kRun][i % kRun / kSize][i % kSize];
       return;
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const T* source = data + start_of(max(pixels[row], 0)) + int64_t{channel} * channel_stride();
 #pragma unroll
-      for (int i = 0; i < kRun; ++i, source += i < count ? channel_stride() : 0) values[row][i] = i < count ? float(*source) : 0.f;
+      for (int i = 0; i < kRun; ++i, source += i < count ? channel_stride() : 0)
+        values[row][i] = i < count ? float(*source) : 0.f;
     }
   }
 
@@ -69,10 +73,13 @@ struct FeatureMap : MapStrides {
     if (channels_last && channel % kRun == 0 && (count == kRun || last)) {
       Vector<T> vectors[kRows][kVectors];
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors] = Vector<T>::from_floats(values[i / kVectors] + i % kVectors * kSize);
+      for (int i = 0; i < kRows * kVectors; ++i)
+        vectors[i / kVectors][i % kVectors] = Vector<T>::from_floats(values[i / kVectors] + i % kVectors * kSize);
       if (count < kRun) keep_first(vectors, count);
 #pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors].store_if(pixels[i / kVectors] >= 0, aligned_run(pixels[i / kVectors], channel) + i % kVectors * kSize);
+      for (int i = 0; i < kRows * kVectors; ++i)
+        vectors[i / kVectors][i % kVectors].store_if(pixels[i / kVectors] >= 0,
+                                                     aligned_run(pixels[i / kVectors], channel) + i % kVectors * kSize);
       return;
     }
 #pragma unroll
@@ -106,7 +113,8 @@ struct FeatureMap : MapStrides {
   template <int kRows>
   __device__ static void keep_first(Vector<T> (&vectors)[kRows][kVectors], int count) {
 #pragma unroll
-    for (int i = 0; i < kRows * kVectors; ++i) vectors[i / kVectors][i % kVectors].keep_first(count - i % kVectors * kSize);
+    for (int i = 0; i < kRows * kVectors; ++i)
+      vectors[i / kVectors][i % kVectors].keep_first(count - i % kVectors * kSize);
   }
 };
 
@@ -136,7 +144,8 @@ struct Positions {
   __host__ __device__ bool narrow() const { return sizeof(T) == 2 && element_bytes == 2; }
   __device__ const char* address(int64_t element) const { return data + element * element_bytes; }
   __device__ uint32_t load(const char* address) const {
-    return narrow() ? __ldg(reinterpret_cast<const uint16_t*>(address)) : __ldg(reinterpret_cast<const uint32_t*>(address));
+    return narrow() ? __ldg(reinterpret_cast<const uint16_t*>(address))
+                    : __ldg(reinterpret_cast<const uint32_t*>(address));
   }
   __device__ float to_float(uint32_t bits) const { return narrow() ? Vector<T>{{bits}}[0] : __uint_as_float(bits); }
   __device__ float operator[](int64_t element) const { return to_float(load(address(element))); }

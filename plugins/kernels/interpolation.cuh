@@ -23,7 +23,8 @@ struct SampledMap {
     }
     for (int corner = 0; corner < kCorners; ++corner) {
       int64_t pixels = 0;
-      for (int axis = 0; axis < kRank; ++axis) pixels = pixels * sizes[axis] + (sizes[axis] > 1 ? side(corner, axis) : 0);
+      for (int axis = 0; axis < kRank; ++axis)
+        pixels = pixels * sizes[axis] + (sizes[axis] > 1 ? side(corner, axis) : 0);
       corners[corner] = map;
       corners[corner].data += pixels * map.pitch;
     }
@@ -81,7 +82,8 @@ class Sample {
   // `vector` counts within a pixel.
   __device__ void load_corners(const Map& map, int vector, Vector<T> (&corners)[kCorners]) const {
 #pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) corners[corner] = map.corners[corner].load(first_vector_ + vector);
+    for (int corner = 0; corner < kCorners; ++corner)
+      corners[corner] = map.corners[corner].load(first_vector_ + vector);
   }
 
   __device__ Vector<T> blend(const Vector<T> (&corners)[kCorners]) const {
@@ -110,7 +112,9 @@ class Sample {
  private:
   static constexpr int kWeightVectors = (kCorners + Vector<T>::kSize - 1) / Vector<T>::kSize;
 
-  __device__ T weight(int corner) const { return weights_[corner / Vector<T>::kSize].element(corner % Vector<T>::kSize); }
+  __device__ T weight(int corner) const {
+    return weights_[corner / Vector<T>::kSize].element(corner % Vector<T>::kSize);
+  }
 
   uint32_t first_vector_;
   Vector<T> weights_[kWeightVectors];

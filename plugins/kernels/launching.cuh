@@ -30,17 +30,20 @@ struct Grid {
 };
 
 template <class... Parameters, class... Arguments>
-void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream, const Arguments&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
+                   const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   const Device device = current_device();
   if (grid.shared_bytes > 48 * 1024) {
     // The GPU's limit and not this launch's need, since another thread may launch the same kernel with more.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(device.shared_bytes)),
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    static_cast<int>(device.shared_bytes)),
                "prepare a kernel (was trtconv built for this GPU?)");
   }
   cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, stream, &overlap, device.overlaps_launches};
+  const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
+                                     stream,      &overlap,     device.overlaps_launches};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel (was trtconv built for this GPU?)");
 }
 
@@ -66,17 +69,20 @@ void for_each(int64_t count, cudaStream_t stream, const Body& body) {
 }
 
 template <class Count, class Body>
-__global__ __launch_bounds__(kForEachThreads) void for_each_counted_kernel(const __grid_constant__ Count count, const __grid_constant__ Body body) {
+__global__ __launch_bounds__(kForEachThreads) void for_each_counted_kernel(const __grid_constant__ Count count,
+                                                                           const __grid_constant__ Body body) {
   await_earlier_kernels();
   const uint32_t end = count();
-  for (uint32_t index = blockIdx.x * kForEachThreads + threadIdx.x; index < end; index += gridDim.x * kForEachThreads) body(static_cast<int>(index));
+  for (uint32_t index = blockIdx.x * kForEachThreads + threadIdx.x; index < end; index += gridDim.x * kForEachThreads)
+    body(static_cast<int>(index));
 }
 
 // As `for_each`, up to a `count()` that only the device knows, and that is at most `capacity`.
 template <class Count, class Body>
 void for_each_counted(int64_t capacity, cudaStream_t stream, const Count& count, const Body& body) {
   require(capacity <= INT32_MAX, "the layer is too large for one launch");
-  const unsigned blocks = std::min<unsigned>(block_count(capacity, kForEachThreads), 16 * current_device().multiprocessors);
+  const unsigned blocks =
+      std::min<unsigned>(block_count(capacity, kForEachThreads), 16 * current_device().multiprocessors);
   launch_kernel(for_each_counted_kernel<Count, Body>, {blocks, kForEachThreads}, stream, count, body);
 }
 

@@ -18,7 +18,8 @@ struct WindowShape {
   static constexpr int kBorder = 2, kWidestMargin = 6;
 
   WindowShape() = default;
-  WindowShape(int reach_y, int reach_x, int image_height, int image_width, int bytes) : image{image_height, image_width} {
+  WindowShape(int reach_y, int reach_x, int image_height, int image_width, int bytes)
+      : image{image_height, image_width} {
     for (margin = kWidestMargin;; --margin) {
       height = std::min(reach_y + 2 * margin, image_height + 2 * kBorder);
       width = Divisor(std::min(reach_x + 2 * margin, image_width + 2 * kBorder));
@@ -47,7 +48,9 @@ class MapWindow {
 
   // `y` and `x` are the first cell that the tile's taps reach.
   __device__ MapWindow(const WindowShape& shape, int y, int x)
-      : shape_(shape), top_(corner(y, shape.image[0], shape.height)), left_(corner(x, shape.image[1], shape.width.value())) {}
+      : shape_(shape),
+        top_(corner(y, shape.image[0], shape.height)),
+        left_(corner(x, shape.image[1], shape.width.value())) {}
 
   // The caller synchronises the teams before and after. A thread without a vector passes -1.
   __device__ void fill(uint32_t memory, const VectorMap<T>& map, int image, int vector, int team, int teams) {
@@ -57,7 +60,8 @@ class MapWindow {
       const unsigned y = top_ + row, x = left_ + column;
       const bool real = vector >= 0 && y < shape_.image[0] && x < shape_.image[1];
       const uint32_t source = real ? ((image * shape_.image[0] + y) * shape_.image[1] + x) * map.pitch + vector : 0;
-      gemm::copy_async<gemm::Cache::kL2Only>(address_ + cell * kWindowPixelBytes, map.address(source), real ? kVectorBytes : 0);
+      gemm::copy_async<gemm::Cache::kL2Only>(address_ + cell * kWindowPixelBytes, map.address(source),
+                                             real ? kVectorBytes : 0);
     }
     gemm::commit_copies();
     gemm::wait_for_copies<0>();

@@ -29,7 +29,8 @@ class StripOrder {
     const auto [image, in_image] = image_.divide(row);
     const auto [strip, in_strip] = strip_.divide(in_image);
     const bool whole = (strip + 1) * kWidth <= width_;
-    const auto [line, column] = whole ? Divisor::Result{in_strip / kWidth, in_strip % kWidth} : last_width_.divide(in_strip);
+    const auto [line, column] =
+        whole ? Divisor::Result{in_strip / kWidth, in_strip % kWidth} : last_width_.divide(in_strip);
     const auto [z, y] = height_.divide(line);
     const int x = strip * kWidth + column;
     return {image * image_.value() + line * width_ + x, image, {z, y, x}};

@@ -60,7 +60,8 @@ __device__ inline int floor_divide(int n, const Divisor& divisor) {
 class SiteTable {
  public:
   // For `per_row` numbers for each of the rows.
-  SiteTable(Scratch& scratch, const RowCount& rows, int64_t per_row) : rows_(rows), per_row_(static_cast<int>(per_row)) {
+  SiteTable(Scratch& scratch, const RowCount& rows, int64_t per_row)
+      : rows_(rows), per_row_(static_cast<int>(per_row)) {
     require(rows.capacity * per_row <= (1 << 28), "there are too many sites");
     while ((int64_t{1} << number_bits_) <= rows.capacity * per_row) ++number_bits_;
     slots_ = scratch.take<uint32_t>(int64_t{2} << number_bits_);
@@ -68,7 +69,8 @@ class SiteTable {
 
   void clear(cudaStream_t stream) const {
     const SiteTable table = *this;
-    for_each_counted(int64_t{1} << (number_bits_ - 1), stream, [=] __device__ { return (table.mask() + 1) / 4; },
+    for_each_counted(
+        int64_t{1} << (number_bits_ - 1), stream, [=] __device__ { return (table.mask() + 1) / 4; },
         [=] __device__(int quad) { reinterpret_cast<uint4*>(table.slots_)[quad] = {kEmpty, kEmpty, kEmpty, kEmpty}; });
   }
 
@@ -106,12 +108,15 @@ class SiteTable {
   static constexpr uint32_t kEmpty = ~0u, kStride = 9;
 
   __device__ static uint32_t hash(const Site& site) {
-    uint32_t h = site.image * 0x9e3779b1u + site.at[0] * 0x85ebca77u + site.at[1] * 0xc2b2ae3du + (site.at[2] >> 3) * 0x27d4eb2fu;
+    uint32_t h = site.image * 0x9e3779b1u + site.at[0] * 0x85ebca77u + site.at[1] * 0xc2b2ae3du +
+                 (site.at[2] >> 3) * 0x27d4eb2fu;
     h = (h ^ h >> 15) * 0x2c1b3c6du;
     return h ^ h >> 13;
   }
   __device__ uint32_t number_mask() const { return (1u << number_bits_) - 1; }
-  __device__ uint32_t tag(uint32_t hashed, const Site& site) const { return (hashed + site.at[2]) * 0x297a2d39u & ~number_mask(); }
+  __device__ uint32_t tag(uint32_t hashed, const Site& site) const {
+    return (hashed + site.at[2]) * 0x297a2d39u & ~number_mask();
+  }
 
   RowCount rows_;
   int per_row_, number_bits_ = 1;

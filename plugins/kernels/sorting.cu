@@ -21,7 +21,8 @@ void PairSorter::sort(uint32_t largest, cudaStream_t stream) {
   cub::DoubleBuffer<uint32_t> both_keys(keys, other_keys_);
   cub::DoubleBuffer<int> both_values(values, other_values_);
   const int bits = 32 - __builtin_clz(largest | 1);
-  check_cuda(cub::DeviceRadixSort::SortPairs(storage_, storage_bytes_, both_keys, both_values, count_, 0, bits, stream), "sort");
+  check_cuda(cub::DeviceRadixSort::SortPairs(storage_, storage_bytes_, both_keys, both_values, count_, 0, bits, stream),
+             "sort");
   keys = both_keys.Current(), values = both_values.Current();
 }
 

@@ -37,7 +37,9 @@ struct alignas(kVectorBytes) Vector {
 
   // Without a branch.
   __device__ void store_if(bool wanted, T* destination) const {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}), "l"(destination), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),
+        "l"(destination), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
   }
 
   static __device__ Vector from_floats(const float* values) {

@@ -65,8 +65,10 @@ struct WindowLoader : gemm::LoaderDefaults {
       for (int i = 0; i < gemm::kRowsPerThread; ++i) {
         bool inside = true;
 #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) inside &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
-        writer.template copy<gemm::Cache::kL1>(i, loader_.input.address(inside ? first_vectors_[i] + step : 0), inside ? slot.channels * sizeof(T) : 0);
+        for (int axis = 0; axis < 3; ++axis)
+          inside &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
+        writer.template copy<gemm::Cache::kL1>(i, loader_.input.address(inside ? first_vectors_[i] + step : 0),
+                                               inside ? slot.channels * sizeof(T) : 0);
       }
     }
 

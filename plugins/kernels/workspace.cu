@@ -15,7 +15,8 @@ int64_t staged_channels(const Tensor& input, int groups) {
 
 // A block moves 64 channels of 64 pixels through shared memory, so that its reads and its writes are both coalesced.
 template <class T>
-__global__ __launch_bounds__(256) void transpose(const FeatureMap<T> source, const FeatureMap<T> destination, int pixels) {
+__global__ __launch_bounds__(256) void transpose(const FeatureMap<T> source, const FeatureMap<T> destination,
+                                                 int pixels) {
   await_earlier_kernels();
   constexpr int kSize = Vector<T>::kSize, kVectors = kSide / kSize;
   __shared__ uint4 tile[kSide][kVectors + 1];
@@ -80,7 +81,8 @@ Tensor stage_input(const Tensor& input, Scratch& scratch, cudaStream_t stream, i
   staged.layout = Layout::kChannelsLast;
   if (const size_t bytes = staged_bytes(input, groups)) {
     staged.data = scratch.take<char>(bytes);
-    with_element(input.type, [&](auto element) { copy_channels_last<decltype(element)>(input, staged, groups, stream); });
+    with_element(input.type,
+                 [&](auto element) { copy_channels_last<decltype(element)>(input, staged, groups, stream); });
   }
   return staged;
 }

@@ -3,26 +3,26 @@
 namespace trtconv {
 
 // One line an operator. Each function is defined in the operator's folder.
-#define TRTCONV_OPERATORS(X)  \
-  X(deform_conv_spec) \
-  X(deform_sample_spec) \
-  X(active_pixels_spec) \
-  X(masked_conv_spec) \
-  X(conv_spec) \
-  X(conv_transpose_spec) \
-  X(group_norm_spec) \
-  X(group_statistics_spec) \
-  X(vol2col_spec) \
-  X(col2vol_spec) \
-  X(voxelize_spec) \
-  X(sparse_sites_spec) \
-  X(sparse_map_spec) \
-  X(sparse_conv_spec) \
-  X(sparse_pool_spec) \
-  X(to_dense_spec) \
-  X(direct_max_pool_spec) \
-  X(flex_conv_spec) \
-  X(flex_pool_spec) \
+#define TRTCONV_OPERATORS(X) \
+  X(deform_conv_spec)        \
+  X(deform_sample_spec)      \
+  X(active_pixels_spec)      \
+  X(masked_conv_spec)        \
+  X(conv_spec)               \
+  X(conv_transpose_spec)     \
+  X(group_norm_spec)         \
+  X(group_statistics_spec)   \
+  X(vol2col_spec)            \
+  X(col2vol_spec)            \
+  X(voxelize_spec)           \
+  X(sparse_sites_spec)       \
+  X(sparse_map_spec)         \
+  X(sparse_conv_spec)        \
+  X(sparse_pool_spec)        \
+  X(to_dense_spec)           \
+  X(direct_max_pool_spec)    \
+  X(flex_conv_spec)          \
+  X(flex_pool_spec)          \
   X(knn_spec)
 
 #define TRTCONV_DECLARE(spec) OperatorSpec spec();

@@ -77,8 +77,10 @@ class ExpressionAlgebra final : public DimAlgebra {
   }
   Dim apply(DimOperation operation, const Dim& left, const Dim& right) override {
     constexpr nv::DimensionOperation kOperations[] = {nv::DimensionOperation::kSUM, nv::DimensionOperation::kSUB,
-                                                      nv::DimensionOperation::kPROD, nv::DimensionOperation::kFLOOR_DIV};
-    return to_dim(builder_.operation(kOperations[static_cast<int>(operation)], *to_expression(left), *to_expression(right)));
+                                                      nv::DimensionOperation::kPROD,
+                                                      nv::DimensionOperation::kFLOOR_DIV};
+    return to_dim(
+        builder_.operation(kOperations[static_cast<int>(operation)], *to_expression(left), *to_expression(right)));
   }
 
  private:
@@ -94,7 +96,8 @@ void report_failure(const char* layer_name) noexcept {
 }
 
 FieldNames::FieldNames(const OperatorSpec& spec) {
-  for (const char* name : Layer::attribute_names(spec)) fields_.push_back({name, nullptr, nv::PluginFieldType::kUNKNOWN, 0});
+  for (const char* name : Layer::attribute_names(spec))
+    fields_.push_back({name, nullptr, nv::PluginFieldType::kUNKNOWN, 0});
   collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
 }
 
@@ -167,8 +170,8 @@ int32_t Bridge::check(const nv::PluginTensorDesc* inputs, const nv::PluginTensor
 }
 
 int32_t Bridge::enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
-                        const void* const* inputs, void* const* outputs, void* workspace,
-                        cudaStream_t stream, Tactic tactic) const noexcept {
+                        const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream,
+                        Tactic tactic) const noexcept {
   return attempt(name(), [&] {
     std::vector<Tensor> all = tensors(input_descriptions, output_descriptions);
     const int input_count = layer_->input_count();

@@ -58,7 +58,8 @@ class Bridge {
   }
   int32_t check(const nv::PluginTensorDesc* inputs, const nv::PluginTensorDesc* outputs) const noexcept;
   int32_t enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
-                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream, Tactic tactic = {}) const noexcept;
+                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream,
+                  Tactic tactic = {}) const noexcept;
 
  private:
   Bridge(std::shared_ptr<const Layer> layer, const char* name);

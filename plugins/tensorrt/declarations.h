@@ -177,7 +177,8 @@ struct IPluginV2DynamicExt : IPluginV2Ext {
   virtual bool supportsFormatCombination(int32_t, const PluginTensorDesc*, int32_t, int32_t) = 0;
   virtual void configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*, int32_t) = 0;
   virtual size_t getWorkspaceSize(const PluginTensorDesc*, int32_t, const PluginTensorDesc*, int32_t) const = 0;
-  virtual int32_t enqueue(const PluginTensorDesc*, const PluginTensorDesc*, const void* const*, void* const*, void*, cudaStream_t) = 0;
+  virtual int32_t enqueue(const PluginTensorDesc*, const PluginTensorDesc*, const void* const*, void* const*, void*,
+                          cudaStream_t) = 0;
 };
 
 #if TRTCONV_TENSORRT == 8
@@ -224,10 +225,12 @@ struct IPluginV3OneBuild : IPluginCapability {
   InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_BUILD", 1, 0}; }
   virtual int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*, int32_t) = 0;
   virtual int32_t getOutputDataTypes(DataType*, int32_t, const DataType*, int32_t) const = 0;
-  virtual int32_t getOutputShapes(const DimsExprs*, int32_t, const DimsExprs*, int32_t, DimsExprs*, int32_t, IExprBuilder&) = 0;
+  virtual int32_t getOutputShapes(const DimsExprs*, int32_t, const DimsExprs*, int32_t, DimsExprs*, int32_t,
+                                  IExprBuilder&) = 0;
   virtual bool supportsFormatCombination(int32_t, const DynamicPluginTensorDesc*, int32_t, int32_t) = 0;
   virtual int32_t getNbOutputs() const = 0;
-  virtual size_t getWorkspaceSize(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*, int32_t) const = 0;
+  virtual size_t getWorkspaceSize(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
+                                  int32_t) const = 0;
   virtual int32_t getValidTactics(int32_t*, int32_t) { return 0; }
   virtual int32_t getNbTactics() { return 0; }
   virtual const char* getTimingCacheID() { return nullptr; }
@@ -239,7 +242,8 @@ struct IPluginV3OneRuntime : IPluginCapability {
   InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_RUNTIME", 1, 0}; }
   virtual int32_t setTactic(int32_t) { return 0; }
   virtual int32_t onShapeChange(const PluginTensorDesc*, int32_t, const PluginTensorDesc*, int32_t) = 0;
-  virtual int32_t enqueue(const PluginTensorDesc*, const PluginTensorDesc*, const void* const*, void* const*, void*, cudaStream_t) = 0;
+  virtual int32_t enqueue(const PluginTensorDesc*, const PluginTensorDesc*, const void* const*, void* const*, void*,
+                          cudaStream_t) = 0;
   virtual IPluginV3* attachToContext(IPluginResourceContext*) = 0;
   virtual const PluginFieldCollection* getFieldsToSerialize() = 0;
 };

@@ -45,7 +45,8 @@ std::vector<std::string> loaded_tensorrt_files() {
 void* find_host() {
   std::vector<std::string> files = loaded_tensorrt_files();
   // With LD_PRELOAD, or in a statically linked program, TensorRT has no file in the process yet.
-  if (files.empty()) files = {"", (TRTCONV_RTX ? "libtensorrt_rtx.so." : "libnvinfer.so.") + std::to_string(kWantedMajor)};
+  if (files.empty())
+    files = {"", (TRTCONV_RTX ? "libtensorrt_rtx.so." : "libnvinfer.so.") + std::to_string(kWantedMajor)};
 
   std::string found = "no TensorRT. Load TensorRT first";
   for (const std::string& file : files) {

@@ -39,15 +39,19 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
     if (bridge_.output_shapes(inputs, input_count, outputs, builder) != 0) return {-1, {}};
     return outputs[index];
   }
-  bool supportsFormatCombination(int32_t position, const nv::PluginTensorDesc* tensors, int32_t, int32_t) noexcept override {
+  bool supportsFormatCombination(int32_t position, const nv::PluginTensorDesc* tensors, int32_t,
+                                 int32_t) noexcept override {
     return bridge_.supports(position, tensors[position]);
   }
-  void configurePlugin(const nv::DynamicPluginTensorDesc*, int32_t, const nv::DynamicPluginTensorDesc*, int32_t) noexcept override {}
-  size_t getWorkspaceSize(const nv::PluginTensorDesc* inputs, int32_t, const nv::PluginTensorDesc* outputs, int32_t) const noexcept override {
+  void configurePlugin(const nv::DynamicPluginTensorDesc*, int32_t, const nv::DynamicPluginTensorDesc*,
+                       int32_t) noexcept override {}
+  size_t getWorkspaceSize(const nv::PluginTensorDesc* inputs, int32_t, const nv::PluginTensorDesc* outputs,
+                          int32_t) const noexcept override {
     return bridge_.workspace_bytes(inputs, outputs);
   }
   int32_t enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
-                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+                  const void* const* inputs, void* const* outputs, void* workspace,
+                  cudaStream_t stream) noexcept override {
     return bridge_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream);
   }
 

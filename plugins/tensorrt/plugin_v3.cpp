@@ -15,11 +15,17 @@ constexpr const char* kBlobField = "blob";
 constexpr Tactic kTactics[] = {{}, {}, {32, 0}, {64, 0}, {128, 0}, {256, 0}, {64, 1}, {128, 1}, {256, 1}};
 constexpr int32_t kTacticCount = std::size(kTactics);
 
-class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public nv::IPluginV3OneBuild, public nv::IPluginV3OneRuntime {
+class PluginV3 final : public nv::IPluginV3,
+                       public nv::IPluginV3OneCore,
+                       public nv::IPluginV3OneBuild,
+                       public nv::IPluginV3OneRuntime {
  public:
   explicit PluginV3(Bridge bridge, Tactic tactic = {})
-      : bridge_(std::move(bridge)), tactic_(tactic), cache_id_(std::to_string(std::hash<std::string>()(bridge_.blob()))),
-        blob_field_{kBlobField, bridge_.blob().data(), nv::PluginFieldType::kINT8, static_cast<int32_t>(bridge_.blob().size())},
+      : bridge_(std::move(bridge)),
+        tactic_(tactic),
+        cache_id_(std::to_string(std::hash<std::string>()(bridge_.blob()))),
+        blob_field_{kBlobField, bridge_.blob().data(), nv::PluginFieldType::kINT8,
+                    static_cast<int32_t>(bridge_.blob().size())},
         stored_fields_{1, &blob_field_} {}
 
   nv::IPluginCapability* getCapabilityInterface(nv::PluginCapabilityType type) noexcept override {
@@ -49,13 +55,16 @@ class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public
                           nv::DimsExprs* outputs, int32_t, nv::IExprBuilder& builder) noexcept override {
     return bridge_.output_shapes(inputs, input_count, outputs, builder);
   }
-  bool supportsFormatCombination(int32_t position, const nv::DynamicPluginTensorDesc* tensors, int32_t, int32_t) noexcept override {
+  bool supportsFormatCombination(int32_t position, const nv::DynamicPluginTensorDesc* tensors, int32_t,
+                                 int32_t) noexcept override {
     return bridge_.supports(position, tensors[position].desc);
   }
-  int32_t configurePlugin(const nv::DynamicPluginTensorDesc*, int32_t, const nv::DynamicPluginTensorDesc*, int32_t) noexcept override {
+  int32_t configurePlugin(const nv::DynamicPluginTensorDesc*, int32_t, const nv::DynamicPluginTensorDesc*,
+                          int32_t) noexcept override {
     return 0;
   }
-  size_t getWorkspaceSize(const nv::DynamicPluginTensorDesc* inputs, int32_t, const nv::DynamicPluginTensorDesc* outputs, int32_t) const noexcept override {
+  size_t getWorkspaceSize(const nv::DynamicPluginTensorDesc* inputs, int32_t,
+                          const nv::DynamicPluginTensorDesc* outputs, int32_t) const noexcept override {
     return bridge_.workspace_bytes(inputs, outputs);
   }
 
@@ -72,11 +81,13 @@ class PluginV3 final : public nv::IPluginV3, public nv::IPluginV3OneCore, public
 
   nv::IPluginV3* attachToContext(nv::IPluginResourceContext*) noexcept override { return clone(); }
   const nv::PluginFieldCollection* getFieldsToSerialize() noexcept override { return &stored_fields_; }
-  int32_t onShapeChange(const nv::PluginTensorDesc* inputs, int32_t, const nv::PluginTensorDesc* outputs, int32_t) noexcept override {
+  int32_t onShapeChange(const nv::PluginTensorDesc* inputs, int32_t, const nv::PluginTensorDesc* outputs,
+                        int32_t) noexcept override {
     return bridge_.check(inputs, outputs);
   }
   int32_t enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
-                  const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+                  const void* const* inputs, void* const* outputs, void* workspace,
+                  cudaStream_t stream) noexcept override {
     return bridge_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream, tactic_);
   }
 
@@ -97,7 +108,8 @@ class CreatorV3 final : public nv::IPluginCreatorV3One {
   const char* getPluginNamespace() const noexcept override { return ""; }
   const nv::PluginFieldCollection* getFieldNames() noexcept override { return field_names_.collection(); }
 
-  nv::IPluginV3* createPlugin(const char* name, const nv::PluginFieldCollection* fields, nv::TensorRTPhase) noexcept override {
+  nv::IPluginV3* createPlugin(const char* name, const nv::PluginFieldCollection* fields,
+                              nv::TensorRTPhase) noexcept override {
     PluginV3* plugin = nullptr;
     attempt(name, [&] {
       const nv::PluginField* blob = stored_blob(fields);

@@ -79,7 +79,9 @@ TRTCONV_EXPORT const char* trtconv_register_plugins() noexcept {
   return trtconv::guarded(trtconv::tensorrt::register_creators) ? nullptr : trtconv::last_error();
 }
 
-TRTCONV_EXPORT void setLoggerFinder(nvinfer1::ILoggerFinder* finder) noexcept { trtconv::tensorrt::use_logger_finder(finder); }
+TRTCONV_EXPORT void setLoggerFinder(nvinfer1::ILoggerFinder* finder) noexcept {
+  trtconv::tensorrt::use_logger_finder(finder);
+}
 
 #if TRTCONV_TENSORRT == 8
 TRTCONV_EXPORT trtconv::tensorrt::Creator* const* getPluginCreators(int32_t& count) noexcept {

@@ -56,8 +56,13 @@ struct Ports {
       const TrtconvTensor& tensor = tensors[i];
       PluginTensorDesc description = {{tensor.rank, {}}};
       std::copy_n(tensor.shape, tensor.rank, description.dims.d);
-      description.type = tensor.type == TRTCONV_BFLOAT16 ? DataType::kBF16 : tensor.type == TRTCONV_HALF ? DataType::kHALF : tensor.type == TRTCONV_INT32 ? DataType::kINT32 : DataType::kFLOAT;
-      description.format = tensor.layout == TRTCONV_LINEAR ? TensorFormat::kLINEAR : tensor.rank == 5 ? TensorFormat::kDHWC8 : TensorFormat::kHWC8;
+      description.type = tensor.type == TRTCONV_BFLOAT16 ? DataType::kBF16
+                         : tensor.type == TRTCONV_HALF   ? DataType::kHALF
+                         : tensor.type == TRTCONV_INT32  ? DataType::kINT32
+                                                         : DataType::kFLOAT;
+      description.format = tensor.layout == TRTCONV_LINEAR ? TensorFormat::kLINEAR
+                           : tensor.rank == 5              ? TensorFormat::kDHWC8
+                                                           : TensorFormat::kHWC8;
       plain.push_back(description);
       dynamic.push_back({description, description.dims, description.dims, description.dims});
       types.push_back(description.type);
@@ -103,10 +108,12 @@ class V3 {
     std::vector<DataType> types(p.outputs);
     std::vector<DimsExprs> shapes(p.outputs);
     require(!builder().getOutputDataTypes(types.data(), p.outputs, p.types.data(), p.inputs), "getOutputDataTypes");
-    require(!builder().getOutputShapes(p.shapes.data(), p.inputs, nullptr, 0, shapes.data(), p.outputs, p.expressions), "getOutputShapes");
+    require(!builder().getOutputShapes(p.shapes.data(), p.inputs, nullptr, 0, shapes.data(), p.outputs, p.expressions),
+            "getOutputShapes");
     for (int i = 0; i < p.outputs; ++i) p.require_output(i, types[i], shapes[i]);
     for (int i = 0; i < p.inputs + p.outputs; ++i) {
-      require(builder().supportsFormatCombination(i, p.dynamic.data(), p.inputs, p.outputs), "format ", i, " is refused");
+      require(builder().supportsFormatCombination(i, p.dynamic.data(), p.inputs, p.outputs), "format ", i,
+              " is refused");
     }
     require(!builder().configurePlugin(p.dynamic.data(), p.inputs, &p.dynamic[p.inputs], p.outputs), "configurePlugin");
     return builder().getWorkspaceSize(p.dynamic.data(), p.inputs, &p.dynamic[p.inputs], p.outputs);
@@ -123,12 +130,17 @@ class V3 {
   void enqueue(Ports& p, int32_t tactic, void* workspace, cudaStream_t stream) {
     require(!runtime().setTactic(tactic), "setTactic");
     require(!runtime().onShapeChange(p.plain.data(), p.inputs, &p.plain[p.inputs], p.outputs), "onShapeChange");
-    require(!runtime().enqueue(p.plain.data(), &p.plain[p.inputs], p.data.data(), &p.data[p.inputs], workspace, stream), "enqueue");
+    require(!runtime().enqueue(p.plain.data(), &p.plain[p.inputs], p.data.data(), &p.data[p.inputs], workspace, stream),
+            "enqueue");
   }
 
  private:
-  IPluginV3OneBuild& builder() { return *static_cast<IPluginV3OneBuild*>(plugin_->getCapabilityInterface(PluginCapabilityType::kBUILD)); }
-  IPluginV3OneRuntime& runtime() { return *static_cast<IPluginV3OneRuntime*>(plugin_->getCapabilityInterface(PluginCapabilityType::kRUNTIME)); }
+  IPluginV3OneBuild& builder() {
+    return *static_cast<IPluginV3OneBuild*>(plugin_->getCapabilityInterface(PluginCapabilityType::kBUILD));
+  }
+  IPluginV3OneRuntime& runtime() {
+    return *static_cast<IPluginV3OneRuntime*>(plugin_->getCapabilityInterface(PluginCapabilityType::kRUNTIME));
+  }
 
   std::unique_ptr<IPluginV3> plugin_;
 };
@@ -146,7 +158,8 @@ class V2 {
   int outputs() { return plugin_->getNbOutputs(); }
   size_t build(Ports& p) {
     for (int i = 0; i < p.outputs; ++i) {
-      p.require_output(i, plugin_->getOutputDataType(i, p.types.data(), p.inputs), plugin_->getOutputDimensions(i, p.shapes.data(), p.inputs, p.expressions));
+      p.require_output(i, plugin_->getOutputDataType(i, p.types.data(), p.inputs),
+                       plugin_->getOutputDimensions(i, p.shapes.data(), p.inputs, p.expressions));
     }
     for (int i = 0; i < p.inputs + p.outputs; ++i) {
       require(plugin_->supportsFormatCombination(i, p.plain.data(), p.inputs, p.outputs), "format ", i, " is refused");
@@ -162,7 +175,8 @@ class V2 {
   }
   void enqueue(Ports& p, int32_t, void* workspace, cudaStream_t stream) {
     require(!plugin_->initialize(), "initialize");
-    require(!plugin_->enqueue(p.plain.data(), &p.plain[p.inputs], p.data.data(), &p.data[p.inputs], workspace, stream), "enqueue");
+    require(!plugin_->enqueue(p.plain.data(), &p.plain[p.inputs], p.data.data(), &p.data[p.inputs], workspace, stream),
+            "enqueue");
     plugin_->terminate();
   }
 
@@ -176,7 +190,9 @@ class V2 {
   IPluginV2DynamicExt* plugin_;
 };
 
-bool is_v3(IPluginCreatorInterface* creator) { return std::strcmp(creator->getInterfaceInfo().kind, "PLUGIN CREATOR_V3ONE") == 0; }
+bool is_v3(IPluginCreatorInterface* creator) {
+  return std::strcmp(creator->getInterfaceInfo().kind, "PLUGIN CREATOR_V3ONE") == 0;
+}
 
 class Registry final : public IPluginRegistry {
 #if TRTCONV_TENSORRT < 11
@@ -201,9 +217,13 @@ class Registry final : public IPluginRegistry {
     return true;
   }
   IPluginCreatorInterface* getCreator(const char* name, const char* version, const char*) override {
-    const auto is_wanted = [&](auto* creator) { return !std::strcmp(creator->getPluginName(), name) && !std::strcmp(creator->getPluginVersion(), version); };
+    const auto is_wanted = [&](auto* creator) {
+      return !std::strcmp(creator->getPluginName(), name) && !std::strcmp(creator->getPluginVersion(), version);
+    };
     for (IPluginCreatorInterface* creator : creators_) {
-      if (is_v3(creator) ? is_wanted(static_cast<IPluginCreatorV3One*>(creator)) : is_wanted(static_cast<IPluginCreator*>(creator))) return creator;
+      if (is_v3(creator) ? is_wanted(static_cast<IPluginCreatorV3One*>(creator))
+                         : is_wanted(static_cast<IPluginCreator*>(creator)))
+        return creator;
     }
     return nullptr;
   }
@@ -241,13 +261,18 @@ TRTCONV_API IPluginRegistry* getPluginRegistry() {
 }
 
 TRTCONV_API void* host_load_library(IPluginRegistry* registry, const char* path) { return registry->loadLibrary(path); }
-TRTCONV_API void* host_find_creator(IPluginRegistry* registry, const char* name, const char* version) { return registry->getCreator(name, version, ""); }
+TRTCONV_API void* host_find_creator(IPluginRegistry* registry, const char* name, const char* version) {
+  return registry->getCreator(name, version, "");
+}
 
 // What a builder does. The outputs in `tensors` are what the plugin must describe.
-TRTCONV_API const char* host_build(IPluginCreatorInterface* creator, const TrtconvAttribute* attributes, int attribute_count, const TrtconvTensor* tensors, int tensor_count, Result* result) {
+TRTCONV_API const char* host_build(IPluginCreatorInterface* creator, const TrtconvAttribute* attributes,
+                                   int attribute_count, const TrtconvTensor* tensors, int tensor_count,
+                                   Result* result) {
   constexpr PluginFieldType kKinds[] = {PluginFieldType::kINT32, PluginFieldType::kFLOAT32, PluginFieldType::kCHAR};
   std::vector<PluginField> fields;
-  for (int i = 0; i < attribute_count; ++i) fields.push_back({attributes[i].name, attributes[i].data, kKinds[attributes[i].kind], attributes[i].count});
+  for (int i = 0; i < attribute_count; ++i)
+    fields.push_back({attributes[i].name, attributes[i].data, kKinds[attributes[i].kind], attributes[i].count});
   const PluginFieldCollection collection = {attribute_count, fields.data()};
   const auto build = [&](auto&& plugin) {
     Ports ports(tensors, tensor_count, plugin.outputs());
@@ -259,7 +284,9 @@ TRTCONV_API const char* host_build(IPluginCreatorInterface* creator, const Trtco
 }
 
 // What a runtime does. It stores the plugin again, and runs it if there are tensors.
-TRTCONV_API const char* host_run(IPluginCreatorInterface* creator, const char* blob, int blob_bytes, const TrtconvTensor* tensors, int tensor_count, int32_t tactic, void* workspace, cudaStream_t stream, Result* result) {
+TRTCONV_API const char* host_run(IPluginCreatorInterface* creator, const char* blob, int blob_bytes,
+                                 const TrtconvTensor* tensors, int tensor_count, int32_t tactic, void* workspace,
+                                 cudaStream_t stream, Result* result) {
   const auto run = [&](auto&& plugin) {
     keep_blob(plugin, result);
     if (tensor_count == 0) return;

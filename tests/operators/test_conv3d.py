@@ -25,7 +25,7 @@ def make(dtype, channels, columns, size, kernel, batch=2, transposed=False, grou
 
 def random_case(seed, dtype, transposed):
     pick = random.Random(seed)
-    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(3))  # noqa: E731
+    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(3))
     groups = pick.choice([1, 1, 2, 3, 12])
     channels, columns = (groups * (1 if groups == 12 else pick.choice([1, 2, 4, 11, 16, 40, 64])) for _ in range(2))
     window = {"stride": axes(1, 1, 2, 3), "padding": axes(0, 1, 2), "dilation": axes(1, 1, 2)}

@@ -53,7 +53,7 @@ def random_case(seed, dtype, rank=2):
     torch.manual_seed(seed)
     groups, offset_groups = pick.choice([1, 1, 2, 3]), pick.choice([1, 1, 2, 4])
     channels = math.lcm(groups, offset_groups) * pick.choice([1, 3, 8, 16, 27, 64])
-    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(rank))  # noqa: E731
+    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(rank))
     size = axes(*range(9, 40)) if rank == 2 else axes(5, 6, 7, 9)
     kernel = axes(1, 2, 3, 3, 5) if rank == 2 else axes(1, 2, 3)
     return make(

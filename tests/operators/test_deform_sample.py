@@ -38,7 +38,7 @@ def make(
 
 def random_case(seed, dtype):
     pick = random.Random(seed)
-    axes = lambda *choices: (pick.choice(choices), pick.choice(choices))  # noqa: E731
+    axes = lambda *choices: (pick.choice(choices), pick.choice(choices))
     kernel = pick.choice([(3, 3), (3, 3), (3, 5), (2, 3), (5, 5)])
     options = {
         "offset_scale": pick.choice([1.0, 0.5, 2.0]),

@@ -37,7 +37,7 @@ def test_opcheck(name, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_python_and_the_library_agree_on_the_outputs(name, dtype):
     launch = kernels.Launch(example_call(name, dtype))
-    described = lambda: [(tensor.type, list(tensor.shape[: tensor.rank])) for tensor in launch.tensors]  # noqa: E731
+    described = lambda: [(tensor.type, list(tensor.shape[: tensor.rank])) for tensor in launch.tensors]
     planned = described()
     for tensor in launch.tensors[len(launch.inputs) :]:
         tensor.type = tensor.rank = 0
@@ -53,7 +53,7 @@ def test_gradcheck(name):
         for key, value in arguments.items()
         if torch.is_tensor(value) and value.is_floating_point()
     }
-    function = lambda *values: run(name, arguments | dict(zip(varied, values, strict=True)))[0]  # noqa: E731
+    function = lambda *values: run(name, arguments | dict(zip(varied, values, strict=True)))[0]
     assert torch.autograd.gradcheck(function, tuple(varied.values()), fast_mode=True)
 
 
@@ -107,7 +107,7 @@ def test_another_stream_and_a_graph_give_the_same_bits(name):
 @differentiable
 def test_compiles_with_gradients(name, device):
     arguments, wanted = with_gradients(example(name, device=device))
-    loss = lambda arguments: sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point())  # noqa: E731
+    loss = lambda arguments: sum(out.square().sum() for out in run(name, arguments) if out.is_floating_point())
     torch.compiler.reset()
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     for got, want in zip(*(torch.autograd.grad(f(arguments), wanted) for f in (compiled, loss)), strict=True):

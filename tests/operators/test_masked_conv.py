@@ -48,7 +48,7 @@ def test_masks(kind, arithmetic):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_geometries(seed, arithmetic):
     pick = random.Random(seed)
-    axes = lambda *choices: (pick.choice(choices), pick.choice(choices))  # noqa: E731
+    axes = lambda *choices: (pick.choice(choices), pick.choice(choices))
     groups = pick.choice([1, 1, 3])
     channels, columns = groups * pick.choice([3, 27, 64, 136]), 3 * pick.choice([1, 10, 32, 96])
     window = {"stride": axes(1, 1, 2), "padding": axes(0, 1, 2), "dilation": axes(1, 2)}
@@ -97,7 +97,7 @@ def test_the_published_extensions_arguments(batched):
     a = make(torch.float64, "shared", 2 if batched else 1, 8, 8, kernel=(3, 1), norm_groups=2)
     rows, columns = a["mask"][0, 0].nonzero(as_tuple=True)
     mean, rstd, gamma, beta = a["norm"]
-    call = lambda groups, rows: compat.forward(  # noqa: E731
+    call = lambda groups, rows: compat.forward(
         a["input"] if batched else a["input"][0],
         torch.empty(0),
         a["weight"],

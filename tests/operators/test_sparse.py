@@ -16,7 +16,7 @@ from trtconv_torch import SparseTensor, nn, ops
 def random_case(seed, dtype):
     pick = random.Random(seed)
     rank = pick.choice([2, 3, 3])
-    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(rank))  # noqa: E731
+    axes = lambda *choices: tuple(pick.choice(choices) for _ in range(rank))
     shape, channels = axes(9, 12, 17), pick.choice([4, 5, 16, 32, 64, 136])
     features, indices = cloud([pick.choice([1, 30, 400]) for _ in range(3)], shape, channels, dtype)
     weight = torch.randn(pick.choice([3, 16, 64, 128, 200]), *axes(1, 3, 3), channels) / channels**0.5
@@ -71,11 +71,11 @@ def test_strided_matches_a_dense_convolution(seed, arithmetic):
 def test_inverse_matches_a_dense_transposed_convolution(arithmetic):
     features, indices = cloud([300, 20], (9, 11, 13), 16, DTYPES[arithmetic])
     weight = (torch.randn(24, 3, 3, 3, 16) / 4).to(features.dtype)
-    coarse = lambda features, indices: ops.sparse_max_pool(SparseTensor(features, indices, (9, 11, 13), 2), 3, 2, 1)  # noqa: E731
+    coarse = lambda features, indices: ops.sparse_max_pool(SparseTensor(features, indices, (9, 11, 13), 2), 3, 2, 1)
     want = functional.conv_transpose3d(
         coarse(features.double(), indices).dense(), weight.double().movedim(-1, 0), stride=2, padding=1
     )
-    ours = lambda weight, **x: ops.sparse_inverse_conv(coarse(**x), weight).features  # noqa: E731
+    ours = lambda weight, **x: ops.sparse_inverse_conv(coarse(**x), weight).features
     check(
         ours,
         {"features": features, "indices": indices, "weight": weight},
@@ -95,7 +95,7 @@ def test_max_pool_keeps_negative_maxima(arithmetic):
         2,
         1,
     )
-    ours = lambda **x: ops.sparse_max_pool(SparseTensor(**x, spatial_shape=(8, 9, 10), batch_size=2), 3, 2, 1).dense()  # noqa: E731
+    ours = lambda **x: ops.sparse_max_pool(SparseTensor(**x, spatial_shape=(8, 9, 10), batch_size=2), 3, 2, 1).dense()
     check(ours, {"features": features, "indices": indices}, want.nan_to_num(neginf=0), arithmetic)
 
 

@@ -30,7 +30,8 @@ __device__ void per_channel(const float* all, int channel, int count, Sums (&val
     for (int i = 0; i < kChannelAlignment; ++i) operands[i] = all[channel + min(i, count - 1)];
   }
 #pragma unroll
-  for (int i = 0; i < kRows * kChannelAlignment; ++i) apply(values[i / kChannelAlignment][i % kChannelAlignment], operands[i % kChannelAlignment]);
+  for (int i = 0; i < kRows * kChannelAlignment; ++i)
+    apply(values[i / kChannelAlignment][i % kChannelAlignment], operands[i % kChannelAlignment]);
 }
 
 template <int kRows>
@@ -45,7 +46,11 @@ class FusedEpilogue {
   using Place = int;
 
   FusedEpilogue(const Fusion& fusion, const Tensor& output)
-      : scale_(fusion.scale.as<float>()), bias_(fusion.bias.as<float>()), residual_(fusion.residual), output_(output), activation_(fusion.activation) {}
+      : scale_(fusion.scale.as<float>()),
+        bias_(fusion.bias.as<float>()),
+        residual_(fusion.residual),
+        output_(output),
+        activation_(fusion.activation) {}
 
   // Whether neighbouring threads should take neighbouring channels, or else neighbouring pixels.
   __device__ bool channels_last() const { return output_.channels_last; }
@@ -65,7 +70,8 @@ class FusedEpilogue {
       Sums residual[kRows];
       residual_.load(pixels, channel, count, residual);
 #pragma unroll
-      for (int i = 0; i < kRows * kChannelAlignment; ++i) all[i] += residual[i / kChannelAlignment][i % kChannelAlignment];
+      for (int i = 0; i < kRows * kChannelAlignment; ++i)
+        all[i] += residual[i / kChannelAlignment][i % kChannelAlignment];
     }
     activate(activation_, all);
     output_.store(pixels, channel, count, values);

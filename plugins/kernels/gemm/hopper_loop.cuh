@@ -34,7 +34,8 @@ struct Producers {
 };
 
 template <int kColumns, class Loader>
-__device__ void produce(const Loader& loader, const Problem& problem, const CUtensorMap& weights, uint32_t shared, hopper::Ring ring) {
+__device__ void produce(const Loader& loader, const Problem& problem, const CUtensorMap& weights, uint32_t shared,
+                        hopper::Ring ring) {
   using Pipe = HopperPipeline<Loader, kColumns>;
   constexpr int kCrews = Pipe::kCrews;
   const Schedule schedule(problem, loader.rows());
@@ -46,7 +47,8 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
 #pragma unroll 1
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
       if constexpr (Loader::kSharedBytes > 0) {
-        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt, Producers<kCrews * kThreads>());
+        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
+                     Producers<kCrews * kThreads>());
       }
       if constexpr (kCrews > 1) {
         turns_to_wait ^= 1;
@@ -57,10 +59,12 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
       ring.wait_until_free();
       if (threadIdx.x % kThreads == 0) {
         ring.expect(kColumns * kStepBytes);
-        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel, work.group * problem.columns + work.first_column);
+        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel,
+                  work.group * problem.columns + work.first_column);
       }
       __syncwarp();
-      cursor.template fetch<Pipe::kLoadsInFlight>(slot, next, StageWriter<std::is_same_v<typename Loader::Element, float>>(stage));
+      cursor.template fetch<Pipe::kLoadsInFlight>(slot, next,
+                                                  StageWriter<std::is_same_v<typename Loader::Element, float>>(stage));
       Loader::kCopies ? ring.mark_full_after_copies() : ring.mark_full();
       slot = next;
     }
@@ -72,7 +76,8 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
 }
 
 template <int kColumns, class Loader, class Epilogue>
-__device__ void consume(const Loader& loader, const Epilogue& epilogue, const Problem& problem, char* shared, hopper::Ring ring) {
+__device__ void consume(const Loader& loader, const Epilogue& epilogue, const Problem& problem, char* shared,
+                        hopper::Ring ring) {
   using Pipe = HopperPipeline<Loader, kColumns>;
   // Behind a loader that copies, the tensor cores are the limit, so a step starts before the last has ended.
   constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
@@ -94,7 +99,8 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
       hopper::pin(sums);
       hopper::wgmma_fence();
 #pragma unroll
-      for (int vector = 0; vector < kTeamLanes; vector += 2) hopper::wgmma<typename Loader::Element>(sums, a + vector, b + vector);
+      for (int vector = 0; vector < kTeamLanes; vector += 2)
+        hopper::wgmma<typename Loader::Element>(sums, a + vector, b + vector);
       hopper::wgmma_commit();
       hopper::wgmma_wait<kStepsInFlight>();
       if (step >= kStepsInFlight) ring.mark_free(kStepsInFlight ? previous : ring.stage());
@@ -112,15 +118,18 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) {
       hopper::write_slab(sums, part, slab);
-      pair.deliver(epilogue, problem, work, 32 * part + run, [&](int row) { return slab + (row & 15) * hopper::kSlabPitch + run; });
+      pair.deliver(epilogue, problem, work, 32 * part + run,
+                   [&](int row) { return slab + (row & 15) * hopper::kSlabPitch + run; });
     }
   }
 }
 
 template <class Loader, int kColumns, class Epilogue>
-__global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads, 1) void hopper_gemm(
-    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue, const __grid_constant__ Problem problem,
-    const __grid_constant__ CUtensorMap weights) {
+__global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads,
+                             1) void hopper_gemm(const __grid_constant__ Loader loader,
+                                                 const __grid_constant__ Epilogue epilogue,
+                                                 const __grid_constant__ Problem problem,
+                                                 const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Pipe = HopperPipeline<Loader, kColumns>;
   extern __shared__ __align__(1024) char memory[];

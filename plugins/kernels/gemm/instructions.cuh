@@ -19,7 +19,9 @@ __device__ inline void store_shared(uint32_t address, const uint32_t (&words)[4]
 template <class T>
 __device__ Vector<T> load_shared(uint32_t address) {
   Vector<T> v;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3]) : "r"(address));
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "r"(address));
   return v;
 }
 

@@ -51,7 +51,8 @@ class Launcher {
   void launch() {
     constexpr bool kFloat = std::is_same_v<T, float>;
     if constexpr (TRTCONV_HAS_SM90A && Loader::kHopperLoop && !(kFloat && Loader::kCopies)) {
-      if (uses_hopper_loop(request_.call, Loader::kCopies)) return choose<true, Loader::kNarrowestTile, Loader::kWidestTile>();
+      if (uses_hopper_loop(request_.call, Loader::kCopies))
+        return choose<true, Loader::kNarrowestTile, Loader::kWidestTile>();
     }
     if constexpr (Loader::kPortableLoop) {
       if constexpr (kFloat) {
@@ -72,12 +73,14 @@ class Launcher {
   template <bool kHopper, int kColumns>
   int64_t plan() {
     const int blocks = kHopper ? 1 : PortablePipeline<Loader, kColumns>::kResidentBlocks;
-    return blocks * plan_tile(problem_, kColumns, device_.multiprocessors * blocks, Loader::kStepCycles, request_.scratch.left(), request_.expected_rows);
+    return blocks * plan_tile(problem_, kColumns, device_.multiprocessors * blocks, Loader::kStepCycles,
+                              request_.scratch.left(), request_.expected_rows);
   }
 
   template <bool kHopper, int kColumns, int kWidest>
   int64_t least_cycles() {
-    if constexpr (kColumns < kWidest) return std::min(plan<kHopper, kColumns>(), least_cycles<kHopper, 2 * kColumns, kWidest>());
+    if constexpr (kColumns < kWidest)
+      return std::min(plan<kHopper, kColumns>(), least_cycles<kHopper, 2 * kColumns, kWidest>());
     return plan<kHopper, kColumns>();
   }
 
@@ -85,7 +88,8 @@ class Launcher {
   void choose() {
     if constexpr (kColumns < kWidest) {
       const int forced = request_.call.tactic.tile_columns;
-      const bool wider = forced ? forced > kColumns : least_cycles<kHopper, 2 * kColumns, kWidest>() < plan<kHopper, kColumns>();
+      const bool wider =
+          forced ? forced > kColumns : least_cycles<kHopper, 2 * kColumns, kWidest>() < plan<kHopper, kColumns>();
       if (wider && problem_.columns > kColumns) return choose<kHopper, 2 * kColumns, kWidest>();
     }
     plan<kHopper, kColumns>();
@@ -100,18 +104,24 @@ class Launcher {
   void launch_hopper() {
     using Pipe = HopperPipeline<Loader, kColumns>;
     const Tensor& weight = request_.weight;
-    const CUtensorMap weights = hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, {weight.size(0), weight.volume(1), kColumns}});
-    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : std::min(Schedule(problem_, request_.rows).blocks(), problem_.resident_blocks);
-    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes}, request_.call.stream, loader_, epilogue_, problem_, weights);
+    const CUtensorMap weights = hopper::make_tensor_map(
+        weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, {weight.size(0), weight.volume(1), kColumns}});
+    const unsigned blocks = Loader::kRowsOnDevice
+                                ? problem_.resident_blocks
+                                : std::min(Schedule(problem_, request_.rows).blocks(), problem_.resident_blocks);
+    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes},
+                  request_.call.stream, loader_, epilogue_, problem_, weights);
     finish();
   }
 
   template <class Multiply>
   void launch_portable() {
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : Schedule(problem_, request_.rows).blocks();
+    const unsigned blocks =
+        Loader::kRowsOnDevice ? problem_.resident_blocks : Schedule(problem_, request_.rows).blocks();
     const size_t bytes = size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
-    launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_, epilogue_, problem_);
+    launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
+                  epilogue_, problem_);
     finish();
   }
 
@@ -119,9 +129,11 @@ class Launcher {
     request_.beside();
     const int most = 8 * device_.multiprocessors;
     const int parts = Schedule(problem_, request_.rows).split_tiles() * problem_.tile_columns / kChannelAlignment;
-    const bool may_split = problem_.forced_splits ? problem_.forced_splits > 1 : problem_.depth.steps() > problem_.least_saving;
+    const bool may_split =
+        problem_.forced_splits ? problem_.forced_splits > 1 : problem_.depth.steps() > problem_.least_saving;
     const unsigned blocks = Loader::kRowsOnDevice ? may_split * most : std::min(parts, most);
-    launch_kernel(reduce_splits<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_, problem_);
+    launch_kernel(reduce_splits<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
+                  problem_);
   }
 
   const Loader& loader_;

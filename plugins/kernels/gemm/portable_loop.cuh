@@ -24,7 +24,8 @@ struct PortablePipeline {
 };
 
 template <class Loader, class Multiply>
-__device__ void accumulate(const Loader& loader, const Problem& problem, const Work& work, uint32_t shared, Multiply& multiply) {
+__device__ void accumulate(const Loader& loader, const Problem& problem, const Work& work, uint32_t shared,
+                           Multiply& multiply) {
 #ifdef __CUDA_ARCH__
   using T = typename Loader::Element;
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
@@ -76,7 +77,8 @@ __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const
   const int top_row = across_channels ? threadIdx.x / kRuns : threadIdx.x % kRowStride;
 
 #pragma unroll 1
-  for (int first = 0; first < Multiply::kColumns && work.first_column + first < problem.columns; first += Pipe::kSlabColumns) {
+  for (int first = 0; first < Multiply::kColumns && work.first_column + first < problem.columns;
+       first += Pipe::kSlabColumns) {
     __syncthreads();
     multiply.for_each_pair([&](int row, int column, float sum, float next) {
       if (column / Pipe::kSlabColumns * Pipe::kSlabColumns == first) {
@@ -87,14 +89,17 @@ __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const
 #pragma unroll 1
     for (int row = top_row; row < kTileRows; row += 2 * kRowStride) {
       RowPair<Epilogue>(loader, epilogue, work, rows, row, row + kRowStride)
-          .deliver(epilogue, problem, work, first + slab_column, [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; });
+          .deliver(epilogue, problem, work, first + slab_column,
+                   [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; });
     }
   }
 }
 
 template <class Loader, class Multiply, class Epilogue>
-__global__ __launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResidentBlocks) void portable_gemm(
-    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue, const __grid_constant__ Problem problem) {
+__global__
+__launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResidentBlocks) void portable_gemm(
+    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue,
+    const __grid_constant__ Problem problem) {
   await_earlier_kernels();
   extern __shared__ __align__(1024) float shared[];
   const int rows = loader.rows();

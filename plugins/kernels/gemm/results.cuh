@@ -12,7 +12,8 @@ template <class Epilogue>
 class RowPair {
  public:
   template <class Loader>
-  __device__ RowPair(const Loader& loader, const Epilogue& epilogue, const Work& work, int rows, int upper, int lower) : rows_{upper, lower} {
+  __device__ RowPair(const Loader& loader, const Epilogue& epilogue, const Work& work, int rows, int upper, int lower)
+      : rows_{upper, lower} {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = work.first_row + rows_[i], pixel = loader.output_pixel(min(row, rows - 1));
@@ -22,13 +23,16 @@ class RowPair {
 
   // Eight columns of both. `source(row)` points at a row's sums.
   template <class Source>
-  __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work, int tile_column, Source source) const {
+  __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work, int tile_column,
+                          Source source) const {
     const int column = work.first_column + tile_column;
     Sums sums[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) load_sums(source(rows_[i]), sums[i]);
     if (column >= problem.columns) return;
-    if (work.partial < 0) return epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), places_, sums);
+    if (work.partial < 0)
+      return epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column),
+                            places_, sums);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
@@ -45,8 +49,9 @@ constexpr int kReduceThreads = 128;
 
 // Adds the splits' sums in a fixed order, so that every run gives the same bits.
 template <class Loader, class Epilogue>
-__global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue,
-                              const __grid_constant__ Problem problem) {
+__global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_constant__ Loader loader,
+                                                                const __grid_constant__ Epilogue epilogue,
+                                                                const __grid_constant__ Problem problem) {
   await_earlier_kernels();
   const int rows = loader.rows(), row_runs = problem.tile_columns / kChannelAlignment;
   const Schedule schedule(problem, rows);
@@ -66,7 +71,8 @@ __global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_con
 #pragma unroll
       for (int i = 0; i < kChannelAlignment; ++i) total[0][i] += sums[i];
     }
-    epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), place, total);
+    epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), place,
+                   total);
   }
 }
 

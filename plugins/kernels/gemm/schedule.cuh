@@ -8,7 +8,8 @@ namespace trtconv::gemm {
 
 constexpr int kMaxSplits = 32;
 
-// out[row, group, column] = sum over taps and channels of A(row, group, tap, channel) * weights[group, column, tap, channel]
+// out[row, group, column] = sum over taps and channels of A(row, group, tap, channel) * weights[group, column, tap,
+// channel]
 struct Problem {
   int groups;
   int columns;  // Output channels of a group.
@@ -43,7 +44,8 @@ class Schedule {
         steps_(problem.depth.steps()) {
     const int tiles = ceil_div(rows, kTileRows) * column_tiles_ * groups_;
     const int rest = max(tiles % problem.resident_blocks, 1);
-    const int wanted = problem.forced_splits ? problem.forced_splits : min(problem.resident_blocks / rest, steps_ / problem.least_steps);
+    const int wanted = problem.forced_splits ? problem.forced_splits
+                                             : min(problem.resident_blocks / rest, steps_ / problem.least_steps);
     split_steps_ = ceil_div(steps_, max(1, min(min(wanted, kMaxSplits), problem.partial_tiles / rest)));
     if (!problem.forced_splits && steps_ - split_steps_ < problem.least_saving) split_steps_ = steps_;
     splits_ = ceil_div(steps_, split_steps_);

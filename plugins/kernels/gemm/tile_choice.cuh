@@ -10,7 +10,9 @@ namespace trtconv::gemm {
 
 struct TileCosts {
   TileCosts(int loader_cycles, int columns)
-      : step(std::max(loader_cycles + 128 + 2 * columns, columns < 128 ? 0 : 400 + 5 * columns / 2)),  // Wide tiles have one crew, and fill the tensor cores.
+      : step(std::max(
+            loader_cycles + 128 + 2 * columns,
+            columns < 128 ? 0 : 400 + 5 * columns / 2)),  // Wide tiles have one crew, and fill the tensor cores.
         tile(800 + 12 * columns),
         reduction(4000) {}
 
@@ -18,7 +20,8 @@ struct TileCosts {
 };
 
 // Fills in what depends on the tile, and gives the cycles expected.
-inline int64_t plan_tile(Problem& problem, int columns, int resident_blocks, int loader_cycles, size_t scratch_bytes, int rows) {
+inline int64_t plan_tile(Problem& problem, int columns, int resident_blocks, int loader_cycles, size_t scratch_bytes,
+                         int rows) {
   const TileCosts costs(loader_cycles, columns);
   const size_t tile_bytes = size_t{kTileRows} * columns * sizeof(float);
   problem.tile_columns = columns;
@@ -28,7 +31,8 @@ inline int64_t plan_tile(Problem& problem, int columns, int resident_blocks, int
   problem.least_saving = ceil_div(costs.reduction + costs.tile, costs.step);
 
   const Schedule schedule(problem, rows);
-  int64_t cycles = ceil_div(schedule.whole_tiles(), resident_blocks) * (int64_t{problem.depth.steps()} * costs.step + costs.tile);
+  int64_t cycles =
+      ceil_div(schedule.whole_tiles(), resident_blocks) * (int64_t{problem.depth.steps()} * costs.step + costs.tile);
   if (schedule.split_tiles() > 0) {
     constexpr int kL2BytesPerCycle = 2000;
     cycles += int64_t{schedule.split_steps()} * costs.step + costs.tile + costs.reduction +

@@ -16,7 +16,8 @@ class Ring {
   // By one thread, before a __syncthreads.
   __device__ void initialise(int producer_arrivals, int consumer_arrivals) const {
     for (int i = 0; i < 2 * stages_; ++i) {
-      TRTCONV_SM90A_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers_ + 8 * i), "r"(i % 2 ? consumer_arrivals : producer_arrivals));
+      TRTCONV_SM90A_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers_ + 8 * i),
+                        "r"(i % 2 ? consumer_arrivals : producer_arrivals));
     }
     fence_async_proxy();
   }
@@ -42,10 +43,16 @@ class Ring {
   }
   // Copies the box at these coordinates, the fastest first.
   __device__ void copy(uint32_t to, const CUtensorMap& map, int a, int b) const {
-    TRTCONV_SM90A_ASM("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(full()), "r"(a), "r"(b) : "memory");
+    TRTCONV_SM90A_ASM(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+            to),
+        "l"(&map), "r"(full()), "r"(a), "r"(b) : "memory");
   }
   __device__ void copy(uint32_t to, const CUtensorMap& map, int a, int b, int c, int d, int e) const {
-    TRTCONV_SM90A_ASM("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(&map), "r"(full()), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
+    TRTCONV_SM90A_ASM(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+        "[%2];" ::"r"(to),
+        "l"(&map), "r"(full()), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e) : "memory");
   }
 
  private:
@@ -55,7 +62,10 @@ class Ring {
     if (threadIdx.x % 32 == 0) TRTCONV_SM90A_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
   __device__ static void wait(uint32_t barrier, int phase) {
-    TRTCONV_SM90A_ASM("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier), "r"(phase) : "memory");
+    TRTCONV_SM90A_ASM(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+            barrier),
+        "r"(phase) : "memory");
   }
 
   uint32_t barriers_;

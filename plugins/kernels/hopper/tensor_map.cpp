@@ -7,7 +7,8 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
   static const auto encode = [] {
     void* function = nullptr;
     cudaDriverEntryPointQueryResult found;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &found), "query the driver");
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &found),
+               "query the driver");
     require(function != nullptr, "the driver is older than CUDA 12");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
@@ -30,7 +31,8 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
     check_cuda(cudaFree(nullptr), "start");
     status = describe();
   }
-  require(status == CUDA_SUCCESS, "the driver refused to describe ", tensor.name, " for bulk copies (error ", status, ")");
+  require(status == CUDA_SUCCESS, "the driver refused to describe ", tensor.name, " for bulk copies (error ", status,
+          ")");
   return map;
 }
 

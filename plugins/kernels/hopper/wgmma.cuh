@@ -19,9 +19,9 @@ __device__ uint64_t matrix_descriptor(uint32_t address, uint32_t group_bytes = 8
 }
 
 // Makes the writes to shared memory that this thread has seen visible to wgmma.
-__device__ inline void fence_async_proxy() { TRTCONV_SM90A_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
-__device__ inline void wgmma_fence() { TRTCONV_SM90A_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void wgmma_commit() { TRTCONV_SM90A_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void fence_async_proxy() { TRTCONV_SM90A_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+__device__ inline void wgmma_fence() { TRTCONV_SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+__device__ inline void wgmma_commit() { TRTCONV_SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 // Moves registers between a block's warpgroups.
 template <int kCount>
@@ -39,34 +39,41 @@ __device__ void wgmma_wait() {
 }
 
 #define TRTCONV_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define TRTCONV_REGISTERS_32 TRTCONV_REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TRTCONV_REGISTERS_64 TRTCONV_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TRTCONV_REGISTERS_32 \
+  TRTCONV_REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TRTCONV_REGISTERS_64                                                             \
+  TRTCONV_REGISTERS_32                                                                   \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TRTCONV_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define TRTCONV_SUMS_16(i) TRTCONV_SUMS_4(i), TRTCONV_SUMS_4(i + 4), TRTCONV_SUMS_4(i + 8), TRTCONV_SUMS_4(i + 12)
 #define TRTCONV_SUMS_32(i) TRTCONV_SUMS_16(i), TRTCONV_SUMS_16(i + 16)
 #define TRTCONV_SUMS_64(i) TRTCONV_SUMS_32(i), TRTCONV_SUMS_32(i + 32)
 
-#define TRTCONV_WGMMA(sums, kind, operands) \
-  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##sums "}, " operands ";" : TRTCONV_SUMS_##sums(0) : "l"(a), "l"(b))
+#define TRTCONV_WGMMA(sums, kind, operands)                                            \
+  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##sums \
+                    "}, " operands ";" : TRTCONV_SUMS_##sums(0) : "l"(a),              \
+                    "l"(b))
 
 // d += a * b for 64 rows, twice as many columns as `d` has elements, and 32 bytes of K.
-#define TRTCONV_DEFINE_WGMMA(sums, shape, descriptors) \
-  template <class T> \
-  __device__ void wgmma(float (&d)[sums], uint64_t a, uint64_t b) { \
-    if constexpr (std::is_same_v<T, __half>) { \
-      TRTCONV_WGMMA(sums, shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0"); \
-    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) { \
+#define TRTCONV_DEFINE_WGMMA(sums, shape, descriptors)                               \
+  template <class T>                                                                 \
+  __device__ void wgmma(float (&d)[sums], uint64_t a, uint64_t b) {                  \
+    if constexpr (std::is_same_v<T, __half>) {                                       \
+      TRTCONV_WGMMA(sums, shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0");   \
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                         \
       TRTCONV_WGMMA(sums, shape "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, 0, 0"); \
-    } else { \
-      TRTCONV_WGMMA(sums, shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1"); \
-    } \
+    } else {                                                                         \
+      TRTCONV_WGMMA(sums, shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1");        \
+    }                                                                                \
   }
 
 TRTCONV_DEFINE_WGMMA(16, "m64n32", "%16, %17")
 TRTCONV_DEFINE_WGMMA(32, "m64n64", "%32, %33")
 TRTCONV_DEFINE_WGMMA(64, "m64n128", "%64, %65")
 
-// The instruction for 256 columns needs more registers than a block of 512 threads starts with. B has rows of 128 bytes.
+// The instruction for 256 columns needs more registers than a block of 512 threads starts with. B has rows of 128
+// bytes.
 template <class T>
 __device__ void wgmma(float (&d)[128], uint64_t a, uint64_t b) {
   auto& halves = reinterpret_cast<float (&)[2][64]>(d);
@@ -90,12 +97,15 @@ template <int kCount, int kFirst = 0, int kEnd = kCount / 16>
 __device__ void write_part(const float (&sums)[kCount], int part, uint32_t corner) {
   if constexpr (kEnd - kFirst > 1) {
     constexpr int kMiddle = (kFirst + kEnd) / 2;
-    part < kMiddle ? write_part<kCount, kFirst, kMiddle>(sums, part, corner) : write_part<kCount, kMiddle, kEnd>(sums, part, corner);
+    part < kMiddle ? write_part<kCount, kFirst, kMiddle>(sums, part, corner)
+                   : write_part<kCount, kMiddle, kEnd>(sums, part, corner);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float* pair = sums + 16 * kFirst + 2 * i;
-      asm volatile("st.shared.v2.f32 [%0], {%1, %2}; // %3" ::"r"(corner + 4 * (i % 2 * 8 * kSlabPitch + i / 2 * 8)), "f"(pair[0]), "f"(pair[1]), "n"(kFirst) : "memory");
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2}; // %3" ::"r"(corner + 4 * (i % 2 * 8 * kSlabPitch + i / 2 * 8)),
+                   "f"(pair[0]), "f"(pair[1]), "n"(kFirst)
+                   : "memory");
     }
   }
 }

@@ -25,18 +25,24 @@ class ActivePixels final : public Operator {
     return {mask.shape, {1}};
   }
 
-  size_t workspace_bytes(const Call& call) const override { return compaction_counts(call.inputs[0].volume()) * sizeof(int); }
+  size_t workspace_bytes(const Call& call) const override {
+    return compaction_counts(call.inputs[0].volume()) * sizeof(int);
+  }
 
   void launch(const Call& call) const override {
-    list_active_pixels(call.inputs[0].as<int>(), call.inputs[0].volume(), call.outputs[0].as<int>(), call.outputs[1].as<int>(),
-                       static_cast<int*>(call.workspace), call.stream);
+    list_active_pixels(call.inputs[0].as<int>(), call.inputs[0].volume(), call.outputs[0].as<int>(),
+                       call.outputs[1].as<int>(), static_cast<int*>(call.workspace), call.stream);
   }
 };
 
 }  // namespace
 
 OperatorSpec active_pixels_spec() {
-  return {"TrtconvActivePixels", {{"mask", Role::kIndices}}, {{"pixels", Role::kIndices}, {"count", Role::kIndices}}, {}, make_operator<ActivePixels>};
+  return {"TrtconvActivePixels",
+          {{"mask", Role::kIndices}},
+          {{"pixels", Role::kIndices}, {"count", Role::kIndices}},
+          {},
+          make_operator<ActivePixels>};
 }
 
 }  // namespace trtconv

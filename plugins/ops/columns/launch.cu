@@ -15,12 +15,16 @@ void unfold(const Tensor& volume, const Tensor& columns, const WindowGeometry& g
   for_each(order.count(), stream, [=] __device__(int64_t index) {
     const RunOrder::Item item = order(index);
     const Pixel window = windows(item.pixel);
-    T* column = destination + (int64_t{window.image} * source.channels + item.run) * taps * length + (item.pixel - window.image * length);
-    const auto cell = [&](int axis, int tap) -> unsigned { return window.at[axis] * g.stride[axis] - g.pad[axis] + tap * g.dilation[axis]; };
+    T* column = destination + (int64_t{window.image} * source.channels + item.run) * taps * length +
+                (item.pixel - window.image * length);
+    const auto cell = [&](int axis, int tap) -> unsigned {
+      return window.at[axis] * g.stride[axis] - g.pad[axis] + tap * g.dilation[axis];
+    };
     for (int u = 0; u < g.kernel[0]; ++u) {
       for (int v = 0; v < g.kernel[1]; ++v) {
         for (int w = 0; w < g.kernel[2]; ++w, column += length) {
-          const unsigned z = cell(0, u), y = cell(1, v), x = cell(2, w), pixel = ((window.image * g.input[0] + z) * g.input[1] + y) * g.input[2] + x;
+          const unsigned z = cell(0, u), y = cell(1, v), x = cell(2, w),
+                         pixel = ((window.image * g.input[0] + z) * g.input[1] + y) * g.input[2] + x;
           const bool inside = z < g.input[0] && y < g.input[1] && x < g.input[2];
           *column = inside ? source.data[source.start_of(pixel) + int64_t{item.run} * source.channel_stride()] : T(0.f);
         }
@@ -42,7 +46,9 @@ void fold(const Tensor& columns, const Tensor& volume, const WindowGeometry& g, 
     // The window that has the pixel under this tap, or -1.
     const auto window = [&](int axis, int tap) {
       const int reach = pixel.at[axis] + g.pad[axis] - tap * g.dilation[axis];
-      return reach >= 0 && reach % g.stride[axis] == 0 && reach / g.stride[axis] < g.output[axis] ? reach / g.stride[axis] : -1;
+      return reach >= 0 && reach % g.stride[axis] == 0 && reach / g.stride[axis] < g.output[axis]
+                 ? reach / g.stride[axis]
+                 : -1;
     };
     float sums[kChannelAlignment] = {};
     for (int u = 0; u < g.kernel[0]; ++u) {

@@ -18,7 +18,8 @@ class Conv final : public Operator {
 
   size_t workspace_bytes(const Call& call) const override {
     const Tensor& input = call.inputs[kInput];
-    return convolution_.depthwise() ? staged_bytes(input) : convolution_workspace_bytes(input, call.outputs[0], groups());
+    return convolution_.depthwise() ? staged_bytes(input)
+                                    : convolution_workspace_bytes(input, call.outputs[0], groups());
   }
 
   bool has_tactics() const override { return !convolution_.depthwise(); }
@@ -27,11 +28,14 @@ class Conv final : public Operator {
     const Tensors& in = call.inputs;
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream, groups());
-    const ConvLaunch launch = {call, input, scratch, in[kWeight], fusion(in), convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
-                               groups(), convolution_.input_channels() / groups()};
+    const ConvLaunch launch = {call,       input,
+                               scratch,    in[kWeight],
+                               fusion(in), convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+                               groups(),   convolution_.input_channels() / groups()};
     if (convolution_.depthwise()) {
       if (!try_depthwise_strips(launch)) launch_depthwise(launch, false);
-    } else if (!launch.allows_own_kernel() || !(try_thin_input(launch) || try_patches(launch) || try_thin_output(launch))) {
+    } else if (!launch.allows_own_kernel() ||
+               !(try_thin_input(launch) || try_patches(launch) || try_thin_output(launch))) {
       launch_dense(launch);
     }
   }
@@ -49,7 +53,11 @@ class Conv final : public Operator {
 
 OperatorSpec conv_spec() {
   return {"TrtconvConv",
-          {{"input", Role::kFeatures}, {"weight", Role::kWeights}, {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"input", Role::kFeatures},
+           {"weight", Role::kWeights},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
           {"strides", "pads", "dilations", "group", "input_channels", "depthwise", "activation", "alpha"},
           make_operator<Conv>};

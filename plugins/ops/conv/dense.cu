@@ -8,7 +8,8 @@ void launch_dense(const ConvLaunch& launch) {
   with_element(launch.input.type, [&](auto element) {
     using T = decltype(element);
     const AllPixels pixels(launch.window, launch.input.size(0));
-    gemm::launch(WindowLoader<T, AllPixels>(launch.input, launch.groups, launch.window, pixels), gemm::FusedEpilogue<T>(launch.fusion, launch.output()),
+    gemm::launch(WindowLoader<T, AllPixels>(launch.input, launch.groups, launch.window, pixels),
+                 gemm::FusedEpilogue<T>(launch.fusion, launch.output()),
                  {launch.call, launch.weight, launch.groups, launch.group_channels, pixels.count(), launch.scratch});
   });
 }

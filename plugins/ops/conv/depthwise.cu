@@ -17,7 +17,12 @@ class AxisTaps {
 
   AxisTaps() = default;
   AxisTaps(const WindowGeometry& g, int axis, bool transposed)
-      : kernel_(g.kernel[axis]), size_(g.input[axis]), pad_(g.pad[axis]), dilation_(g.dilation[axis]), stride_(g.stride[axis]), transposed_(transposed) {
+      : kernel_(g.kernel[axis]),
+        size_(g.input[axis]),
+        pad_(g.pad[axis]),
+        dilation_(g.dilation[axis]),
+        stride_(g.stride[axis]),
+        transposed_(transposed) {
     const int common = std::gcd(g.stride[axis], dilation_);
     tap_step = Divisor(transposed ? g.stride[axis] / common : 1);
     cell_step = transposed ? -dilation_ / common : dilation_;
@@ -26,7 +31,8 @@ class AxisTaps {
   __device__ Range operator()(int output) const {
     if (!transposed_) return {0, output * stride_.value() - pad_, kernel_};
     // output + pad = cell * stride + tap * dilation
-    for (int tap = 0, reach = output + pad_; tap < min(kernel_, tap_step.value()) && reach >= 0; ++tap, reach -= dilation_) {
+    for (int tap = 0, reach = output + pad_; tap < min(kernel_, tap_step.value()) && reach >= 0;
+         ++tap, reach -= dilation_) {
       const auto [cell, rest] = stride_.divide(reach);
       if (rest == 0) return {tap, cell, tap_step.divide(kernel_ - 1 - tap).quotient + 1};
     }
@@ -62,13 +68,15 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
 #pragma unroll 1
       for (int j = 0, y = ys.cell, v = ys.tap; j < ys.count; ++j, y += height.cell_step, v += height.tap_step.value()) {
         if (!depth.holds(z) || !height.holds(y)) continue;
-        const uint32_t line = ((pixel.image * g.input[0] + z) * g.input[1] + y) * g.input[2], tap_line = (u * g.kernel[1] + v) * g.kernel[2];
+        const uint32_t line = ((pixel.image * g.input[0] + z) * g.input[1] + y) * g.input[2],
+                       tap_line = (u * g.kernel[1] + v) * g.kernel[2];
 #pragma unroll 1
         for (int k = 0, x = xs.cell, w = xs.tap; k < xs.count; ++k, x += width.cell_step, w += width.tap_step.value()) {
           if (!width.holds(x)) continue;
 #pragma unroll
           for (int part = 0; part < kVectors; ++part) {
-            const Vector<T> value = input.load((line + x) * input.pitch + first + part), weight = weights.load((tap_line + w) * weights.pitch + first + part);
+            const Vector<T> value = input.load((line + x) * input.pitch + first + part),
+                            weight = weights.load((tap_line + w) * weights.pitch + first + part);
 #pragma unroll
             for (int c = 0; c < Vector<T>::kSize; ++c) sums[0][part * Vector<T>::kSize + c] += value[c] * weight[c];
           }

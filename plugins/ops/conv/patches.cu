@@ -12,9 +12,9 @@
 namespace trtconv {
 namespace {
 
-constexpr int kSide = 8;                          // A block's outputs are a cube.
-constexpr int kPlanes = kSide / 2;                // Of each of the two warpgroups that multiply.
-constexpr int kChannels = 16, kPixelBytes = 32;  // Of a stage.
+constexpr int kSide = 8;                                                 // A block's outputs are a cube.
+constexpr int kPlanes = kSide / 2;                                       // Of each of the two warpgroups that multiply.
+constexpr int kChannels = 16, kPixelBytes = 32;                          // Of a stage.
 constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One of the last four copies.
 constexpr int kOtherBytes = kConsumerWarps * hopper::kSlabBytes + hopper::Ring::kBytes;
 
@@ -27,11 +27,13 @@ struct Layer {
 };
 
 template <class T, int kColumns>
-__device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane, float (&sums)[kPlanes][kColumns / 2]) {
+__device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane,
+                               float (&sums)[kPlanes][kColumns / 2]) {
   constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
   const WindowGeometry& g = layer.g;
   const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
-  const uint64_t patch = hopper::matrix_descriptor<kPixelBytes>(stage, layer.patch[2] * kPixelBytes) + first_plane * plane;
+  const uint64_t patch =
+      hopper::matrix_descriptor<kPixelBytes>(stage, layer.patch[2] * kPixelBytes) + first_plane * plane;
   uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + layer.weights_at);
 #pragma unroll 1
   for (int u = 0; u < g.kernel[0]; ++u) {
@@ -53,8 +55,8 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
 }
 
 template <class T, int kColumns>
-__device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp, float* slab,
-                             float (&sums)[kPlanes][kColumns / 2]) {
+__device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp,
+                             float* slab, float (&sums)[kPlanes][kColumns / 2]) {
   constexpr int kParts = kColumns / 32;
   const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
   const int* sizes = layer.g.output;
@@ -68,13 +70,16 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
 #pragma unroll
     for (int i = 0; i < 2; ++i) gemm::load_sums(slab + (8 * i + lane / 4) * hopper::kSlabPitch + run, values[i]);
     if (channel >= layer.columns || x >= sizes[2]) continue;
-    epilogue.store(channel, min(kChannelAlignment, layer.columns - channel), {top < sizes[1] ? pixel : -1, top + 1 < sizes[1] ? pixel + sizes[2] : -1}, values);
+    epilogue.store(channel, min(kChannelAlignment, layer.columns - channel),
+                   {top < sizes[1] ? pixel : -1, top + 1 < sizes[1] ? pixel + sizes[2] : -1}, values);
   }
 }
 
 template <class T, int kColumns>
-__global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant__ Layer layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
-                           const __grid_constant__ CUtensorMap input, const __grid_constant__ CUtensorMap weights) {
+__global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant__ Layer layer,
+                                                          const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
+                                                          const __grid_constant__ CUtensorMap input,
+                                                          const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];
   char* slabs = memory + layer.stages * layer.stage_bytes;
@@ -108,7 +113,8 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
       multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, sums);
       ring.mark_free(ring.stage());
     }
-    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, reinterpret_cast<float*>(slabs + warp * hopper::kSlabBytes), sums);
+    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp,
+                              reinterpret_cast<float*>(slabs + warp * hopper::kSlabBytes), sums);
   }
 #endif
 }
@@ -118,7 +124,12 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   const WindowGeometry& g = launch.window;
   const int cubes[3] = {ceil_div(g.output[0], kSide), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)};
   const int64_t cube_count = launch.input.size(0) * cubes[0] * cubes[1] * cubes[2], channels = launch.group_channels;
-  Layer layer = {g, RasterOrder(cubes), static_cast<int>(cube_count), ceil_div(launch.group_channels, kChannels), 0, static_cast<int>(launch.output().size(1))};
+  Layer layer = {g,
+                 RasterOrder(cubes),
+                 static_cast<int>(cube_count),
+                 ceil_div(launch.group_channels, kChannels),
+                 0,
+                 static_cast<int>(launch.output().size(1))};
   int patch_bytes = kPixelBytes;
   for (int axis = 0; axis < 3; ++axis) {
     const int64_t side = kSide + int64_t{g.kernel[axis] - 1} * g.dilation[axis];
@@ -131,16 +142,27 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   layer.copied_bytes = patch_bytes + weight_bytes;
   layer.stages = std::min<int>((device.shared_bytes - kOtherBytes) / layer.stage_bytes, 4);
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
-  const int64_t paid = ceil_div<int64_t>(cube_count, device.multiprocessors) * device.multiprocessors * kSide * kSide * kSide;
+  const int64_t paid =
+      ceil_div<int64_t>(cube_count, device.multiprocessors) * device.multiprocessors * kSide * kSide * kSide;
   if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
 
-  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1], filter = pitch * g.taps();
-  const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels}, {g.input[2], pitch, layer.patch[2]}, {g.input[1], line, layer.patch[1]},
-                     {g.input[0], plane, layer.patch[0]}, {launch.input.size(0), plane * g.input[0], 1}});
-  const CUtensorMap weights = hopper::make_tensor_map(launch.weight, {{channels, 1, kChannels}, {layer.columns, filter, kColumns}, {g.kernel[2], pitch, g.kernel[2]},
-                      {g.kernel[1], pitch * g.kernel[2], g.kernel[1]}, {g.kernel[0], pitch * g.kernel[2] * g.kernel[1], g.kernel[0]}});
-  const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.multiprocessors)), kThreads, static_cast<size_t>(layer.stages * layer.stage_bytes + kOtherBytes)};
-  launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
+  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1],
+                filter = pitch * g.taps();
+  const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels},
+                                                                   {g.input[2], pitch, layer.patch[2]},
+                                                                   {g.input[1], line, layer.patch[1]},
+                                                                   {g.input[0], plane, layer.patch[0]},
+                                                                   {launch.input.size(0), plane * g.input[0], 1}});
+  const CUtensorMap weights =
+      hopper::make_tensor_map(launch.weight, {{channels, 1, kChannels},
+                                              {layer.columns, filter, kColumns},
+                                              {g.kernel[2], pitch, g.kernel[2]},
+                                              {g.kernel[1], pitch * g.kernel[2], g.kernel[1]},
+                                              {g.kernel[0], pitch * g.kernel[2] * g.kernel[1], g.kernel[0]}});
+  const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.multiprocessors)), kThreads,
+                     static_cast<size_t>(layer.stages * layer.stage_bytes + kOtherBytes)};
+  launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer,
+                gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
   return true;
 }
 
@@ -150,7 +172,9 @@ bool try_patches(const ConvLaunch& launch) {
   const Device device = current_device();
   const int64_t columns = launch.output().size(1);
   // A single output channel is quicker without the tensor cores.
-  if (!device.hopper || launch.call.tactic.portable || launch.input.type == DataType::kFloat || columns == 1 || columns > 64) return false;
+  if (!device.hopper || launch.call.tactic.portable || launch.input.type == DataType::kFloat || columns == 1 ||
+      columns > 64)
+    return false;
   const auto run = [&](auto element) {
     using T = decltype(element);
     return columns <= 32 ? try_columns<T, 32>(launch, device) : try_columns<T, 64>(launch, device);

@@ -34,12 +34,17 @@ struct Strips {
   static constexpr int kInputHeight = (kHeight - 1) * kStride + kKernel, kInputWidth = (kWidth - 1) * kStride + kKernel;
 
   static bool suit(const WindowGeometry& g) {
-    const auto fits = [&](int axis) { return g.kernel[axis] == kKernel && g.stride[axis] == kStride && g.dilation[axis] == 1; };
+    const auto fits = [&](int axis) {
+      return g.kernel[axis] == kKernel && g.stride[axis] == kStride && g.dilation[axis] == 1;
+    };
     return fits(1) && fits(2);
   }
 
   explicit Strips(const ConvLaunch& launch)
-      : input(launch.input.as<T>()), weights(launch.weight.as<T>()), pitch(static_cast<int>(padded_channels(launch.group_channels))), g(launch.window),
+      : input(launch.input.as<T>()),
+        weights(launch.weight.as<T>()),
+        pitch(static_cast<int>(padded_channels(launch.group_channels))),
+        g(launch.window),
         order({g.output[0], ceil_div(g.output[1], kHeight), ceil_div(g.output[2], kWidth)}),
         count(launch.input.size(0) * g.output[0] * ceil_div(g.output[1], kHeight) * ceil_div(g.output[2], kWidth)) {}
 
@@ -66,13 +71,15 @@ struct Strips {
       const T* taps = weights + (filter * g.kernel[0] + plane) * kKernel * kKernel * pitch + channel;
 #pragma unroll
       for (int tap = 0; tap < kKernel * kKernel; ++tap) kernel[tap] = ChannelPair<T>::load(taps + int64_t{tap} * pitch);
-      const T* line = input + ((int64_t{corner.image * g.input[0] + z} * g.input[1] + top) * g.input[2] + left) * pitch + channel;
+      const T* line =
+          input + ((int64_t{corner.image * g.input[0] + z} * g.input[1] + top) * g.input[2] + left) * pitch + channel;
 #pragma unroll
       for (int i = 0; i < kInputHeight; ++i, line += int64_t{g.input[2]} * pitch) {
         const bool inside = static_cast<unsigned>(top + i) < g.input[1];
         float2 values[kInputWidth];
 #pragma unroll
-        for (int j = 0; j < kInputWidth; ++j) values[j] = ChannelPair<T>::load(line + int64_t{j} * pitch, inside && columns[j]);
+        for (int j = 0; j < kInputWidth; ++j)
+          values[j] = ChannelPair<T>::load(line + int64_t{j} * pitch, inside && columns[j]);
 #pragma unroll
         for (int y = 0; y < kHeight; ++y) {
           const int v = i - y * kStride;

@@ -48,7 +48,8 @@ __device__ void prepare(const Layer& layer, Element* elements, uint16_t* fragmen
     const int lane = i / 8 % 32, block = i / 256 % 2 * 2 + i % 8 / 4;
     const auto [tap, channel] = layer.channels.divide(i / 512 * 16 + lane % 4 * 4 + i % 4);
     const int column = blockIdx.y * kColumns + lane / 8 * 8 + block * 2 + lane / 4 % 2;
-    fragments[i] = tap < taps && column < layer.columns ? layer.weights[(column * taps + tap) * kChannelAlignment + channel] : 0;
+    fragments[i] =
+        tap < taps && column < layer.columns ? layer.weights[(column * taps + tap) * kChannelAlignment + channel] : 0;
   }
 }
 
@@ -75,7 +76,8 @@ struct Window {
   // Both loads are always made, so that no branch stands between them and the next.
   __device__ uint32_t read_pair(const uint16_t* input, uint4 pair) const {
     const bool low = (pair.y & ~inside) == 0, high = (pair.w & ~inside) == 0;
-    const uint32_t first = __ldg(input + (low ? start + pair.x : 0)), second = __ldg(input + (high ? start + pair.z : 0));
+    const uint32_t first = __ldg(input + (low ? start + pair.x : 0)),
+                   second = __ldg(input + (high ? start + pair.z : 0));
     return __byte_perm(first, second, (low ? 0x10 : 0x22) | (high ? 0x5400 : 0x2200));
   }
 
@@ -84,7 +86,8 @@ struct Window {
 
 // A warp takes 32 pixels at a time.
 template <class T>
-__global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant__ Layer layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant__ Layer layer,
+                                                          const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   await_earlier_kernels();
   extern __shared__ uint4 tables[];
   uint4 *elements = tables, *fragments = tables + 8 * layer.steps;
@@ -93,9 +96,11 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
 
   const int lane = threadIdx.x % 32, channel = blockIdx.y * kColumns + lane % 4 * kChannelAlignment;
   const int count = min(kChannelAlignment, layer.columns - channel);
-  for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows; first += gridDim.x * kThreads) {
+  for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows;
+       first += gridDim.x * kThreads) {
     const Window own(layer, first + lane);
-    const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16), own.from_lane(lane / 4 + 24)};
+    const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16),
+                               own.from_lane(lane / 4 + 24)};
     float sums[2][4][4] = {};
 #pragma unroll 2
     for (int step = 0; step < layer.steps; ++step) {
@@ -103,8 +108,9 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
       const uint4 left = fragments[64 * step + lane], right = fragments[64 * step + 32 + lane];
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
-        const uint32_t a[4] = {windows[2 * m].read_pair(layer.input, low), windows[2 * m + 1].read_pair(layer.input, low),
-                               windows[2 * m].read_pair(layer.input, high), windows[2 * m + 1].read_pair(layer.input, high)};
+        const uint32_t a[4] = {
+            windows[2 * m].read_pair(layer.input, low), windows[2 * m + 1].read_pair(layer.input, low),
+            windows[2 * m].read_pair(layer.input, high), windows[2 * m + 1].read_pair(layer.input, high)};
         gemm::mma<T>(sums[m][0], a, left.x, left.y);
         gemm::mma<T>(sums[m][1], a, left.z, left.w);
         gemm::mma<T>(sums[m][2], a, right.x, right.y);
@@ -130,20 +136,33 @@ bool try_thin_input(const ConvLaunch& launch) {
   const WindowGeometry& g = launch.window;
   const Tensor& output = launch.output();
   const Device device = current_device();
-  const bool narrow = launch.input.type == DataType::kHalf || (launch.input.type == DataType::kBFloat16 && device.compute_capability >= 80);
-  if (!narrow || launch.group_channels > kMostInputs || launch.input.size(0) * launch.input.volume(2) > UINT32_MAX / kChannelAlignment) return false;
+  const bool narrow = launch.input.type == DataType::kHalf ||
+                      (launch.input.type == DataType::kBFloat16 && device.compute_capability >= 80);
+  if (!narrow || launch.group_channels > kMostInputs ||
+      launch.input.size(0) * launch.input.volume(2) > UINT32_MAX / kChannelAlignment)
+    return false;
   for (int axis = 0; axis < 3; ++axis) {
     if (g.kernel[axis] > kAxisBits || g.dilation[axis] != 1) return false;
   }
-  const Layer layer = {launch.input.as<uint16_t>(), launch.weight.as<uint16_t>(), g, RasterOrder(g.output), TapOrder(g.kernel), Divisor(launch.group_channels),
-                       static_cast<int>(output.size(0) * output.volume(2)), static_cast<int>(output.size(1)), ceil_div(g.taps() * launch.group_channels, 16)};
+  const Layer layer = {launch.input.as<uint16_t>(),
+                       launch.weight.as<uint16_t>(),
+                       g,
+                       RasterOrder(g.output),
+                       TapOrder(g.kernel),
+                       Divisor(launch.group_channels),
+                       static_cast<int>(output.size(0) * output.volume(2)),
+                       static_cast<int>(output.size(1)),
+                       ceil_div(g.taps() * launch.group_channels, 16)};
   // Each 32 columns gather the input again, so a wide or deep layer is better off on the main loop.
   const int column_tiles = ceil_div(layer.columns, kColumns);
   if (column_tiles * launch.group_channels > 2 * kMostInputs || layer.shared_bytes() > 48 * 1024) return false;
-  const dim3 blocks(std::min<unsigned>(block_count(layer.rows, kThreads), ceil_div(2 * device.multiprocessors, column_tiles)), column_tiles);
+  const dim3 blocks(
+      std::min<unsigned>(block_count(layer.rows, kThreads), ceil_div(2 * device.multiprocessors, column_tiles)),
+      column_tiles);
   const auto run = [&](auto element) {
     using T = decltype(element);
-    launch_kernel(thin_input<T>, {blocks, kThreads, layer.shared_bytes()}, launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, output));
+    launch_kernel(thin_input<T>, {blocks, kThreads, layer.shared_bytes()}, launch.call.stream, layer,
+                  gemm::FusedEpilogue<T>(launch.fusion, output));
   };
   launch.input.type == DataType::kHalf ? run(__half{}) : run(__nv_bfloat16{});
   return true;

@@ -21,7 +21,9 @@ __device__ void add_across_lanes(float (&sums)[kCount]) {
 }
 
 template <class T, class Layer>
-__global__ __launch_bounds__(kStripThreads, 3) void thin_output(const __grid_constant__ Layer layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue, int channels, int outputs) {
+__global__ __launch_bounds__(kStripThreads, 3) void thin_output(const __grid_constant__ Layer layer,
+                                                                const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
+                                                                int channels, int outputs) {
   static_assert(Layer::kHeight * Layer::kWidth == 2 * kLanes);
   await_earlier_kernels();
   const int64_t strip = (int64_t{blockIdx.x} * kStripThreads + threadIdx.x) / kLanes;
@@ -55,8 +57,9 @@ bool try_kernel(const ConvLaunch& launch) {
   using Layer = Strips<T, kKernel, 1>;
   if (!Layer::suit(launch.window)) return false;
   const Layer layer(launch);
-  launch_kernel(thin_output<T, Layer>, {block_count(layer.count * kLanes, kStripThreads), kStripThreads}, launch.call.stream, layer,
-                gemm::FusedEpilogue<T>(launch.fusion, launch.output()), launch.group_channels, static_cast<int>(launch.output().size(1)));
+  launch_kernel(thin_output<T, Layer>, {block_count(layer.count * kLanes, kStripThreads), kStripThreads},
+                launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()),
+                launch.group_channels, static_cast<int>(launch.output().size(1)));
   return true;
 }
 
@@ -64,7 +67,8 @@ bool try_kernel(const ConvLaunch& launch) {
 
 bool try_thin_output(const ConvLaunch& launch) {
   // An odd count would bring the padding into the sum, and a small one leaves most lanes idle.
-  if (launch.output().size(1) > kMostOutputs || launch.group_channels % 2 != 0 || launch.group_channels < kLanes) return false;
+  if (launch.output().size(1) > kMostOutputs || launch.group_channels % 2 != 0 || launch.group_channels < kLanes)
+    return false;
   bool launched = false;
   with_element(launch.input.type, [&](auto element) {
     launched = try_kernel<decltype(element), 3>(launch) || try_kernel<decltype(element), 5>(launch);

@@ -17,7 +17,8 @@ class ConvTranspose final : public Operator {
         groups_(depthwise_ ? 1 : attributes.integer("group", 1)),
         activation_(Activation::from(attributes)) {
     require(inputs_ % groups_ == 0 && outputs_ % groups_ == 0, groups_, " groups do not divide the channels");
-    require(!depthwise_ || (inputs_ == outputs_ && attributes.integer("group", 1) == inputs_), "a depthwise layer has as many groups as channels");
+    require(!depthwise_ || (inputs_ == outputs_ && attributes.integer("group", 1) == inputs_),
+            "a depthwise layer has as many groups as channels");
     const auto &strides = attributes.integers("strides", 1), &dilations = attributes.integers("dilations", 1);
     Dim rows = depthwise_ ? 1 : groups_ * padded_channels(outputs_ / groups_);
     packed_.append(0);
@@ -51,7 +52,10 @@ class ConvTranspose final : public Operator {
     const Tensors& in = call.inputs;
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream, groups_);
-    const ConvLaunch launch = {call, input, scratch, in[kWeight], fusion(in), window_.geometry(in[kInput].shape, call.outputs[0].shape, kernel_), groups_, inputs_ / groups_};
+    const ConvLaunch launch = {call,       input,
+                               scratch,    in[kWeight],
+                               fusion(in), window_.geometry(in[kInput].shape, call.outputs[0].shape, kernel_),
+                               groups_,    inputs_ / groups_};
     depthwise_ ? launch_depthwise(launch, true) : launch_phases(launch);
   }
 
@@ -71,9 +75,14 @@ class ConvTranspose final : public Operator {
 
 OperatorSpec conv_transpose_spec() {
   return {"TrtconvConvTranspose",
-          {{"input", Role::kFeatures}, {"weight", Role::kWeights}, {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"input", Role::kFeatures},
+           {"weight", Role::kWeights},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"strides", "pads", "dilations", "output_padding", "group", "kernel_shape", "input_channels", "output_channels", "depthwise", "activation", "alpha"},
+          {"strides", "pads", "dilations", "output_padding", "group", "kernel_shape", "input_channels",
+           "output_channels", "depthwise", "activation", "alpha"},
           make_operator<ConvTranspose>};
 }
 

@@ -63,7 +63,8 @@ class PhaseEpilogue {
       for (int axis = 0; axis < 3; ++axis) inside &= places[i].at[axis] + phase.at[axis] < g_.output[axis];
       pixels[i] = inside ? static_cast<int>(places[i].pixel + step) : -1;
     }
-    fused_.store(phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel), pixels, values);
+    fused_.store(phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel), pixels,
+                 values);
   }
 
  private:
@@ -81,7 +82,8 @@ void launch_phases(const ConvLaunch& launch) {
     using T = decltype(element);
     const WindowGeometry plain = phase_window(launch.window);
     const AllPixels pixels(plain, launch.input.size(0));
-    gemm::launch(WindowLoader<T, AllPixels>(launch.input, launch.groups, plain, pixels), PhaseEpilogue<T>(launch, plain),
+    gemm::launch(WindowLoader<T, AllPixels>(launch.input, launch.groups, plain, pixels),
+                 PhaseEpilogue<T>(launch, plain),
                  {launch.call, launch.weight, launch.groups, launch.group_channels, pixels.count(), launch.scratch});
   });
 }

@@ -35,7 +35,9 @@ class DeformConv final : public Operator {
     const Tensors& in = call.inputs;
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream);
-    const DeformConvLaunch launch = {call, input, scratch,
+    const DeformConvLaunch launch = {call,
+                                     input,
+                                     scratch,
                                      in[kOffset],
                                      in[modulation_.joint ? kOffset : kMask],
                                      in[kWeight],

@@ -51,7 +51,8 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
     using Point = Sample<T, kRank>;
 
     __device__ auto load_offsets(const gemm::Slot& slot) const {
-      return loader_.load_offsets(offset_start_, mask_start_, loader_.sample_of(slot.tap, first_channel_ + slot.channel));
+      return loader_.load_offsets(offset_start_, mask_start_,
+                                  loader_.sample_of(slot.tap, first_channel_ + slot.channel));
     }
 
     const StepwiseDeformLoader& loader_;
@@ -90,7 +91,8 @@ struct VectorwiseDeformLoader : DeformSampler<T, kRank> {
         for (int i = 0; i < gemm::kRowsPerThread; ++i) stored[i] = loader_.load_offsets(pixels_[i], slot.tap, channel);
 #pragma unroll
         for (int i = 0; i < gemm::kRowsPerThread; ++i) {
-          Vector<T> vector = loader_.locate(pixels_[i], slot, stored[i]).read(loader_.input, channel / Vector<T>::kSize);
+          Vector<T> vector =
+              loader_.locate(pixels_[i], slot, stored[i]).read(loader_.input, channel / Vector<T>::kSize);
           vector.keep_first(slot.channels);
           writer.store(i, vector);
         }

@@ -37,8 +37,12 @@ struct DeformSampler : gemm::LoaderDefaults {
 
   __host__ __device__ int rows() const { return row_count; }
   __device__ int output_pixel(int row) const { return pixels(row).index; }
-  __device__ Pixel pixel_of(const gemm::Work& work, int i) const { return pixels(min(work.first_row + gemm::thread_row(i), row_count - 1)); }
-  __device__ int sample_of(int tap, int channel) const { return offset_group_channels.divide(channel).quotient * taps + tap; }
+  __device__ Pixel pixel_of(const gemm::Work& work, int i) const {
+    return pixels(min(work.first_row + gemm::thread_row(i), row_count - 1));
+  }
+  __device__ int sample_of(int tap, int channel) const {
+    return offset_group_channels.divide(channel).quotient * taps + tap;
+  }
 
   // `offset_start` and `mask_start` are those of the pixel.
   __device__ Stored load_offsets(const char* offset_start, const char* mask_start, int sample) const {
@@ -98,6 +102,8 @@ void run_deform_loader(const DeformConvLaunch& launch, const Loader& loader) {
 }
 
 // Whether each of `groups` groups is a whole number of `span` channels.
-inline bool fills(const DeformConvLaunch& launch, int groups, int span) { return launch.input.size(1) / groups % span == 0; }
+inline bool fills(const DeformConvLaunch& launch, int groups, int span) {
+  return launch.input.size(1) / groups % span == 0;
+}
 
 }  // namespace trtconv

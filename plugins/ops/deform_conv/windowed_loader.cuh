@@ -20,15 +20,19 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   explicit WindowedDeformLoader(const DeformConvLaunch& launch) : DeformSampler<T, 2>(launch) {
     const WindowGeometry& g = launch.window;
     const int tile_width = std::min(g.output[2], StripOrder::kWidth);
-    const auto reach = [&](int axis, int outputs) { return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1; };
-    shape = WindowShape(reach(1, std::min(ceil_div(gemm::kTileRows, tile_width), g.output[1])), reach(2, tile_width), g.input[1], g.input[2], kSharedBytes);
+    const auto reach = [&](int axis, int outputs) {
+      return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1;
+    };
+    shape = WindowShape(reach(1, std::min(ceil_div(gemm::kTileRows, tile_width), g.output[1])), reach(2, tile_width),
+                        g.input[1], g.input[2], kSharedBytes);
   }
 
   bool suits(const DeformConvLaunch& launch) const {
     const auto narrow = [](const PositionMap<T>& map) { return map.narrow() && map.channels_last; };
-    return (!kPaired || (narrow(this->offset) && narrow(this->mask))) && gemm::uses_hopper_loop(launch.call, false) && shape.useful() && this->taps > 1 &&
-           std::max(shape.image[0], shape.image[1]) <= kLargestWindowedSide && fills(launch, launch.groups, kStepChannels) &&
-           fills(launch, launch.offset_groups, Vector<T>::kSize) && !fills(launch, launch.offset_groups, kStepChannels);
+    return (!kPaired || (narrow(this->offset) && narrow(this->mask))) && gemm::uses_hopper_loop(launch.call, false) &&
+           shape.useful() && this->taps > 1 && std::max(shape.image[0], shape.image[1]) <= kLargestWindowedSide &&
+           fills(launch, launch.groups, kStepChannels) && fills(launch, launch.offset_groups, Vector<T>::kSize) &&
+           !fills(launch, launch.offset_groups, kStepChannels);
   }
 
   class Cursor;
@@ -49,7 +53,8 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
   __device__ void enter(const gemm::Slot& slot, uint32_t memory, Producers) {
     if (filled_ && slot.tap != 0) return;
     Producers::sync();
-    window_.fill(memory, loader_.input.corners[0], image_, first_channel_ / Vector<T>::kSize + slot.vector, Producers::team(), Producers::kTeams);
+    window_.fill(memory, loader_.input.corners[0], image_, first_channel_ / Vector<T>::kSize + slot.vector,
+                 Producers::team(), Producers::kTeams);
     Producers::sync();
     filled_ = true;
   }
@@ -101,7 +106,9 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
     }
   }
 
-  __device__ int origin(const Pixel& pixel, int axis) const { return pixel.at[axis] * loader_.window.stride[axis] - loader_.window.pad[axis]; }
+  __device__ int origin(const Pixel& pixel, int axis) const {
+    return pixel.at[axis] * loader_.window.stride[axis] - loader_.window.pad[axis];
+  }
 
   __device__ void prefetch(const gemm::Slot& slot) {
     const auto &offset = loader_.offset, &mask = loader_.mask;
@@ -116,7 +123,8 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
+      for (int i = 0; i < kRows; ++i)
+        stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
     }
   }
 

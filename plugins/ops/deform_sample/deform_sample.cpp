@@ -13,14 +13,18 @@ class DeformSample final : public Operator {
   explicit DeformSample(const Attributes& attributes)
       : window_(attributes),
         kernel_(shape_attribute(attributes, "kernel_shape", 2)),
-        options_{attributes.integer("group", 1), attributes.real("offset_scale"), attributes.flag("softmax"), attributes.flag("remove_center")} {
-    require(window_.rank() == 2 && kernel_.volume().value() * options_.groups <= Attributes::kLargest, "the window must have two axes, and at most 2^24 samples");
-    require(!options_.remove_center || (kernel_.volume().value() % 2 == 1 && kernel_.volume().value() > 1), "only an odd kernel has a centre to remove");
+        options_{attributes.integer("group", 1), attributes.real("offset_scale"), attributes.flag("softmax"),
+                 attributes.flag("remove_center")} {
+    require(window_.rank() == 2 && kernel_.volume().value() * options_.groups <= Attributes::kLargest,
+            "the window must have two axes, and at most 2^24 samples");
+    require(!options_.remove_center || (kernel_.volume().value() % 2 == 1 && kernel_.volume().value() > 1),
+            "only an odd kernel has a centre to remove");
   }
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     in[kInput].require_rank(4);
-    const int64_t channels = in[kInput].size(3), samples = options_.groups * (kernel_.volume().value() - options_.remove_center);
+    const int64_t channels = in[kInput].size(3),
+                  samples = options_.groups * (kernel_.volume().value() - options_.remove_center);
     require(channels % options_.groups == 0, options_.groups, " groups do not divide ", channels, " channels");
     Tensor input = in[kInput];
     input.shape = channels_first(input.shape);
@@ -35,7 +39,10 @@ class DeformSample final : public Operator {
   void launch(const Call& call) const override {
     SampleOptions options = options_;
     options.packed = !call.inputs[kMask];
-    launch_deform_sample(call, window_.geometry(channels_first(call.inputs[kInput].shape), channels_first(call.outputs[0].shape), kernel_), options);
+    launch_deform_sample(
+        call,
+        window_.geometry(channels_first(call.inputs[kInput].shape), channels_first(call.outputs[0].shape), kernel_),
+        options);
   }
 
  private:
@@ -48,7 +55,9 @@ class DeformSample final : public Operator {
 
 OperatorSpec deform_sample_spec() {
   return {"TrtconvDeformSample",
-          {{"input", Role::kFeatures, false, false}, {"offset", Role::kPositions, false, false}, {"mask", Role::kPositions, true, false}},
+          {{"input", Role::kFeatures, false, false},
+           {"offset", Role::kPositions, false, false},
+           {"mask", Role::kPositions, true, false}},
           {{"output", Role::kFeatures, false, false}},
           {"kernel_shape", "strides", "pads", "dilations", "group", "offset_scale", "softmax", "remove_center"},
           make_operator<DeformSample>};

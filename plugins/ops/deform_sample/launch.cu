@@ -11,7 +11,11 @@ namespace trtconv {
 template <class T>
 struct SampleTaps {
   SampleTaps(const Call& call, const WindowGeometry& window, const SampleOptions& options)
-      : offset(call.inputs[1]), mask(call.inputs[options.packed ? 1 : 2]), g(window), options(options), taps(window.taps() - options.remove_center) {
+      : offset(call.inputs[1]),
+        mask(call.inputs[options.packed ? 1 : 2]),
+        g(window),
+        options(options),
+        taps(window.taps() - options.remove_center) {
     offset_pitch = static_cast<uint32_t>(call.inputs[1].size(3));
     mask_pitch = options.packed ? offset_pitch : options.groups * taps;
     paired = offset.narrow() && mask.narrow() && !options.packed;
@@ -22,7 +26,9 @@ struct SampleTaps {
     }
   }
 
-  __device__ int base(int axis, int output) const { return output * g.stride[axis + 1] - g.pad[axis + 1] + centre[axis]; }
+  __device__ int base(int axis, int output) const {
+    return output * g.stride[axis + 1] - g.pad[axis + 1] + centre[axis];
+  }
 
   // Calls `visit(dy, dx, factor)` for each tap, with distances from the window's centre. `kUsual` is the 3 x 3 kernel
   // with `paired` offsets, whose loads can all be issued at once.
@@ -30,7 +36,9 @@ struct SampleTaps {
   __device__ void for_each(int pixel, int group, Visit visit) const {
     const int64_t offsets = int64_t{pixel} * offset_pitch + group * taps * (options.packed ? 3 : 2);
     const int64_t masks = options.packed ? offsets + 2 * taps : int64_t{pixel} * mask_pitch + group * taps;
-    const auto at = [&](int axis, int tap, float moved) { return fmaf(moved, options.offset_scale, fmaf(tap, step[axis], first_step[axis])); };
+    const auto at = [&](int axis, int tap, float moved) {
+      return fmaf(moved, options.offset_scale, fmaf(tap, step[axis], first_step[axis]));
+    };
     if constexpr (kUsual) {
       Vector<T> pairs[9];
       float factors[9];
@@ -45,14 +53,16 @@ struct SampleTaps {
         for (float& factor : factors) factor = softmax(factor);
       }
 #pragma unroll
-      for (int tap = 0; tap < 9; ++tap) visit(at(0, tap % 3, pairs[tap][1]), at(1, tap / 3, pairs[tap][0]), factors[tap]);
+      for (int tap = 0; tap < 9; ++tap)
+        visit(at(0, tap % 3, pairs[tap][1]), at(1, tap / 3, pairs[tap][0]), factors[tap]);
     } else {
       const Softmax softmax(options.softmax ? taps : 0, [&](int tap) { return mask[masks + tap]; });
       for (int x = 0, tap = 0; x < g.kernel[2]; ++x) {
         for (int y = 0; y < g.kernel[1]; ++y) {
           if (options.remove_center && 2 * x + 1 == g.kernel[2] && 2 * y + 1 == g.kernel[1]) continue;
           const float factor = mask[masks + tap];
-          visit(at(0, y, offset[offsets + 2 * tap + 1]), at(1, x, offset[offsets + 2 * tap]), options.softmax ? softmax(factor) : factor);
+          visit(at(0, y, offset[offsets + 2 * tap + 1]), at(1, x, offset[offsets + 2 * tap]),
+                options.softmax ? softmax(factor) : factor);
           ++tap;
         }
       }
@@ -99,13 +109,16 @@ struct SampleTiles {
 constexpr int kSampleThreads = 512;
 
 template <class T>
-__device__ __noinline__ Vector<T> sample_far(const SampledMap<T, 2>& input, int image, int y, int x, float dy, float dx, float factor, int vector) {
+__device__ __noinline__ Vector<T> sample_far(const SampledMap<T, 2>& input, int image, int y, int x, float dy, float dx,
+                                             float factor, int vector) {
   return Sample<T, 2>(input, image, {y, x}, {dy, dx}, factor).read(input, vector);
 }
 
 template <class T, bool kUsual>
-__global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_constant__ SampleTaps<T> taps, const __grid_constant__ SampledMap<T, 2> input,
-                             const __grid_constant__ SampleTiles tiles, T* output) {
+__global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_constant__ SampleTaps<T> taps,
+                                                                  const __grid_constant__ SampledMap<T, 2> input,
+                                                                  const __grid_constant__ SampleTiles tiles,
+                                                                  T* output) {
   await_earlier_kernels();
   extern __shared__ uint4 cells[];
   const WindowGeometry& g = taps.g;
@@ -114,7 +127,8 @@ __global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_c
   const int top = tile.at[1] * tiles.height, left = tile.at[2] * tiles.width.value();
   const int vector = slice * 8 + threadIdx.x % 8, pitch = input.corners[0].pitch;
   MapWindow<T> window(tiles.window, top * g.stride[1] - g.pad[1], left * g.stride[2] - g.pad[2]);
-  window.fill(gemm::shared_address(cells), input.corners[0], tile.image, vector < pitch ? vector : -1, threadIdx.x / 8, blockDim.x / 8);
+  window.fill(gemm::shared_address(cells), input.corners[0], tile.image, vector < pitch ? vector : -1, threadIdx.x / 8,
+              blockDim.x / 8);
   __syncthreads();
   if (vector >= pitch) return;
 
@@ -123,7 +137,8 @@ __global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_c
     const Divisor::Result place = tiles.width.divide(index);
     const int row = top + place.quotient, column = left + place.remainder;
     if (row >= g.output[1] || column >= g.output[2]) continue;
-    const int pixel = (tile.image * g.output[1] + row) * g.output[2] + column, y = taps.base(0, row), x = taps.base(1, column);
+    const int pixel = (tile.image * g.output[1] + row) * g.output[2] + column, y = taps.base(0, row),
+              x = taps.base(1, column);
     float sums[Vector<T>::kSize] = {};
     taps.template for_each<kUsual>(pixel, group, [&](float dy, float dx, float factor) {
       const auto near = window.locate(y, x, dy, dx);
@@ -145,16 +160,23 @@ bool try_tiles(const Call& call, const SampleTaps<T>& taps) {
 
   // Two blocks share a multiprocessor, and leave some of it to L1. Tiles shrink until their windows fit.
   const int bytes = static_cast<int>(std::min<size_t>(current_device().shared_bytes, 96 * 1024));
-  const auto reach = [&](int axis, int outputs) { return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1; };
-  for (int height = SampleTiles::side(g.output[1]), width = SampleTiles::side(g.output[2]); height * width > 0; (height > width ? height : width) /= 2) {
+  const auto reach = [&](int axis, int outputs) {
+    return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1;
+  };
+  for (int height = SampleTiles::side(g.output[1]), width = SampleTiles::side(g.output[2]); height * width > 0;
+       (height > width ? height : width) /= 2) {
     const WindowShape window(reach(1, height), reach(2, width), g.input[1], g.input[2], bytes);
     if (!window.useful()) continue;
     const VectorMap<T> map(input.data, input.size(0) * g.input[1] * g.input[2], input.size(3));
-    const int counts[3] = {1, ceil_div(g.output[1], height), ceil_div(g.output[2], width)}, slices = ceil_div<int>(map.pitch, 8);
-    const SampleTiles tiles = {height, Divisor(width), Divisor(slices), Divisor(group_channels / Vector<T>::kSize), RasterOrder(counts), window};
+    const int counts[3] = {1, ceil_div(g.output[1], height), ceil_div(g.output[2], width)},
+              slices = ceil_div<int>(map.pitch, 8);
+    const SampleTiles tiles = {
+        height, Divisor(width), Divisor(slices), Divisor(group_channels / Vector<T>::kSize), RasterOrder(counts),
+        window};
     // As many threads as take the tile's pixels in equal turns.
     const int warps = ceil_div(height * width, 4), threads = 32 * ceil_div(warps, ceil_div(warps, kSampleThreads / 32));
-    const Grid grid = {block_count(input.size(0) * counts[1] * counts[2] * slices, 1), static_cast<unsigned>(threads), static_cast<size_t>(window.bytes())};
+    const Grid grid = {block_count(input.size(0) * counts[1] * counts[2] * slices, 1), static_cast<unsigned>(threads),
+                       static_cast<size_t>(window.bytes())};
     const auto kernel = taps.usual() ? sample_tiles<T, sizeof(T) == 2> : sample_tiles<T, false>;
     launch_kernel(kernel, grid, call.stream, taps, SampledMap<T, 2>(map, g.input + 1), tiles, call.outputs[0].as<T>());
     return true;
@@ -177,16 +199,19 @@ void sample_channels(const Call& call, const SampleTaps<T>& taps) {
     const Pixel pixel = pixels(item.pixel);
     const int height = taps.g.input[1], width = taps.g.input[2];
     float sum = 0.f;
-    taps.template for_each<false>(item.pixel, group_channels.divide(item.run).quotient, [&](float dy, float dx, float factor) {
-      if (!(fabsf(dy) + fabsf(dx) < 1e9f)) return;
-      for (int corner = 0; corner < 4; ++corner) {
-        const float row = floorf(dy), column = floorf(dx);
-        const unsigned y = taps.base(0, pixel.at[1]) + static_cast<int>(row) + corner / 2, x = taps.base(1, pixel.at[2]) + static_cast<int>(column) + corner % 2;
-        if (y >= height || x >= width) continue;
-        const float weight = (corner / 2 ? dy - row : 1.f - (dy - row)) * (corner % 2 ? dx - column : 1.f - (dx - column));
-        sum += factor * weight * float(source[((pixel.image * height + y) * width + x) * channels + item.run]);
-      }
-    });
+    taps.template for_each<false>(
+        item.pixel, group_channels.divide(item.run).quotient, [&](float dy, float dx, float factor) {
+          if (!(fabsf(dy) + fabsf(dx) < 1e9f)) return;
+          for (int corner = 0; corner < 4; ++corner) {
+            const float row = floorf(dy), column = floorf(dx);
+            const unsigned y = taps.base(0, pixel.at[1]) + static_cast<int>(row) + corner / 2,
+                           x = taps.base(1, pixel.at[2]) + static_cast<int>(column) + corner % 2;
+            if (y >= height || x >= width) continue;
+            const float weight =
+                (corner / 2 ? dy - row : 1.f - (dy - row)) * (corner % 2 ? dx - column : 1.f - (dx - column));
+            sum += factor * weight * float(source[((pixel.image * height + y) * width + x) * channels + item.run]);
+          }
+        });
     destination[index] = T(sum);
   });
 }

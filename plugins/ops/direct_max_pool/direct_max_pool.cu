@@ -105,7 +105,9 @@ namespace {
 class DirectMaxPool final : public Operator {
  public:
   explicit DirectMaxPool(const Attributes& attributes)
-      : rows_(attributes.integer("out_rows", 0, 1 << 30)), sorted_(attributes.flag("is_sorted")), argmax_rows_(attributes.flag("argmax_rows")) {}
+      : rows_(attributes.integer("out_rows", 0, 1 << 30)),
+        sorted_(attributes.flag("is_sorted")),
+        argmax_rows_(attributes.flag("argmax_rows")) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_rows(in[kPoolFeatures], {});
@@ -113,7 +115,8 @@ class DirectMaxPool final : public Operator {
     in[kPoolOutMap].require_shape(in[kPoolInMap].shape);
     in[kPoolLike].require_rank(1);
     for (const Dim& size : {in[kPoolInMap].shape[0], argmax_rows_ ? Dim(0) : in[kPoolFeatures].shape.volume()}) {
-      require(!size.known() || size.value() < INT32_MAX, "the pairs, or the features that an int32 argmax numbers, are 2^31 or more");
+      require(!size.known() || size.value() < INT32_MAX,
+              "the pairs, or the features that an int32 argmax numbers, are 2^31 or more");
     }
     const Shape output = {in[kPoolLike] ? in[kPoolLike].shape[0] : Dim(rows_), in[kPoolFeatures].shape[1]};
     return {output, output};
@@ -126,7 +129,8 @@ class DirectMaxPool final : public Operator {
   }
 
   void launch(const Call& call) const override {
-    with_element(call.outputs[0].type, [&](auto element) { pool_pairs<decltype(element)>(call, sorted_, argmax_rows_); });
+    with_element(call.outputs[0].type,
+                 [&](auto element) { pool_pairs<decltype(element)>(call, sorted_, argmax_rows_); });
   }
 
  private:
@@ -138,7 +142,10 @@ class DirectMaxPool final : public Operator {
 
 OperatorSpec direct_max_pool_spec() {
   return {"TrtconvDirectMaxPool",
-          {{"in_map", Role::kIndices}, {"out_map", Role::kIndices}, {"features", Role::kFeatures}, {"like", Role::kIndices, true}},
+          {{"in_map", Role::kIndices},
+           {"out_map", Role::kIndices},
+           {"features", Role::kFeatures},
+           {"like", Role::kIndices, true}},
           {{"output", Role::kFeatures}, {"argmax", Role::kIndices}},
           {"out_rows", "is_sorted", "argmax_rows"},
           make_operator<DirectMaxPool>};

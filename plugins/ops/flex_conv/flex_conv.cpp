@@ -7,7 +7,9 @@ namespace {
 class FlexConv final : public Operator {
  public:
   explicit FlexConv(const Attributes& attributes)
-      : channels_(attributes.integer("input_channels", 1)), transposed_(attributes.flag("transposed")), activation_(Activation::from(attributes)) {}
+      : channels_(attributes.integer("input_channels", 1)),
+        transposed_(attributes.flag("transposed")),
+        activation_(Activation::from(attributes)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     for (FlexInput input : {kFlexFeatures, kFlexWeight, kFlexNeighbours}) in[input].require_rank(3);
@@ -16,7 +18,8 @@ class FlexConv final : public Operator {
     in[kFlexWeight].require_shape(weight.with(2, padded_channels(channels_)));
     in[kFlexNeighbours].require_shape(features.with(1, in[kFlexNeighbours].shape[1]));
     in[kFlexPositions].require_shape(features.with(1, weight[1] - 1));
-    require(in[kFlexWeight].volume() > 0 && weight[1].value() > 1 && in[kFlexWeight].volume() <= INT32_MAX, "weight is empty, or has 2^31 elements or more");
+    require(in[kFlexWeight].volume() > 0 && weight[1].value() > 1 && in[kFlexWeight].volume() <= INT32_MAX,
+            "weight is empty, or has 2^31 elements or more");
     for (FlexInput input : {kFlexNeighbours, kFlexPositions}) {
       const Dim size = in[input].shape.volume();
       require(!size.known() || size.value() < INT32_MAX, in[input].name, " has 2^31 elements or more");
@@ -42,8 +45,13 @@ class FlexConv final : public Operator {
 
 OperatorSpec flex_conv_spec() {
   return {"TrtconvFlexConv",
-          {{"features", Role::kFeatures}, {"weight", Role::kWeights}, {"neighbours", Role::kIndices}, {"positions", Role::kFloats},
-           {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"features", Role::kFeatures},
+           {"weight", Role::kWeights},
+           {"neighbours", Role::kIndices},
+           {"positions", Role::kFloats},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
           {"input_channels", "transposed", "activation", "alpha"},
           make_operator<FlexConv>};

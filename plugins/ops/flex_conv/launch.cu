@@ -23,7 +23,10 @@ struct FlexLoader : gemm::LoaderDefaults {
   static constexpr int kWidestTile = 128;
 
   FlexLoader(const Tensor& features, const Tensor& positions, const FlexSources& sources)
-      : input(features), positions(positions.as<float>()), axes(static_cast<int>(positions.size(1))), sources(sources),
+      : input(features),
+        positions(positions.as<float>()),
+        axes(static_cast<int>(positions.size(1))),
+        sources(sources),
         row_count(static_cast<int>(features.size(0) * features.size(2))) {}
 
   __device__ int rows() const { return row_count; }
@@ -34,9 +37,11 @@ struct FlexLoader : gemm::LoaderDefaults {
   // each works out its own factors.
   template <bool kSameTap, int kTaps>
   __device__ void gather(int row, int vector, const int (&taps)[kTaps], Vector<T> (&results)[kTaps]) const {
-    const uint32_t size = sources.points.value(), cloud = sources.points.divide(row).quotient, point = row - cloud * size;
+    const uint32_t size = sources.points.value(), cloud = sources.points.divide(row).quotient,
+                   point = row - cloud * size;
     const int first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * size + point;
-    const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours, stride = sources.starts ? 1 : size;
+    const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours,
+              stride = sources.starts ? 1 : size;
     const auto factor_of = [&](uint32_t source, int tap) {
       const float* axis = positions + (cloud * axes + min(tap, axes - 1)) * size;
       const float distance = __ldg(axis + (source < size ? source : point)) - __ldg(axis + point);
@@ -69,7 +74,8 @@ struct FlexLoader : gemm::LoaderDefaults {
   // Where the next step has the same channels, one gather serves both, and its half waits in registers.
   class Cursor {
    public:
-    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader_(loader), first_row_(work.first_row) {}
+    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&)
+        : loader_(loader), first_row_(work.first_row) {}
 
     template <int, class Writer>
     __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
@@ -93,7 +99,7 @@ struct FlexLoader : gemm::LoaderDefaults {
         if (same_tap) {
           loader_.template gather<true, 2>(row, slot.vector, {slot.tap, next.tap}, both);
         } else {
-          loader_.template gather<false, 1>(row, slot.vector, {slot.tap}, reinterpret_cast<Vector<T> (&)[1]>(both));
+          loader_.template gather<false, 1>(row, slot.vector, {slot.tap}, reinterpret_cast<Vector<T>(&)[1]>(both));
         }
         store(i, both[0]);
 #pragma unroll
@@ -156,13 +162,16 @@ size_t flex_workspace_bytes(const Call& call, bool transposed) {
 void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
   const Tensor& neighbours = call.inputs[kFlexNeighbours];
   Scratch scratch(call);
-  const FlexSources sources = transposed ? reverse_edges(neighbours, scratch, call.stream)
-                 : FlexSources{neighbours.as<int>(), nullptr, static_cast<int>(neighbours.size(1)), Divisor(neighbours.size(2))};
+  const FlexSources sources = transposed
+                                  ? reverse_edges(neighbours, scratch, call.stream)
+                                  : FlexSources{neighbours.as<int>(), nullptr, static_cast<int>(neighbours.size(1)),
+                                                Divisor(neighbours.size(2))};
   const Tensor features = stage_input(call.inputs[kFlexFeatures], scratch, call.stream);
   with_element(features.type, [&](auto element) {
     using T = decltype(element);
     const FlexLoader<T> loader(features, call.inputs[kFlexPositions], sources);
-    gemm::launch(loader, gemm::FusedEpilogue<T>(fusion, call.outputs[0]), {call, call.inputs[kFlexWeight], 1, static_cast<int>(features.size(1)), loader.row_count, scratch});
+    gemm::launch(loader, gemm::FusedEpilogue<T>(fusion, call.outputs[0]),
+                 {call, call.inputs[kFlexWeight], 1, static_cast<int>(features.size(1)), loader.row_count, scratch});
   });
 }
 

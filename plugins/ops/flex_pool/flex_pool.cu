@@ -46,7 +46,11 @@ class FlexPool final : public Operator {
 }  // namespace
 
 OperatorSpec flex_pool_spec() {
-  return {"TrtconvFlexPool", {{"features", Role::kFeatures}, {"neighbours", Role::kIndices}}, {{"output", Role::kFeatures}}, {}, make_operator<FlexPool>};
+  return {"TrtconvFlexPool",
+          {{"features", Role::kFeatures}, {"neighbours", Role::kIndices}},
+          {{"output", Role::kFeatures}},
+          {},
+          make_operator<FlexPool>};
 }
 
 }  // namespace trtconv

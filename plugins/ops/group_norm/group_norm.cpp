@@ -13,7 +13,9 @@ void check_groups(const Tensor& input, int groups) {
 class GroupStatistics final : public Operator {
  public:
   explicit GroupStatistics(const Attributes& attributes)
-      : groups_(attributes.integer("groups", 1)), epsilon_(attributes.real("epsilon")), unbiased_(attributes.flag("unbiased")) {}
+      : groups_(attributes.integer("groups", 1)),
+        epsilon_(attributes.real("epsilon")),
+        unbiased_(attributes.flag("unbiased")) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_groups(in[kNormInput], groups_);
@@ -21,7 +23,9 @@ class GroupStatistics final : public Operator {
     return {shape, shape};
   }
 
-  size_t workspace_bytes(const Call& call) const override { return group_norm_workspace_bytes(call.inputs[kNormInput]); }
+  size_t workspace_bytes(const Call& call) const override {
+    return group_norm_workspace_bytes(call.inputs[kNormInput]);
+  }
   void launch(const Call& call) const override { launch_group_statistics(call, groups_, epsilon_, unbiased_); }
 
  private:
@@ -33,7 +37,9 @@ class GroupStatistics final : public Operator {
 class GroupNorm final : public Operator {
  public:
   explicit GroupNorm(const Attributes& attributes)
-      : groups_(attributes.integer("groups", 1)), epsilon_(attributes.real("epsilon")), activation_(Activation::from(attributes)) {}
+      : groups_(attributes.integer("groups", 1)),
+        epsilon_(attributes.real("epsilon")),
+        activation_(Activation::from(attributes)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_groups(in[kNormInput], groups_);
@@ -41,7 +47,9 @@ class GroupNorm final : public Operator {
     return {in[kNormInput].shape};
   }
 
-  size_t workspace_bytes(const Call& call) const override { return group_norm_workspace_bytes(call.inputs[kNormInput]); }
+  size_t workspace_bytes(const Call& call) const override {
+    return group_norm_workspace_bytes(call.inputs[kNormInput]);
+  }
   void launch(const Call& call) const override { launch_group_norm(call, fusion(call.inputs), groups_, epsilon_); }
 
  private:
@@ -55,12 +63,19 @@ class GroupNorm final : public Operator {
 }  // namespace
 
 OperatorSpec group_statistics_spec() {
-  return {"TrtconvGroupStatistics", {{"input", Role::kFeatures}}, {{"mean", Role::kFloats}, {"rstd", Role::kFloats}}, {"groups", "epsilon", "unbiased"}, make_operator<GroupStatistics>};
+  return {"TrtconvGroupStatistics",
+          {{"input", Role::kFeatures}},
+          {{"mean", Role::kFloats}, {"rstd", Role::kFloats}},
+          {"groups", "epsilon", "unbiased"},
+          make_operator<GroupStatistics>};
 }
 
 OperatorSpec group_norm_spec() {
   return {"TrtconvGroupNorm",
-          {{"input", Role::kFeatures}, {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"input", Role::kFeatures},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
           {"groups", "epsilon", "activation", "alpha"},
           make_operator<GroupNorm>};

@@ -40,13 +40,16 @@ struct Buffers {
 
 // A block takes one slice of `lanes` runs of channels. Neighbouring threads take those runs, and then the next pixel.
 template <class T>
-__global__ __launch_bounds__(kThreads) void slice_moments(const FeatureMap<T> input, Moments* results, int slices, int lanes) {
+__global__ __launch_bounds__(kThreads) void slice_moments(const FeatureMap<T> input, Moments* results, int slices,
+                                                          int lanes) {
   await_earlier_kernels();
   __shared__ Moments warps[kThreads / 32][32][kChannelAlignment];
   const int image = blockIdx.x / slices, slice = blockIdx.x % slices, size = input.image_pixels.value();
-  const int first_channel = blockIdx.y * lanes * kChannelAlignment, channel = first_channel + threadIdx.x % lanes * kChannelAlignment;
+  const int first_channel = blockIdx.y * lanes * kChannelAlignment,
+            channel = first_channel + threadIdx.x % lanes * kChannelAlignment;
   const int count = min(kChannelAlignment, input.channels - channel), stride = kThreads / lanes;
-  const int first = int64_t{size} * slice / slices + threadIdx.x / lanes, end = count > 0 ? int64_t{size} * (slice + 1) / slices : 0;
+  const int first = int64_t{size} * slice / slices + threadIdx.x / lanes,
+            end = count > 0 ? int64_t{size} * (slice + 1) / slices : 0;
 
   gemm::Sums shift = {}, sums = {}, squares = {};
   if (first < end) input.load(image * size + first, channel, count, shift);
@@ -78,7 +81,8 @@ __global__ __launch_bounds__(kThreads) void slice_moments(const FeatureMap<T> in
 
 // A warp takes one group of one image, and calls `finish(image and group, mean, rstd)` in every lane.
 template <class Finish>
-__global__ void merge_groups(const Moments* slices, int per_group, float epsilon, float correction, const Finish finish) {
+__global__ void merge_groups(const Moments* slices, int per_group, float epsilon, float correction,
+                             const Finish finish) {
   await_earlier_kernels();
   Moments total = {};
 #pragma unroll 8
@@ -89,17 +93,22 @@ __global__ void merge_groups(const Moments* slices, int per_group, float epsilon
 }
 
 template <class T, class Finish>
-void find_statistics(const Call& call, const Buffers& buffers, int groups, float epsilon, bool unbiased, const Finish& finish) {
+void find_statistics(const Call& call, const Buffers& buffers, int groups, float epsilon, bool unbiased,
+                     const Finish& finish) {
   const Tensor& tensor = call.inputs[kNormInput];
   const FeatureMap<T> input(tensor);
   const int runs = input.pitch / kChannelAlignment;
   int lanes = 1;
   while (input.channels_last && lanes < std::min(runs, 32)) lanes *= 2;
   const int64_t blocks = tensor.size(0) * ceil_div(runs, lanes), turns = tensor.volume(2) * lanes / kThreads;
-  const int64_t most = std::min(kMostSlices, ceil_div(4 * kMostSlices * groups, input.channels));  // For one warp to merge.
-  const int slices = static_cast<int>(std::clamp<int64_t>(std::min(turns / 8, 4 * current_device().multiprocessors / blocks), 1, most));
-  launch_kernel(slice_moments<T>, {dim3(block_count(tensor.size(0) * slices, 1), ceil_div(runs, lanes)), kThreads}, call.stream, input, buffers.slices, slices, lanes);
-  launch_kernel(merge_groups<Finish>, {block_count(tensor.size(0) * groups, 1), 32}, call.stream, buffers.slices, input.channels / groups * slices, epsilon, unbiased ? 1.f : 0.f, finish);
+  const int64_t most =
+      std::min(kMostSlices, ceil_div(4 * kMostSlices * groups, input.channels));  // For one warp to merge.
+  const int slices = static_cast<int>(
+      std::clamp<int64_t>(std::min(turns / 8, 4 * current_device().multiprocessors / blocks), 1, most));
+  launch_kernel(slice_moments<T>, {dim3(block_count(tensor.size(0) * slices, 1), ceil_div(runs, lanes)), kThreads},
+                call.stream, input, buffers.slices, slices, lanes);
+  launch_kernel(merge_groups<Finish>, {block_count(tensor.size(0) * groups, 1), 32}, call.stream, buffers.slices,
+                input.channels / groups * slices, epsilon, unbiased ? 1.f : 0.f, finish);
 }
 
 }  // namespace
@@ -108,9 +117,10 @@ template <class T>
 void write_statistics(const Call& call, int groups, float epsilon, bool unbiased) {
   Scratch scratch(call);
   float *means = call.outputs[0].as<float>(), *rstds = call.outputs[1].as<float>();
-  find_statistics<T>(call, Buffers(call.inputs[kNormInput], scratch), groups, epsilon, unbiased, [=] __device__(int group, float mean, float rstd) {
-    if (threadIdx.x == 0) means[group] = mean, rstds[group] = rstd;
-  });
+  find_statistics<T>(call, Buffers(call.inputs[kNormInput], scratch), groups, epsilon, unbiased,
+                     [=] __device__(int group, float mean, float rstd) {
+                       if (threadIdx.x == 0) means[group] = mean, rstds[group] = rstd;
+                     });
 }
 
 template <class T>
@@ -146,11 +156,13 @@ size_t group_norm_workspace_bytes(const Tensor& input) {
 }
 
 void launch_group_statistics(const Call& call, int groups, float epsilon, bool unbiased) {
-  with_element(call.inputs[kNormInput].type, [&](auto element) { write_statistics<decltype(element)>(call, groups, epsilon, unbiased); });
+  with_element(call.inputs[kNormInput].type,
+               [&](auto element) { write_statistics<decltype(element)>(call, groups, epsilon, unbiased); });
 }
 
 void launch_group_norm(const Call& call, const Fusion& fusion, int groups, float epsilon) {
-  with_element(call.inputs[kNormInput].type, [&](auto element) { normalise<decltype(element)>(call, fusion, groups, epsilon); });
+  with_element(call.inputs[kNormInput].type,
+               [&](auto element) { normalise<decltype(element)>(call, fusion, groups, epsilon); });
 }
 
 }  // namespace trtconv

@@ -21,7 +21,8 @@ __device__ uint64_t key_of(const float* cloud, int axes, int size, int point, in
 }
 
 // The lanes hold the 32 best keys in order. For a larger k, each further walk finds the 32 after those.
-__global__ __launch_bounds__(kThreads) void nearest(const float* positions, int* neighbours, int rows, Divisor points, int axes, int k) {
+__global__ __launch_bounds__(kThreads) void nearest(const float* positions, int* neighbours, int rows, Divisor points,
+                                                    int axes, int k) {
   await_earlier_kernels();
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
   if (row >= rows) return;
@@ -39,7 +40,8 @@ __global__ __launch_bounds__(kThreads) void nearest(const float* positions, int*
         worst = __shfl_sync(~0u, held, wanted - 1);
       }
     }
-    if (lane < wanted) neighbours[(int64_t{cloud} * k + done + lane) * size + point] = static_cast<int>(held);  // kNone is -1.
+    if (lane < wanted)
+      neighbours[(int64_t{cloud} * k + done + lane) * size + point] = static_cast<int>(held);  // kNone is -1.
     least = worst == kNone ? kNone : worst + 1;
   }
 }
@@ -57,8 +59,9 @@ class Knn final : public Operator {
   void launch(const Call& call) const override {
     const Tensor& positions = call.inputs[0];
     const int64_t rows = positions.size(0) * positions.size(2);
-    launch_kernel(nearest, {block_count(rows, kThreads / 32), kThreads}, call.stream, positions.as<const float>(), call.outputs[0].as<int>(),
-                  static_cast<int>(rows), Divisor(positions.size(2)), static_cast<int>(positions.size(1)), k_);
+    launch_kernel(nearest, {block_count(rows, kThreads / 32), kThreads}, call.stream, positions.as<const float>(),
+                  call.outputs[0].as<int>(), static_cast<int>(rows), Divisor(positions.size(2)),
+                  static_cast<int>(positions.size(1)), k_);
   }
 
  private:
@@ -67,6 +70,8 @@ class Knn final : public Operator {
 
 }  // namespace
 
-OperatorSpec knn_spec() { return {"TrtconvKnn", {{"positions", Role::kFloats}}, {{"neighbours", Role::kIndices}}, {"k"}, make_operator<Knn>}; }
+OperatorSpec knn_spec() {
+  return {"TrtconvKnn", {{"positions", Role::kFloats}}, {{"neighbours", Role::kIndices}}, {"k"}, make_operator<Knn>};
+}
 
 }  // namespace trtconv

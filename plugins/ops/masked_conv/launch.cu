@@ -44,7 +44,9 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   __device__ void store(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
     gemm::scale_and_shift(this->scale_, this->bias_, channel, count, values);
     if (mean_) {
-      group_channels_.value() % kChannelAlignment == 0 && channel % kChannelAlignment == 0 ? normalise<true>(channel, count, pixels, values) : normalise<false>(channel, count, pixels, values);
+      group_channels_.value() % kChannelAlignment == 0 && channel % kChannelAlignment == 0
+          ? normalise<true>(channel, count, pixels, values)
+          : normalise<false>(channel, count, pixels, values);
       gemm::scale_and_shift(gamma_, beta_, channel, count, values);
     }
     this->finish(channel, count, pixels, values);
@@ -74,14 +76,17 @@ constexpr int kFillThreads = 256, kFillRows = 4;
 // It reads nothing that the main loop writes, so it starts without waiting for that. Its last block waits, so that
 // whatever follows this kernel follows the main loop too.
 template <class T>
-__global__ __launch_bounds__(kFillThreads) void fill_inactive(const __grid_constant__ ListedPixels pixels, const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
-                              const __grid_constant__ RunOrder order, int channels, float fill) {
+__global__ __launch_bounds__(kFillThreads) void fill_inactive(const __grid_constant__ ListedPixels pixels,
+                                                              const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
+                                                              const __grid_constant__ RunOrder order, int channels,
+                                                              float fill) {
   let_later_kernels_start();
   const int64_t index = int64_t{blockIdx.x} * kFillThreads + threadIdx.x;
   if (index < order.count()) {
     // A thread takes one run of rows that lie a quarter of the list apart, so that its warp's rows are neighbours.
     const RunOrder::Item item = order(index);
-    const int active = pixels.count(), rows = pixels.size * pixels.images.value(), channel = item.run * kChannelAlignment;
+    const int active = pixels.count(), rows = pixels.size * pixels.images.value(),
+              channel = item.run * kChannelAlignment;
     int inactive[kFillRows];
     gemm::Sums values[kFillRows];
 #pragma unroll
@@ -105,12 +110,13 @@ void launch_masked_conv(const MaskedConvLaunch& launch) {
     const MaskedEpilogue<T> epilogue(launch);
     const auto fill = [&] {
       const RunOrder order(ceil_div(rows, kFillRows), ceil_div(channels, kChannelAlignment), output.channels_last());
-      launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads), kFillThreads}, launch.call.stream, pixels,
-                    static_cast<const gemm::FusedEpilogue<T>&>(epilogue), order, channels, launch.fill);
+      launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads), kFillThreads}, launch.call.stream,
+                    pixels, static_cast<const gemm::FusedEpilogue<T>&>(epilogue), order, channels, launch.fill);
     };
     // The tile is chosen for masks as sparse as those that make this operator worth using.
     gemm::launch(WindowLoader<T, ListedPixels>(launch.input, launch.groups, launch.window, pixels), epilogue,
-                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, ceil_div(rows, 6), fill});
+                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch,
+                  ceil_div(rows, 6), fill});
   });
 }
 

@@ -19,11 +19,13 @@ class MaskedConv final : public Operator {
             in[kPixels].shape, ", but ", mask, " is expected");
     in[kCount].require_shape({1});
     fusion(in).check(output);
-    for (Input part : {kRstd, kGamma, kBeta}) require(!in[part] == !in[kMean], "a norm needs mean, rstd, gamma and beta");
+    for (Input part : {kRstd, kGamma, kBeta})
+      require(!in[part] == !in[kMean], "a norm needs mean, rstd, gamma and beta");
     if (in[kMean]) {
       in[kMean].require_rank(2);
       const Dim& groups = in[kMean].shape[1];
-      require(!groups.known() || (groups.value() >= 1 && output[1].value() % groups.value() == 0), groups, " norm groups do not divide ", output[1], " channels");
+      require(!groups.known() || (groups.value() >= 1 && output[1].value() % groups.value() == 0), groups,
+              " norm groups do not divide ", output[1], " channels");
       for (Input part : {kMean, kRstd}) in[part].require_shape({output[0], groups});
       for (Input part : {kGamma, kBeta}) in[part].require_shape({output[1]});
     }
@@ -41,8 +43,18 @@ class MaskedConv final : public Operator {
     const int groups = convolution_.groups();
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream, groups);
-    launch_masked_conv({call, input, scratch, in[kPixels], in[kCount], in[kWeight], fusion(in), {in[kMean], in[kRstd], in[kGamma], in[kBeta]},
-                        convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]), groups, convolution_.input_channels() / groups, fill_});
+    launch_masked_conv({call,
+                        input,
+                        scratch,
+                        in[kPixels],
+                        in[kCount],
+                        in[kWeight],
+                        fusion(in),
+                        {in[kMean], in[kRstd], in[kGamma], in[kBeta]},
+                        convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+                        groups,
+                        convolution_.input_channels() / groups,
+                        fill_});
   }
 
  private:
@@ -57,9 +69,17 @@ class MaskedConv final : public Operator {
 
 OperatorSpec masked_conv_spec() {
   return {"TrtconvMaskedConv",
-          {{"input", Role::kFeatures}, {"pixels", Role::kIndices}, {"count", Role::kIndices}, {"weight", Role::kWeights},
-           {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true},
-           {"mean", Role::kFloats, true}, {"rstd", Role::kFloats, true}, {"gamma", Role::kFloats, true}, {"beta", Role::kFloats, true}},
+          {{"input", Role::kFeatures},
+           {"pixels", Role::kIndices},
+           {"count", Role::kIndices},
+           {"weight", Role::kWeights},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true},
+           {"mean", Role::kFloats, true},
+           {"rstd", Role::kFloats, true},
+           {"gamma", Role::kFloats, true},
+           {"beta", Role::kFloats, true}},
           {{"output", Role::kFeatures}},
           {"strides", "pads", "dilations", "group", "input_channels", "fill", "activation", "alpha"},
           make_operator<MaskedConv>};

@@ -13,14 +13,19 @@ struct NeighbourLoader : gemm::LoaderDefaults {
   static constexpr int kWidestTile = 128;
 
   NeighbourLoader(const Tensor& features, const Tensor& map, const Tensor& count)
-      : input(features), map(map.as<int>()), count(count, map.size(1)), taps(static_cast<int>(map.size(0))), input_rows(static_cast<uint32_t>(features.size(0))) {}
+      : input(features),
+        map(map.as<int>()),
+        count(count, map.size(1)),
+        taps(static_cast<int>(map.size(0))),
+        input_rows(static_cast<uint32_t>(features.size(0))) {}
 
   __device__ int rows() const { return count(); }
   __device__ int output_pixel(int row) const { return row; }
 
   class Cursor {
    public:
-    __device__ Cursor(const NeighbourLoader& loader, const gemm::Work& work, const gemm::Slot& first) : loader_(loader) {
+    __device__ Cursor(const NeighbourLoader& loader, const gemm::Work& work, const gemm::Slot& first)
+        : loader_(loader) {
       const int last = loader.rows() - 1;
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
@@ -41,7 +46,9 @@ struct NeighbourLoader : gemm::LoaderDefaults {
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i) {
         const bool real = sources_[i] < limit_;
-        writer.template copy<gemm::Cache::kL2Only>(i, loader_.input.address(real ? sources_[i] * loader_.input.pitch + slot.vector : 0), real ? slot.channels * sizeof(T) : 0);
+        writer.template copy<gemm::Cache::kL2Only>(
+            i, loader_.input.address(real ? sources_[i] * loader_.input.pitch + slot.vector : 0),
+            real ? slot.channels * sizeof(T) : 0);
       }
       prefetch(next);
     }
@@ -69,7 +76,8 @@ enum Input { kFeatures, kMap, kWeight, kCount, kScale, kBias, kResidual };
 
 class SparseConv final : public Operator {
  public:
-  explicit SparseConv(const Attributes& attributes) : channels_(attributes.integer("input_channels", 1)), activation_(Activation::from(attributes)) {}
+  explicit SparseConv(const Attributes& attributes)
+      : channels_(attributes.integer("input_channels", 1)), activation_(Activation::from(attributes)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_rows(in[kFeatures], in[kCount]);
@@ -77,13 +85,17 @@ class SparseConv final : public Operator {
     in[kFeatures].require_shape({in[kFeatures].shape[0], channels_});
     in[kWeight].require_shape({in[kWeight].shape[0], in[kMap].shape[0], padded_channels(channels_)});
     const Dim entries = in[kMap].shape.volume();
-    require(in[kWeight].volume() > 0 && in[kWeight].volume() <= INT32_MAX && (!entries.known() || entries.value() <= INT32_MAX), "weight is empty, or it or the map has 2^31 elements or more");
+    require(in[kWeight].volume() > 0 && in[kWeight].volume() <= INT32_MAX &&
+                (!entries.known() || entries.value() <= INT32_MAX),
+            "weight is empty, or it or the map has 2^31 elements or more");
     const Shape output = {in[kMap].shape[1], in[kWeight].shape[0]};
     fusion(in).check(output);
     return {output};
   }
 
-  size_t workspace_bytes(const Call& call) const override { return convolution_workspace_bytes(call.inputs[kFeatures], call.outputs[0]); }
+  size_t workspace_bytes(const Call& call) const override {
+    return convolution_workspace_bytes(call.inputs[kFeatures], call.outputs[0]);
+  }
   bool has_tactics() const override { return true; }
 
   void launch(const Call& call) const override {
@@ -93,7 +105,8 @@ class SparseConv final : public Operator {
     const int rows = static_cast<int>(in[kMap].size(1));
     with_element(features.type, [&](auto element) {
       using T = decltype(element);
-      gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]), gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
+      gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]),
+                   gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
                    {call, in[kWeight], 1, channels_, rows, scratch, in[kCount] ? ceil_div(rows, 2) : rows});
     });
   }
@@ -109,8 +122,13 @@ class SparseConv final : public Operator {
 
 OperatorSpec sparse_conv_spec() {
   return {"TrtconvSparseConv",
-          {{"features", Role::kFeatures}, {"map", Role::kIndices}, {"weight", Role::kWeights}, {"count", Role::kIndices, true},
-           {"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}},
+          {{"features", Role::kFeatures},
+           {"map", Role::kIndices},
+           {"weight", Role::kWeights},
+           {"count", Role::kIndices, true},
+           {"scale", Role::kFloats, true},
+           {"bias", Role::kFloats, true},
+           {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
           {"input_channels", "activation", "alpha"},
           make_operator<SparseConv>};

@@ -6,11 +6,13 @@
 namespace trtconv {
 
 // A thread takes one line of taps of one row, whose slots are neighbours.
-void find_neighbours(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g, bool transposed) {
+void find_neighbours(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g,
+                     bool transposed) {
   Scratch scratch(call);
   const SiteTable table(scratch, inputs.count, 1);
   table.clear(call.stream);
-  for_each_counted(inputs.count.capacity, call.stream, inputs.count, [=] __device__(int row) { table.insert(inputs(row), row, inputs); });
+  for_each_counted(inputs.count.capacity, call.stream, inputs.count,
+                   [=] __device__(int row) { table.insert(inputs(row), row, inputs); });
 
   // Rows go in groups of 32, so that a warp's writes are neighbours.
   const RasterOrder order({g.kernel[0], g.kernel[1], 32});
@@ -18,7 +20,9 @@ void find_neighbours(const Call& call, const Sites& inputs, const Sites& outputs
   const Divisor strides[3] = {Divisor(g.stride[0]), Divisor(g.stride[1]), Divisor(g.stride[2])};
   const auto depth = strides[0], height = strides[1], width = strides[2];
   int* map = call.outputs[0].as<int>();
-  for_each_counted(int64_t{ceil_div(outputs.count.capacity, 32)} * per_group, call.stream, [=] __device__ { return ceil_div(outputs.count(), 32) * per_group; },
+  for_each_counted(
+      int64_t{ceil_div(outputs.count.capacity, 32)} * per_group, call.stream,
+      [=] __device__ { return ceil_div(outputs.count(), 32) * per_group; },
       [=] __device__(int index) {
         const Pixel item = order(index);
         const int row = item.image * 32 + item.at[2];
@@ -79,7 +83,10 @@ class SparseMap final : public Operator {
 
 OperatorSpec sparse_map_spec() {
   return {"TrtconvSparseMap",
-          {{"inputs", Role::kIndices}, {"outputs", Role::kIndices}, {"input_count", Role::kIndices, true}, {"output_count", Role::kIndices, true}},
+          {{"inputs", Role::kIndices},
+           {"outputs", Role::kIndices},
+           {"input_count", Role::kIndices, true},
+           {"output_count", Role::kIndices, true}},
           {{"map", Role::kIndices}},
           {"kernel_shape", "strides", "pads", "dilations", "transposed"},
           make_operator<SparseMap>};

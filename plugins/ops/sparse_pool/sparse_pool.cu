@@ -42,7 +42,11 @@ class SparsePool final : public Operator {
 }  // namespace
 
 OperatorSpec sparse_pool_spec() {
-  return {"TrtconvSparsePool", {{"features", Role::kFeatures}, {"map", Role::kIndices}, {"count", Role::kIndices, true}}, {{"output", Role::kFeatures}}, {}, make_operator<SparsePool>};
+  return {"TrtconvSparsePool",
+          {{"features", Role::kFeatures}, {"map", Role::kIndices}, {"count", Role::kIndices, true}},
+          {{"output", Role::kFeatures}},
+          {},
+          make_operator<SparsePool>};
 }
 
 }  // namespace trtconv

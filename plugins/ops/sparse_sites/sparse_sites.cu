@@ -11,7 +11,8 @@ struct Proposals {
   Proposals(const Sites& inputs, const WindowGeometry& g, bool bounded) : inputs(inputs), g(g), bounded(bounded) {
     int counts[3];
     for (int axis = 0; axis < 3; ++axis) {
-      counts[axis] = static_cast<int>(std::min<int64_t>(int64_t{g.kernel[axis] - 1} * g.dilation[axis] / g.stride[axis] + 1, 1 << 10));
+      counts[axis] = static_cast<int>(
+          std::min<int64_t>(int64_t{g.kernel[axis] - 1} * g.dilation[axis] / g.stride[axis] + 1, 1 << 10));
       strides[axis] = Divisor(g.stride[axis]), dilations[axis] = Divisor(g.dilation[axis]);
     }
     per_row = counts[0] * counts[1] * counts[2];
@@ -66,18 +67,23 @@ void find_sites(const Call& call, const Proposals& proposals) {
   const Sites outputs(call.outputs[0], {});
   int *slots = buffers.slots, *count = call.outputs[1].as<int>(), *overflow = call.outputs[2].as<int>();
   table.clear(call.stream);
-  for_each_counted(buffers.capacity, call.stream, [=] __device__ { return table.numbers(); },
+  for_each_counted(
+      buffers.capacity, call.stream, [=] __device__ { return table.numbers(); },
       [=] __device__(int number) {
         Site site;
         slots[number] = proposals.propose(number, site) ? table.insert(site, number, proposals) : -1;
       });
   compact(
       buffers.capacity, buffers.counts, call.stream,
-      [=] __device__(int number) -> int { return number < table.numbers() && slots[number] >= 0 && table.number_in(slots[number]) == number; },
+      [=] __device__(int number) -> int {
+        return number < table.numbers() && slots[number] >= 0 && table.number_in(slots[number]) == number;
+      },
       [=] __device__(int number, int first, int row) {
         if (first && row < outputs.count.capacity) outputs.store(row, proposals(number));
       },
-      [=] __device__(int rows) { *count = min(rows, outputs.count.capacity), *overflow = rows > outputs.count.capacity ? rows : 0; });
+      [=] __device__(int rows) {
+        *count = min(rows, outputs.count.capacity), *overflow = rows > outputs.count.capacity ? rows : 0;
+      });
 }
 
 namespace {
@@ -87,7 +93,8 @@ enum Input { kCoordinates, kCount, kLike };
 class SparseSites final : public Operator {
  public:
   explicit SparseSites(const Attributes& attributes)
-      : bounded_(attributes.choice("rule", {"minkowski", "spconv"})), capacity_(attributes.integer("capacity", 0, 1 << 27)) {
+      : bounded_(attributes.choice("rule", {"minkowski", "spconv"})),
+        capacity_(attributes.integer("capacity", 0, 1 << 27)) {
     const Window window(attributes);
     rank_ = window.rank();
     Shape output = {1, 1}, sizes = shape_attribute(attributes, "spatial_shape", rank_);
@@ -95,7 +102,8 @@ class SparseSites final : public Operator {
     g_ = window.geometry(output, output, shape_attribute(attributes, "kernel_shape", rank_));
     for (int axis = 0; axis < 3; ++axis) {
       require(int64_t{g_.kernel[axis] - 1} * g_.dilation[axis] < (1 << 10), "the kernel reaches too far");
-      require(bounded_ || (g_.kernel[axis] == 1 && g_.pad[axis] == 0), "by MinkowskiEngine's rule the sites follow from the strides alone");
+      require(bounded_ || (g_.kernel[axis] == 1 && g_.pad[axis] == 0),
+              "by MinkowskiEngine's rule the sites follow from the strides alone");
     }
   }
 
@@ -103,7 +111,9 @@ class SparseSites final : public Operator {
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_sites(in[kCoordinates], in[kCount], rank_);
     in[kLike].require_rank(2);
-    const Dim rows = !bounded_ ? in[kCoordinates].shape[0] : capacity_ ? Dim(capacity_) : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
+    const Dim rows = !bounded_   ? in[kCoordinates].shape[0]
+                     : capacity_ ? Dim(capacity_)
+                                 : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
     return {{rows, rank_ + 1}, {1}, {1}};
   }
 
@@ -116,7 +126,9 @@ class SparseSites final : public Operator {
   void launch(const Call& call) const override { find_sites(call, proposals(call)); }
 
  private:
-  Proposals proposals(const Call& call) const { return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), g_, bounded_}; }
+  Proposals proposals(const Call& call) const {
+    return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), g_, bounded_};
+  }
 
   bool bounded_;
   int capacity_, rank_;

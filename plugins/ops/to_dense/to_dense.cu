@@ -10,13 +10,15 @@ void scatter_rows(const Call& call) {
   const Tensor& dense = call.outputs[0];
   const Sites sites(call.inputs[1], call.inputs[2]);
   const int rank = dense.shape.rank();
-  const uint32_t images = dense.size(0), depth = sites.flat ? 1 : dense.size(2), height = dense.size(rank - 2), width = dense.size(rank - 1);
+  const uint32_t images = dense.size(0), depth = sites.flat ? 1 : dense.size(2), height = dense.size(rank - 2),
+                 width = dense.size(rank - 1);
   auto* owners = static_cast<uint32_t*>(call.workspace);
   fill_ints(static_cast<int*>(call.workspace), images * dense.volume(2), -1, call.stream);
   for_each_counted(sites.count.capacity, call.stream, sites.count, [=] __device__(int row) {
     const Site site = sites(row);
     const uint32_t image = site.image, z = site.at[0], y = site.at[1], x = site.at[2];
-    if (image < images && z < depth && y < height && x < width) atomicMin(owners + ((image * depth + z) * height + y) * width + x, row);
+    if (image < images && z < depth && y < height && x < width)
+      atomicMin(owners + ((image * depth + z) * height + y) * width + x, row);
   });
   const FeatureMap<T> input(call.inputs[0]), output(dense);
   for_each_run(dense, call.stream, [=] __device__(int pixel, int channel, int count) {
@@ -30,7 +32,8 @@ namespace {
 
 class ToDense final : public Operator {
  public:
-  explicit ToDense(const Attributes& attributes) : batch_(attributes.integer("batch_size", 0)), sizes_(attributes.integers("spatial_shape", 1)) {}
+  explicit ToDense(const Attributes& attributes)
+      : batch_(attributes.integer("batch_size", 0)), sizes_(attributes.integers("spatial_shape", 1)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_sites(in[1], in[2], static_cast<int>(sizes_.size()));
@@ -55,8 +58,11 @@ class ToDense final : public Operator {
 }  // namespace
 
 OperatorSpec to_dense_spec() {
-  return {"TrtconvToDense", {{"features", Role::kFeatures}, {"coordinates", Role::kIndices}, {"count", Role::kIndices, true}}, {{"output", Role::kFeatures}},
-          {"batch_size", "spatial_shape"}, make_operator<ToDense>};
+  return {"TrtconvToDense",
+          {{"features", Role::kFeatures}, {"coordinates", Role::kIndices}, {"count", Role::kIndices, true}},
+          {{"output", Role::kFeatures}},
+          {"batch_size", "spatial_shape"},
+          make_operator<ToDense>};
 }
 
 }  // namespace trtconv

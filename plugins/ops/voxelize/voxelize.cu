@@ -10,14 +10,16 @@
 namespace trtconv {
 
 struct VoxelGrid {
-  int cells[3];  // Depth, height, width.
+  int cells[3];              // Depth, height, width.
   float corner[3], size[3];  // Of x, y and z, as the points have them.
   int max_points;
 };
 
 struct VoxelBuffers {
   VoxelBuffers(Scratch& scratch, int64_t points)
-      : sorter(scratch, points), starts(scratch.take<int>(points)), counts(scratch.take<int>(compaction_counts(points))) {}
+      : sorter(scratch, points),
+        starts(scratch.take<int>(points)),
+        counts(scratch.take<int>(compaction_counts(points))) {}
 
   PairSorter sorter;
   int *starts, *counts;
@@ -25,7 +27,8 @@ struct VoxelBuffers {
 
 void launch_voxelize(const Call& call, const VoxelGrid& grid) {
   const Tensor& cloud = call.inputs[0];
-  const int64_t total = cloud.size(0) * cloud.size(1), cells = (Dim(cloud.size(0)) * grid.cells[0] * grid.cells[1] * grid.cells[2]).value();
+  const int64_t total = cloud.size(0) * cloud.size(1),
+                cells = (Dim(cloud.size(0)) * grid.cells[0] * grid.cells[1] * grid.cells[2]).value();
   require(cells <= INT32_MAX, "the batch's grids have 2^31 cells or more. Split the batch");
   Scratch scratch(call);
   VoxelBuffers buffers(scratch, total);
@@ -40,7 +43,8 @@ void launch_voxelize(const Call& call, const VoxelGrid& grid) {
     uint32_t cell = place.quotient;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
-      const float at = floorf(__fdiv_rn(points[int64_t{point} * width.value() + 2 - axis] - grid.corner[2 - axis], grid.size[2 - axis]));
+      const float at = floorf(
+          __fdiv_rn(points[int64_t{point} * width.value() + 2 - axis] - grid.corner[2 - axis], grid.size[2 - axis]));
       inside &= at >= 0.f && at < grid.cells[axis];
       cell = cell * grid.cells[axis] + static_cast<int>(at);
     }
@@ -55,17 +59,21 @@ void launch_voxelize(const Call& call, const VoxelGrid& grid) {
   const RasterOrder raster(grid.cells);
   int *starts = buffers.starts, *count = call.outputs[2].as<int>(), *overflow = call.outputs[3].as<int>();
   compact(
-      total, buffers.counts, call.stream, [=] __device__(int i) -> int { return keys[i] != outside && (i == 0 || keys[i] != keys[i - 1]); },
+      total, buffers.counts, call.stream,
+      [=] __device__(int i) -> int { return keys[i] != outside && (i == 0 || keys[i] != keys[i - 1]); },
       [=] __device__(int i, int first, int row) {
         if (!first || row >= sites.count.capacity) return;
         const Pixel cell = raster(keys[i]);
         sites.store(row, {cell.image, {cell.at[0], cell.at[1], cell.at[2]}});
         starts[row] = i;
       },
-      [=] __device__(int rows) { *count = min(rows, sites.count.capacity), *overflow = rows > sites.count.capacity ? rows : 0; });
+      [=] __device__(int rows) {
+        *count = min(rows, sites.count.capacity), *overflow = rows > sites.count.capacity ? rows : 0;
+      });
 
   float* means = call.outputs[0].as<float>();
-  for_each_counted(call.outputs[0].volume(), call.stream, [=] __device__ { return sites.count() * width.value(); },
+  for_each_counted(
+      call.outputs[0].volume(), call.stream, [=] __device__ { return sites.count() * width.value(); },
       [=] __device__(int index) {
         const Divisor::Result place = width.divide(index);
         const int first = starts[place.quotient];
@@ -87,8 +95,10 @@ class Voxelize final : public Operator {
     const Attributes::Floats &corner = attributes.reals("corner"), &size = attributes.reals("voxel_size");
     require(corner.size() == 3 && size.size() == 3, "'corner' and 'voxel_size' must hold three numbers");
     for (int axis = 0; axis < 3; ++axis) {
-      require(std::isfinite(corner[axis]) && size[axis] > 0, "the grid must have a finite corner and a positive voxel size");
-      grid_.cells[axis] = static_cast<int>(cells[axis].value()), grid_.corner[axis] = corner[axis], grid_.size[axis] = size[axis];
+      require(std::isfinite(corner[axis]) && size[axis] > 0,
+              "the grid must have a finite corner and a positive voxel size");
+      grid_.cells[axis] = static_cast<int>(cells[axis].value()), grid_.corner[axis] = corner[axis],
+      grid_.size[axis] = size[axis];
     }
     const int most = attributes.integer("max_points", 0);
     grid_.max_points = most ? most : INT32_MAX;
@@ -96,7 +106,8 @@ class Voxelize final : public Operator {
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     const Shape& points = in[0].shape;
-    require(points.rank() == 3 && points[2].value() >= 3, "points has shape ", points, ", but must be [clouds, points, 3 or more]");
+    require(points.rank() == 3 && points[2].value() >= 3, "points has shape ", points,
+            ", but must be [clouds, points, 3 or more]");
     in[1].require_shape({points[0]});
     const Dim rows = capacity_ ? Dim(capacity_) : points[0] * points[1];
     return {{rows, points[2]}, {rows, 4}, {1}, {1}};
@@ -120,7 +131,10 @@ class Voxelize final : public Operator {
 OperatorSpec voxelize_spec() {
   return {"TrtconvVoxelize",
           {{"points", Role::kFloats}, {"lengths", Role::kIndices, true}},
-          {{"features", Role::kFloats}, {"coordinates", Role::kIndices}, {"count", Role::kIndices}, {"overflow", Role::kIndices}},
+          {{"features", Role::kFloats},
+           {"coordinates", Role::kIndices},
+           {"count", Role::kIndices},
+           {"overflow", Role::kIndices}},
           {"spatial_shape", "corner", "voxel_size", "max_points", "capacity"},
           make_operator<Voxelize>};
 }
