@@ -1,5 +1,7 @@
 """Deformable convolution beside dense cuDNN, which does the same arithmetic without sampling, and torchvision."""
 
+from typing import Any
+
 import torch
 import torchvision
 
@@ -23,7 +25,7 @@ WORKLOADS = {
 
 def arguments(
     batch: int, channels: int, columns: int, height: int, width: int, kernel: int, groups: int
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Any]:
     samples = groups * kernel**2
     return {
         "input": features(batch, channels, height, width),
@@ -36,7 +38,7 @@ def arguments(
 def _measure(name: str, shape: tuple[int, ...]) -> Row:
     tensors, padding = arguments(*shape), shape[5] // 2
 
-    def converted(dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    def converted(dtype: torch.dtype) -> dict[str, Any]:
         return {key: tensor.to(dtype).contiguous() for key, tensor in tensors.items()}
 
     half, single = converted(torch.float16), converted(torch.float32)

@@ -22,7 +22,7 @@ def _random_layer(pick: random.Random) -> tuple[str, Prepared]:
     name = f"{batch}x{channels}x{height}x{width}-{columns}"
     if pick.random() < 0.5:
         tensors = deformable.arguments(batch, channels, columns, height, width, 3, 1)
-        return f"deform-{name}", Prepared(lambda: ops.deform_conv(**tensors, padding=1))  # type: ignore[arg-type]
+        return f"deform-{name}", Prepared(lambda: ops.deform_conv(**tensors, padding=1))
     input, weight = features(batch, channels, height, width), features(columns, channels, 3, 3)
     return f"conv-{name}", Prepared(lambda: torch.ops.trtconv.conv(input, weight, pads=[1] * 4))
 

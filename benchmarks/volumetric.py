@@ -1,5 +1,7 @@
 """3D convolution beside cuDNN, PyTorch's own kernels and TensorRT."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -33,13 +35,15 @@ def _measure(
     recorded: float | None,
 ) -> Row:
     groups = channels if "depthwise" in kind else 1
+    ours: Callable[..., torch.Tensor]
+    theirs: Callable[..., torch.Tensor]
     window = {"padding": (kernel - 1) // 2, "groups": groups}
     ours, theirs, shape = ops.conv3d, functional.conv3d, (columns, channels // groups)
     if "transposed" in kind:
         window |= {"stride": 2, "output_padding": kernel % 2}
-        ours, theirs, shape = ops.conv_transpose3d, functional.conv_transpose3d, (channels, columns // groups)  # type: ignore[assignment]
+        ours, theirs, shape = ops.conv_transpose3d, functional.conv_transpose3d, (channels, columns // groups)
     input, weight = features(batch, channels, *size), features(*shape, kernel, kernel, kernel, scale=0.05)
-    prepared = Prepared(lambda: ours(input, weight, **window))  # type: ignore[arg-type]
+    prepared = Prepared(lambda: ours(input, weight, **window))
     row = {
         "name": name,
         "kind": kind,

@@ -11,7 +11,7 @@ from trtconv.engines.backend import Backend, get_backend
 from trtconv.engines.plan import build_plan
 from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
-from trtconv.graph import inference, nodes
+from trtconv.graph import inference, nodes, rtx
 from trtconv.graph.precision import check_precision
 from trtconv.profiles import resolve_profiles
 from trtconv.runtime import cuda
@@ -84,4 +84,6 @@ def compile_model(
         raise Error(f"{backend.name} has no BF16. Use fp16, or TensorRT 10 or later.")
     prepared = model.clone()
     converter.prepare(prepared, precision, keep_fp32, backend.is_8)
+    if backend.is_rtx:
+        rtx.adapt_for_rtx(prepared)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

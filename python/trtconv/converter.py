@@ -129,6 +129,4 @@ def prepare(model: ir.Model, precision: str | None, keep_fp32: Collection[str] =
 
 def require_portable(model: ir.Model) -> None:
     if settled := model.metadata_props.get(nodes.PRECISION_KEY):
-        raise Error(
-            f"the file was converted for {settled} engines, and serves nothing else. Use the file that it was made from."
-        )
+        raise Error(f"the file was converted for {settled} engines, and serves nothing else. Use the original.")

@@ -28,7 +28,7 @@ class Head(nn.Module):
 
 
 class DenseHead(nn.Module):
-    """It leaves out the masks, the pointwise branch and the norms too, so it is a lower bound on a dense head's time."""
+    """It also leaves out the pointwise branch and the norms, so it is a lower bound on a dense head's time."""
 
     def __init__(self, channels: int = 512, classes: int = 10) -> None:
         super().__init__()

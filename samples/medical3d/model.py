@@ -46,7 +46,7 @@ def r3d18(size: int = 112) -> Sample:
 class TensorRtAlone(Sample):
     """Every convolution is TensorRT's, except that it gets our norms and our depthwise transposed layers.
 
-    TensorRT 8.5 does not finish building those layers, and its own norms would add reformats.
+    TensorRT 8.5 can take minutes over each of those layers, and its own norms would add reformats.
     """
 
     def export(self, folder: Path) -> Path:

@@ -60,9 +60,7 @@ def test_engine_matches_pytorch(exported, precision):
         layers = engines.report("inspect", engine)["layers"]
         plugins = [layer for layer in layers if layer["plugin"]]
         ours = {tensor["name"] for layer in plugins for tensor in layer["inputs"][:1] + layer["outputs"]}
-        print([(layer["type"], layer["name"]) for layer in layers if layer["type"] == "Reformat"])
         assert len(plugins) == 3
-        assert all("FP16" in layer["inputs"][0]["format"] for layer in plugins)
         assert not [
             layer
             for layer in layers

@@ -35,7 +35,8 @@ def test_mmcvs_layer_and_node_are_active_where_the_mask_is_positive(tmp_path):
     layer, x, mask = MaskedConv2d(4, 6, 3, padding=1), torch.randn(1, 4, 7, 9), torch.randn(1, 7, 9)
     want = masked_dense(x, mask[None] > 0, layer.weight, layer.bias, padding=1)
     assert_close(exported(layer, (x, -mask), tmp_path)[1](x, mask), want, 1e-5)
-    text = "g (float[1,4,7,9] x, float[1,7,9] m) => (float[1,6,7,9] y) { y = mmcv.MMCVMaskedConv2d <padding = [1, 1], stride = 1> (x, m, w, b) }"
+    text = "g (float[1,4,7,9] x, float[1,7,9] m) => (float[1,6,7,9] y) "
+    text += "{ y = mmcv.MMCVMaskedConv2d <padding = [1, 1], stride = 1> (x, m, w, b) }"
     path = graphs.write(tmp_path / "node.onnx", text, w=layer.weight.detach().numpy(), b=layer.bias.detach().numpy())
     assert_close(graphs.ours(path, {"x": x, "m": mask})[0], want, 1e-5)
 

@@ -69,7 +69,8 @@ def test_other_padding_is_not_folded(pad, tmp_path):
 
 @pytest.mark.parametrize(("group", "expected"), [(4, "TrtconvConvTranspose"), (1, "ConvTranspose")])
 def test_in_2d_only_depthwise_transposed_layers_are_taken(group, expected, tmp_path):
-    text = f"g (float[1,4,5,6] x) => (float[1,4,12,14] y) {{ y = ConvTranspose <group = {group}, strides = [2, 2]> (x, w) }}"
+    text = "g (float[1,4,5,6] x) => (float[1,4,12,14] y) "
+    text += f"{{ y = ConvTranspose <group = {group}, strides = [2, 2]> (x, w) }}"
     trtconv.convert(
         graphs.write(tmp_path / "m.onnx", text, w=(4, 4 // group, 4, 4)), tmp_path / "c.onnx", conv3d="plugin"
     )

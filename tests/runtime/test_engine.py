@@ -123,7 +123,8 @@ def test_inside_a_pycuda_context(path):
 import pycuda.autoinit, pycuda.driver, pycuda.gpuarray, numpy as np, trtconv
 from tests.support.small_engine import case
 engine, (inputs, want), stream = trtconv.Engine({str(path)!r}), case(), pycuda.driver.Stream()
-inputs, y = {{name: pycuda.gpuarray.to_gpu(array) for name, array in inputs.items()}}, pycuda.gpuarray.empty(want.shape, np.float32)
+inputs = {{name: pycuda.gpuarray.to_gpu(array) for name, array in inputs.items()}}
+y = pycuda.gpuarray.empty(want.shape, np.float32)
 for _ in range(3):
     engine(inputs, stream=stream, outputs={{"y": y}})
 stream.synchronize()

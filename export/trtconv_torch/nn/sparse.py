@@ -13,7 +13,7 @@ from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor
 
 
 def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[SparseTensor, Sites, Tensor]:
-    """The output's sites and the map for a layer with spconv's `subm`, `inverse` and `indice_key`, and `x` with its key."""
+    """`x` with the layer's key, the output's sites, and the map, by spconv's `subm`, `inverse` and `indice_key`."""
     key, name = (
         layer.indice_key,
         getattr(layer, "export_name", None) or f"{type(layer).__name__}{list(geometry.kernel)}",
@@ -25,7 +25,8 @@ def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[Sparse
         first, coupled, sites, coarse = earlier
         if coupled.kernel != geometry.kernel or coarse is not x.sites:
             raise Error(
-                f"the inverse layer '{name}' does not fit the kernel {list(coupled.kernel)} or the sites of '{first}', whose indice_key {key!r} it has."
+                f"the inverse layer '{name}' does not fit the kernel {list(coupled.kernel)} or the sites of "
+                f"'{first}', whose indice_key {key!r} it has."
             )
         return x, sites, sites.map_from(coarse, coupled, transposed=True)
     sites, geometry = (
@@ -33,7 +34,8 @@ def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[Sparse
     )
     if earlier is not None and (earlier[1] != geometry or earlier[2] is not x.sites):
         raise Error(
-            f"the layers '{earlier[0]}' and '{name}' share the indice_key {key!r}, but differ in their windows or sites. Give each its own key."
+            f"the layers '{earlier[0]}' and '{name}' share the indice_key {key!r}, but differ in their "
+            "windows or sites. Give each its own key."
         )
     if key is not None and earlier is None:
         x = x.replace_feature(x.features)

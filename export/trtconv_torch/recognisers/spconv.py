@@ -88,4 +88,4 @@ def _other_pool(module: Any, _: Any) -> Any:
 METHODS["SparseConvTensor"] = {
     "dense": lambda tensor, channels_first=True: _ours(tensor).dense(channels_first),
     "sparity": property(lambda _: 0.0),
-}  # type: ignore[dict-item]
+}

@@ -13,7 +13,7 @@ FUNCTIONS: dict[str, list[tuple[tuple[str, ...], Function]]] = defaultdict(list)
 # By a name in the module of a layer's class: what makes its stand-in from the original.
 GLOBALS: dict[str, Callable[[Any], Any]] = {}
 # By any other class: its methods.
-METHODS: dict[str, dict[str, Function]] = {}
+METHODS: dict[str, dict[str, Function | property]] = {}
 
 
 def function(parameters: str, *class_names: str) -> Callable[[Function], Function]:

@@ -12,7 +12,7 @@ from trtconv_torch.reference.fusion import epilogue
 
 
 def interpolate(maps: Tensor, bases: Sequence[Tensor], offsets: Sequence[Tensor]) -> Tensor:
-    """Reads `maps` [N, G, C, *sizes] at base + offset, each [N, G, P] for an axis, with zero outside. Gives [N, G, C, P]."""
+    """Reads `maps` [N, G, C, *sizes] at base + offset, [N, G, P] an axis, with zero outside. Gives [N, G, C, P]."""
     sizes = maps.shape[3:]
     flat = torch.nn.functional.pad(maps.flatten(3), (0, 1))  # The last cell is the zero outside.
     usable = torch.stack([offset.abs() < 2**30 for offset in offsets]).all(0)

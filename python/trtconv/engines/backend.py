@@ -60,7 +60,7 @@ class Backend:
         return type("Logger", (self.trt.ILogger,), {"log": log})()
 
     def take_errors(self) -> str:
-        """What TensorRT has complained of since the last call: our plugins' words, or this thread's, if there are any."""
+        """TensorRT's complaints since the last call. Our plugins' and this thread's come before others."""
         entries = [self._errors.popleft() for _ in range(len(self._errors))]
         messages = [text for thread, text in entries if thread == threading.get_ident()] or [
             text for _, text in entries
@@ -101,7 +101,8 @@ def _choose() -> str:
     candidates = [name for name in MODULES if sys.modules.get(name)] or installed_modules()
     if not candidates:
         raise Error(
-            "no TensorRT is installed. Run `pip install tensorrt`, or `pip install tensorrt-rtx` for an RTX GPU or none."
+            "no TensorRT is installed. Run `pip install tensorrt`, or for an RTX GPU or none, "
+            "`pip install tensorrt-rtx`."
         )
     return candidates[0] if cuda.has_gpu() else candidates[-1]  # Only TensorRT-RTX builds without a GPU.
 

@@ -72,7 +72,7 @@ def by_timing(
             complete = {key: pair for key, pair in measured.items() if pair[0] is not None}
             write_json(_cache_path(), {"version": CACHE_VERSION, "microseconds": _read_cache() | complete})
 
-    choices = {}
+    choices: dict[str, bool] = {}
     for key, found in layers.items():
         plugin, native = (math.inf if time is None else time for time in times[key])
         if min(plugin, native) < math.inf:

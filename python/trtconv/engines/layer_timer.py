@@ -3,6 +3,7 @@
 It writes a line once it is ready, and then each file's microseconds, or 0 for one that does not build.
 """
 
+import itertools
 import math
 import os
 import sys
@@ -60,7 +61,7 @@ def _time(backend: Backend, path: str, timing_cache: str | None) -> float:
     return (
         1000
         / _CALLS
-        * min(float(cuda.check(driver.cuEventElapsedTime(*pair))) for pair in zip(events[1:], events[2:], strict=False))
+        * min(float(cuda.check(driver.cuEventElapsedTime(*pair))) for pair in itertools.pairwise(events[1:]))
     )
 
 

@@ -18,8 +18,8 @@ def missing_plugins(model: ir.Model, is_known: Callable[[str], bool]) -> list[st
     """Says in our words what the parser would call "Plugin not found", once for each operator."""
     foreign = [node for node in edit.walk(model) if not tidy.is_standard(node) and not nodes.operator_of(node)]
     return [
-        f"layer '{node.name}' ({op_type}): neither TensorRT nor trtconv has this operator. Give its plugin library with "
-        "--plugin-lib, or cut the graph before it with `trtconv convert --outputs`."
+        f"layer '{node.name}' ({op_type}): neither TensorRT nor trtconv has this operator. Give its plugin library "
+        "with --plugin-lib, or cut the graph before it with `trtconv convert --outputs`."
         for op_type, node in {node.op_type: node for node in reversed(foreign)}.items()
         if not is_known(op_type)
     ]

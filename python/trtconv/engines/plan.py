@@ -85,7 +85,8 @@ def _add_profile(builder: Any, config: Any, network: Any, profiles: Mapping[str,
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
             raise Error(
-                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, or take the size from another input's shape."
+                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, "
+                "or take the size from another input's shape."
             )
     profile = builder.create_optimization_profile()  # Shapes that depend on the data need one even if it is empty.
     for name, shapes in profiles.items():

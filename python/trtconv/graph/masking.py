@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from trtconv.arrays import Array
 from trtconv.errors import Error
 from trtconv.graph import edit, epilogue, nodes
 from trtconv.graph.standard_conv import conv_arguments
@@ -111,6 +112,7 @@ def adopt_masked_convolutions(model: ir.Model) -> None:
 
 def _masking(node: ir.Node, value: ir.Value) -> tuple[ir.Value, float] | None:
     """The mask and the fill, if `node` applies one mask to all channels of `value`."""
+    fill: Array | None
     if edit.is_op(node, "Mul"):
         mask, fill = edit.other_input(node, value), np.zeros(())
     elif edit.is_op(node, "Where") and node.inputs[1] is value:

@@ -10,10 +10,10 @@ from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
 Counts = dict[ir.Value, ir.Value]  # For each padded tensor, the count of its real rows.
 
 _ELEMENTWISE = (
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Cos", "Div", "Dropout", "Elu", "Equal", "Erf", "Exp", "Floor",
-    "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max",
-    "Min", "Mish", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign",
-    "Sin", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Cos", "Div", "Dropout", "Elu", "Equal", "Erf",
+    "Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Less",
+    "LessOrEqual", "Log", "Max", "Min", "Mish", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu",
+    "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
 )  # fmt: skip
 # By the default of their `axis`.
 _ALONG_AN_AXIS = {
@@ -68,9 +68,9 @@ def set_capacity(model: ir.Model, rows: int) -> None:
 
 def follow_counts(model: ir.Model) -> Counts:
     counts: Counts = {}
-    for node, operator in nodes.our_nodes(model, SPARSE_CONV, SPARSE_POOL, SPARSE_MAP):
+    for node, kind in nodes.our_nodes(model, SPARSE_CONV, SPARSE_POOL, SPARSE_MAP):
         # The model's own inputs may be padded too.
-        source = node if operator is SPARSE_MAP else edit.inputs_of(node)[1].producer()
+        source = node if kind is SPARSE_MAP else edit.inputs_of(node)[1].producer()
         if (
             source is not None
             and nodes.operator_of(source) is SPARSE_MAP
@@ -111,7 +111,7 @@ def _keeps_rows_apart(node: ir.Node, padded: list[ir.Value]) -> bool:
             and not node.attributes.get_int("training_mode", 0)
         )
     if node.op_type in ("Reshape", "Flatten"):
-        return edit.same_shape(first[:1], output[:1]) or (edit.integers(node, 1, "shape") or [None])[0] == 0
+        return edit.same_shape(first[:1], output[:1]) or (edit.integers(node, 1, "shape") or [-1])[0] == 0
     if node.op_type in _ALONG_AN_AXIS:
         axes: list[int] | None = [node.attributes.get_int("axis", _ALONG_AN_AXIS[node.op_type])]
     elif node.op_type == "Slice":

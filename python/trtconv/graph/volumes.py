@@ -90,7 +90,7 @@ def _adopt_norm(node: ir.Node) -> None:
 
 def _undoes(after: ir.Node, before: ir.Node, batch: object) -> bool:
     """Whether the first Reshape keeps the batch, and the second restores the shape."""
-    original, first_size = edit.shape_of(before.inputs[0]), (edit.integers(before, 1, "shape") or [None])[0]
+    original, first_size = edit.shape_of(before.inputs[0]), (edit.integers(before, 1, "shape") or [-1])[0]
     measured = edit.producer(after.inputs[1], "Shape")
     restores = (
         measured is not None

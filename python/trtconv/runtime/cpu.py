@@ -70,8 +70,9 @@ class _Program:
     def __init__(self, model: ir.Model, graph: ir.Graph) -> None:
         self._graph = graph
         groups: list[tuple[bool, list[ir.Node]]] = []
-        for standard, run in itertools.groupby(graph, lambda node: all(map(tidy.is_standard, _nested(node)))):
-            groups += [(True, list(run))] if standard else [(False, [node]) for node in run]
+        for standard, found in itertools.groupby(graph, lambda node: all(map(tidy.is_standard, _nested(node)))):
+            run = list(found)
+            groups += [(True, run)] if standard else [(False, [node]) for node in run]
         self._steps: list[tuple[Step, set[ir.Value]]] = []
         needed = set(graph.outputs)
         for standard, group in reversed(groups):
@@ -103,7 +104,7 @@ def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], write
             ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=min(model.ir_version, 10)
         )
     )
-    ir.serde.serialize_graph_into(proto.graph, view)
+    ir.serde.serialize_graph_into(proto.graph, view)  # type: ignore[arg-type]
     proto.graph.ClearField("value_info")
     for port in (*proto.graph.input, *proto.graph.output):
         port.type.tensor_type.ClearField("shape")

@@ -122,7 +122,7 @@ class PinnedMemory:
         self.size = max(size, 256)
         self.address = int(check(driver.cuMemAllocHost(self.size)))
         context.release_with(self, driver.cuMemFreeHost, self.address)
-        self._bytes = (ctypes.c_char * self.size).from_address(self.address)
+        self._bytes = memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Valid while this object lives."""

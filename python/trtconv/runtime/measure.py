@@ -65,7 +65,8 @@ def _summary(milliseconds: list[float]) -> dict[str, float]:
 
 
 def wall_milliseconds(call: Callable[[], object], seconds: float) -> list[float]:
-    times, end = [], time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while len(times) <= _WARM_UP_CALLS or time.perf_counter() < end:
         start = time.perf_counter()
         call()

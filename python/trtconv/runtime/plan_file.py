@@ -29,7 +29,8 @@ def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: 
         raise Error(f"{name} looks like an ONNX file, not an engine. Make one with `trtconv build`.")
     if "Creator" in cause and "trtconv layer" not in cause:
         raise Error(
-            f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. {backend.name} says: {cause}"
+            f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. "
+            f"{backend.name} says: {cause}"
         )
     raise Error(
         f"{backend.name} cannot load {name}. An engine must be whole, and runs only on the TensorRT version and the "

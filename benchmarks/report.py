@@ -1,0 +1,168 @@
+"""Writes the tables of docs/performance.md, and its charts, from the benchmark's JSON.
+
+python -m benchmarks.report [FILE]. A suite that the file does not hold keeps its table.
+"""
+
+import json
+import re
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from matplotlib import pyplot
+
+Row = dict[str, Any]
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def _fastest_peer(row: Row) -> float:
+    return float(min(filter(None, (row["cudnn"], row["pytorch"], row["tensorrt_recorded"]))))
+
+
+def _ratio(above: str, below: str) -> Callable[[Row], float | None]:
+    return lambda row: row[above] / row[below] if above in row else None
+
+
+# For each suite, its columns: a heading, and a key of its rows or a ratio.
+TABLES: dict[str, dict[str, str | Callable[[Row], float | None]]] = {
+    "deform_conv": {
+        "trtconv": "ours",
+        "Dense cuDNN": "dense",
+        "torchvision": "torchvision",
+        "Over dense": _ratio("ours", "dense"),
+        "Gain on torchvision": _ratio("torchvision", "ours"),
+        "trtconv TF32": "ours_tf32",
+        "torchvision FP32": "torchvision_fp32",
+        "Gain in TF32": _ratio("torchvision_fp32", "ours_tf32"),
+    },
+    "deform_sample": {
+        "trtconv": "ours",
+        "DCNv4 (recorded)": "dcnv4_recorded",
+        "Gain": _ratio("dcnv4_recorded", "ours"),
+    },
+    "masked_conv": {
+        "trtconv": "ours",
+        "Dense cuDNN": "dense",
+        "Gather": "gather",
+        "Gain on dense": _ratio("dense", "ours"),
+    },
+    "conv3d": {
+        "Kind": "kind",
+        "trtconv": "ours",
+        "cuDNN": "cudnn",
+        "PyTorch": "pytorch",
+        "TensorRT 8.5 (recorded)": "tensorrt_recorded",
+        "Gain on the fastest": lambda row: _fastest_peer(row) / row["ours"],
+    },
+    "points": {
+        "trtconv": "ours",
+        "Sorted": "ours_sorted",
+        "Maps": "of_which_maps",
+        "MiB": "mib",
+        "PyTorch": "pytorch",
+        "spconv-triton (recorded)": "spconv_triton_recorded",
+        "Gain": lambda row: row.get("pytorch", row.get("spconv_triton_recorded", 0)) / row["ours"] or None,
+    },
+    "engines": {
+        "FP16": "ours",
+        "FP32": "fp32",
+        "Twin in FP16": "twin",
+        "FP16 error": "error",
+        "Gain on the twin": _ratio("twin", "ours"),
+    },
+}
+
+
+def _cell(value: Any, is_ratio: bool) -> str:
+    if not isinstance(value, int | float):
+        return str(value or "")
+    if is_ratio:
+        return f"{value:.2f}\N{MULTIPLICATION SIGN}"
+    return f"{value:.1e}" if value < 0.1 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
+
+
+def table(suite: str, rows: list[Row]) -> str:
+    if suite == "tile_rule":
+        excess = [row["ours"] / row["best"] - 1 for row in rows]
+        return (
+            f"On {len(rows)} random shapes the rule took {statistics.median(excess):.0%} longer than the best "
+            f"choice in the median, and {max(excess):.0%} at worst."
+        )
+    columns = TABLES[suite]
+    lines = [["Workload", *columns], ["---"] * (len(columns) + 1)]
+    for row in rows:
+        lines.append(
+            [
+                row["name"],
+                *(
+                    _cell(source(row), True) if callable(source) else _cell(row.get(source), False)
+                    for source in columns.values()
+                ),
+            ]
+        )
+    if suite.startswith("deform"):
+        means = [
+            statistics.geometric_mean(source(row) or 1 for row in rows) if callable(source) else None
+            for source in columns.values()
+        ]
+        lines.append(["geometric mean", *(_cell(mean, True) for mean in means)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _save(axes: Any, title: str, name: str) -> None:
+    axes.set_title(title)
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.savefig(DOCS / name, dpi=100, bbox_inches="tight")
+
+
+def draw_deformable(rows: list[Row], gpu: str) -> None:
+    axes = pyplot.subplots(figsize=(7.5, 4))[1]
+    for shift, key, label, colour in (
+        (-0.2, "ours", "trtconv", "#1a7f37"),
+        (0.2, "torchvision", "torchvision", "#8c959f"),
+    ):
+        bars = axes.barh(
+            [index + shift for index in range(len(rows))],
+            [row[key] / row["dense"] for row in rows],
+            0.4,
+            label=label,
+            color=colour,
+        )
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("time over that of a plain cuDNN convolution (less is better)")
+    _save(axes, f"Deformable convolution in FP16, {gpu}", "deformable.png")
+
+
+def draw_shares(rows: list[Row], gpu: str) -> None:
+    axes = pyplot.subplots(figsize=(6.5, 3.5))[1]
+    for key, label, colour in (
+        ("ours", "trtconv", "#1a7f37"),
+        ("dense", "dense cuDNN", "#24292f"),
+        ("gather", "gather, GEMM, scatter", "#8c959f"),
+    ):
+        axes.plot(
+            [100 * row["share"] for row in rows], [row[key] for row in rows], marker="o", label=label, color=colour
+        )
+    axes.set(xlabel="active pixels (%)", ylabel="microseconds", ylim=(0, None))
+    _save(axes, f"Masked 3x3, 512 channels, 100x168, FP16, {gpu}", "masked.png")
+
+
+def main(path: str = "build/benchmarks.json") -> None:
+    results, page = json.loads(Path(path).read_text()), (DOCS / "performance.md").read_text()
+    for suite, rows in results["suites"].items():
+        if suite in (*TABLES, "tile_rule"):
+            page = re.sub(
+                f"(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\1\n{table(suite, rows)}\n\n\2", page, flags=re.DOTALL
+            )
+        if draw := {"deform_conv": draw_deformable, "masked_by_share": draw_shares}.get(suite):
+            draw(rows, results["gpu"])
+    (DOCS / "performance.md").write_text(page)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
