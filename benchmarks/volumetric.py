@@ -1,6 +1,6 @@
 """3D convolution beside cuDNN, PyTorch's own kernels and TensorRT."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -35,9 +35,9 @@ def _measure(
     recorded: float | None,
 ) -> Row:
     groups = channels if "depthwise" in kind else 1
-    ours: Callable[..., torch.Tensor]
-    theirs: Callable[..., torch.Tensor]
-    window = {"padding": (kernel - 1) // 2, "groups": groups}
+    ours: Any
+    theirs: Any
+    window: dict[str, Any] = {"padding": (kernel - 1) // 2, "groups": groups}
     ours, theirs, shape = ops.conv3d, functional.conv3d, (columns, channels // groups)
     if "transposed" in kind:
         window |= {"stride": 2, "output_padding": kernel % 2}
