@@ -1,22 +1,25 @@
 cmake_minimum_required(VERSION 3.26)
 
 set(TRTCONV_ARCHITECTURES "$ENV{TRTCONV_ARCHITECTURES}" CACHE STRING
-    "GPUs to compile for, such as 86;90a, or 'release' for all. Empty means this machine's, or 90a and PTX for 80.")
+    "GPUs to compile for, such as 86;90a, or 'release' for all. Empty means this machine's, or else 90a;ptx.")
 set(TensorRT_ROOT "$ENV{TensorRT_ROOT}" CACHE PATH "A TensorRT SDK whose headers its adapter should use. Optional.")
 option(TRTCONV_BUILD_TESTS "Build the C++ programs that the tests call" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(CMAKE_CUDA_COMPILER nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
-endif()
+include(cmake/toolkit.cmake)
 
 project(trtconv VERSION 0.1.0 LANGUAGES CXX CUDA)
 
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
+  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is of CUDA ${CMAKE_CUDA_COMPILER_VERSION}, and trtconv needs 12.6 or "
+                      "later. Name a newer nvcc in CUDACXX.")
+endif()
 include(cmake/architectures.cmake)
-find_package(CUDAToolkit 12 REQUIRED)
+include(GNUInstallDirs)
 
+set(CMAKE_CUDA_ARCHITECTURES OFF) # TRTCONV_GENCODE says it.
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -32,10 +35,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 if(SKBUILD)
   set(TRTCONV_LIBRARY_DESTINATION trtconv/lib)
 else()
-  set(TRTCONV_LIBRARY_DESTINATION lib)
+  set(TRTCONV_LIBRARY_DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 add_subdirectory(plugins)
+if(NOT SKBUILD)
+  include(cmake/package.cmake)
+endif()
 if(TRTCONV_BUILD_TESTS)
   add_subdirectory(tests/cpp)
 endif()

@@ -1,5 +1,6 @@
 #include "capi/trtconv.h"
 
+#include "build_info.h"
 #include "core/layer.h"
 
 struct TrtconvLayer : trtconv::Layer {
@@ -48,6 +49,8 @@ std::vector<Tensor> read_tensors(const TrtconvTensor* tensors, int32_t count) {
 }  // namespace trtconv
 
 using trtconv::guarded;
+
+const char* trtconv_build_info() { return TRTCONV_BUILD_INFO; }
 
 const char* trtconv_last_error() { return trtconv::last_error(); }
 

@@ -40,6 +40,13 @@ typedef struct {
 
 typedef struct TrtconvLayer TrtconvLayer;
 
+/* How the library was built, as in "version=0.1.0;cuda=13.0.88;codes=sm_86 compute_80". */
+TRTCONV_API const char* trtconv_build_info(void);
+
+/* Of the libraries for TensorRT, not of libtrtconv.so. Registers the plugins with the TensorRT that is in the process,
+   unless they are registered. Returns null, or the reason why it cannot. */
+TRTCONV_API const char* trtconv_register_plugins(void);
+
 /* What the calling thread's latest failure was. */
 TRTCONV_API const char* trtconv_last_error(void);
 

@@ -25,10 +25,11 @@ function(add_adapter name major)
     target_include_directories(${target} SYSTEM PRIVATE "${sdk_headers}")
     target_compile_options(${target} PRIVATE -Wno-deprecated-declarations)
   endif()
-  target_link_libraries(${target} PRIVATE trtconv ${CMAKE_DL_LIBS})
+  target_link_libraries(${target} PUBLIC trtconv PRIVATE trtconv_settings ${CMAKE_DL_LIBS})
   # The registry keeps pointers into the library, so a dlclose must not unload it.
   target_link_options(${target} PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined")
-  install(TARGETS ${target} DESTINATION ${TRTCONV_LIBRARY_DESTINATION})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS ${target} EXPORT trtconv DESTINATION ${TRTCONV_LIBRARY_DESTINATION})
 endfunction()
 
 add_adapter(trt8 8 plugin_v2.cpp)

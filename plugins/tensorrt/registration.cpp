@@ -1,6 +1,7 @@
 // The ways into an adapter library: a plain dlopen, IPluginRegistry::loadLibrary, or both.
 #include <mutex>
 
+#include "capi/trtconv.h"
 #include "tensorrt/bridge.h"
 #include "tensorrt/host.h"
 
@@ -74,8 +75,7 @@ const bool registered_on_load = [] {
 
 extern "C" {
 
-// Registers the plugins unless they are registered. Returns null, or the reason why it cannot.
-TRTCONV_EXPORT const char* trtconv_register_plugins() noexcept {
+const char* trtconv_register_plugins() {
   return trtconv::guarded(trtconv::tensorrt::register_creators) ? nullptr : trtconv::last_error();
 }
 

@@ -1,7 +1,11 @@
 """The Python side of tests/cpp/plugin_host.cpp."""
 
 import ctypes
+import sys
 from ctypes import c_char_p, c_void_p
+from pathlib import Path
+
+import pytest
 
 from trtconv import native
 
@@ -24,12 +28,24 @@ class RefusedError(Exception):
     pass
 
 
+def lean_library(major):
+    path = Path(sys.prefix, f"lean/{major}/tensorrt_lean_libs/libnvinfer_lean.so.{major}")
+    if not path.exists():
+        pytest.skip("needs the lean TensorRT that `make test` installs")
+    return path
+
+
+def tensor_array(tensors, address=0):
+    """Of (type, layout, shape) triples."""
+    return (native.Tensor * len(tensors))(*(native.Tensor.of(address, *tensor) for tensor in tensors))
+
+
 class Host:
     """Uses the registry of `tensorrt`, a loaded library, or else its own."""
 
-    def __init__(self, major, tensorrt=None):
+    def __init__(self, major, tensorrt=None, name=None):
         mode = ctypes.RTLD_LOCAL if tensorrt else ctypes.RTLD_GLOBAL
-        self._host = ctypes.CDLL(str(native.library_path(f"plugin_host{major}")), mode)
+        self._host = ctypes.CDLL(str(native.library_path(name or f"plugin_host{major}")), mode)
         self._host.host_find_creator.restype = self._host.host_load_library.restype = c_void_p
         self._host.host_build.restype = self._host.host_run.restype = c_char_p
         get_registry = (tensorrt or self._host).getPluginRegistry
@@ -46,7 +62,7 @@ class Host:
         assert creator, "the creator is not registered"
         result = Result()
         if failure := function(creator, *arguments, ctypes.byref(result)):
-            raise RefusedError(failure.decode())
+            raise RefusedError(failure.decode(errors="replace"))
         return result
 
     def build(self, creator, attributes, tensors):
