@@ -19,7 +19,7 @@ from trtconv import cli
 from trtconv.comparison.page import save_page
 from trtconv.comparison.report import Report
 
-STORED = Path(__file__).with_name("report_v1.json")
+STORED = Path(__file__).parents[1] / "stored/v1/compare.json"
 
 
 @pytest.fixture

@@ -1,19 +1,18 @@
-"""Loads our adapter into a lean TensorRT, and stores and restores every plugin. One TensorRT needs one process.
+"""Loads our adapter into a lean TensorRT, and makes and restores every stored plugin. One TensorRT needs one process.
 
-lean_process.py LIBRARY MAJOR STEPS EXAMPLES.json
+lean_process.py LIBRARY MAJOR STEPS
 """
 
 import ctypes
-import json
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.plugin_host import Host, RefusedError
+from tests.support import stored
+from tests.support.plugin_host import Host, RefusedError, tensor_array
 from trtconv import native
 
-library, major, steps, examples = sys.argv[1:]
+library, major, steps = sys.argv[1:]
 host = Host(major, ctypes.CDLL(library))
 adapter = native.library_path(f"trtconv_trt{major}")
 for step in steps.split(","):
@@ -22,17 +21,14 @@ for step in steps.split(","):
     else:
         assert host.load_library(adapter) or step == "loadLibrary again"
 
-examples = json.loads(Path(examples).read_text())
+examples = stored.plugins()
 for example in examples:
-    tensors = (native.Tensor * len(example["tensors"]))(
-        *(native.Tensor.of(0, *tensor) for tensor in example["tensors"])
-    )
+    tensors = tensor_array(example["tensors"])
     for version in ("1", "v2"):
         creator = host.creator(example["type"], version)
         blob = host.build(creator, example["attributes"], tensors).blob
         assert host.run(creator, blob).blob == blob
-        if "blob" in example:
-            assert host.run(creator, bytes.fromhex(example["blob"])).blob_bytes
+        assert host.run(creator, bytes.fromhex(example["blob"])).blob == blob
         damaged = blob[:-1] + bytes([blob[-1] ^ 1])
         for bad in (
             b"",

@@ -1,7 +1,6 @@
 """The adapter libraries of TensorRT 10 and 11."""
 
 import ctypes
-import json
 import os
 import subprocess
 import sys
@@ -10,28 +9,21 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import stored
 from tests.support.examples import BY_NAME, as_list, example, example_call
 from tests.support.kernels import (
     ARITHMETICS,
     DTYPES,
     TOLERANCES,
-    GuardedLaunch,
     arithmetic_of,
     assert_close,
     launched_as,
 )
-from tests.support.plugin_host import Host
+from tests.support.plugin_host import Host, lean_library
 from trtconv import native
 from trtconv_torch.library import torch_op
 
 ROOT = Path(__file__).parents[2]
-
-
-def lean_library(major):
-    path = Path(sys.prefix, f"lean/{major}/tensorrt_lean_libs/libnvinfer_lean.so.{major}")
-    if not path.exists():
-        pytest.skip("needs the lean TensorRT that `make test` installs")
-    return path
 
 
 def python(*arguments):
@@ -41,29 +33,14 @@ def python(*arguments):
     )
 
 
-@pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    found = []
-    for name, operator in BY_NAME.items():
-        for dtype in (torch.float32, torch.float16):
-            launch = GuardedLaunch(example_call(name, dtype))
-            launch.channels_last = dtype == torch.float16
-            launch.guard()
-            tensors = [(t.type, t.layout if t.type != 1 else 0, t.shape[: t.rank]) for t in launch.tensors]
-            found.append({"type": operator.node_type, "attributes": launch.attributes, "tensors": tensors})
-    path = tmp_path_factory.mktemp("lean") / "examples.json"
-    path.write_text(json.dumps(found))
-    return path
-
-
 @pytest.mark.parametrize("major", [10, 11])
 @pytest.mark.parametrize(
     "steps", ["dlopen,dlopen", "loadLibrary,loadLibrary again", "dlopen,loadLibrary", "loadLibrary,dlopen"]
 )
-def test_every_creator_survives_storing_in_a_lean_tensorrt(major, steps, examples):
-    done = python(Path(__file__).with_name("lean_process.py"), lean_library(major), major, steps, examples)
+def test_every_creator_survives_storing_in_a_lean_tensorrt(major, steps):
+    done = python(Path(__file__).with_name("lean_process.py"), lean_library(major), major, steps)
     assert done.returncode == 0, done.stderr[-2000:]
-    assert f"checked {2 * len(BY_NAME)}" in done.stdout
+    assert f"checked {len(stored.plugins())}" in done.stdout
 
 
 @pytest.mark.parametrize(("major", "adapter", "message"), [

@@ -3,6 +3,7 @@
 import torch
 
 from trtconv.operators import OPERATORS
+from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 
 BY_NAME = {operator.name: operator for operator in OPERATORS}
@@ -150,6 +151,16 @@ def example(name, dtype=torch.float32, device="cpu"):
 def example_call(name, dtype=torch.float32, device="cpu"):
     arguments = example(name, dtype, device)
     return Call(BY_NAME[name], [arguments.pop(port.name, None) for port in BY_NAME[name].inputs], arguments)
+
+
+def as_plugin(call):
+    """What an engine tells the plugin of a call: its type, its attributes, and each tensor's type, layout and shape."""
+    launch, ports = kernels.Launch(call), [*(port for port, _ in call.present), *call.operator.outputs]
+    tensors = [
+        (kernels.ONNX_TYPES[t.dtype], int(port.is_map and t.dim() in (4, 5) and t.element_size() == 2), list(t.shape))
+        for port, t in zip(ports, launch.inputs + launch.outputs, strict=True)
+    ]
+    return {"type": call.operator.node_type, "attributes": launch.attributes, "tensors": tensors}
 
 
 def as_list(result):

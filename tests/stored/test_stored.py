@@ -1,0 +1,70 @@
+"""The stored plugins are restored in tests/plugins, and the stored report is read in tests/comparison."""
+
+import numpy as np
+import onnx
+import pytest
+
+import trtconv
+from tests.support import stored
+from tests.support.graphs import assert_same
+from trtconv.engines import backend
+from trtconv.operators import OPERATORS
+from trtconv.runtime.loading import load_runnable
+
+every_model = pytest.mark.parametrize("model", stored.MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+
+
+def test_every_operator_has_samples():
+    names = {model.stem for model in stored.MODELS}
+    assert names == {operator.name for operator in OPERATORS}, "run python -m tests.stored.add"
+
+
+@every_model
+def test_a_portable_file_gives_what_it_gave(model):
+    runnable, arrays = load_runnable(model), dict(np.load(model.with_suffix(".npz")))
+    outputs = runnable({name: arrays.pop(name) for name in runnable.inputs})
+    assert outputs.keys() == arrays.keys()
+    for name, want in arrays.items():
+        assert_same([outputs[name]], [want], 1e-5 if want.dtype.kind == "f" else 0)
+
+
+@every_model
+def test_weights_are_packed_as_the_engines_of_that_release_hold_them(model, tmp_path):
+    def nodes_of(path):
+        graph = onnx.load(path).graph
+        weights = {tensor.name: (list(tensor.dims), tensor.raw_data) for tensor in graph.initializer}
+        return [
+            ({item.name: item for item in node.attribute}, [weights.get(name) for name in node.input])
+            for node in graph.node
+            if node.domain == "trtconv"
+        ]
+
+    trtconv.convert(model, tmp_path / "now.onnx", precision="fp16", conv3d="keep")
+    ((attributes, weights),) = nodes_of(tmp_path / "now.onnx")
+    ((old_attributes, old_weights),) = nodes_of(model.with_suffix(".fp16.onnx"))
+    assert old_attributes.items() <= attributes.items()
+    assert old_weights == weights
+
+
+@pytest.mark.skipif(not backend.installed_modules(), reason="needs TensorRT in this Python")
+@every_model
+def test_a_file_with_a_precision_builds(model, tmp_path):
+    trtconv.build(model.with_suffix(".fp16.onnx"), tmp_path / "model.engine")
+    assert b"TCNV" in (tmp_path / "model.engine").read_bytes()
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".fp16.onnx"])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda node: setattr(next(a for a in node.attribute if a.name == "version"), "i", 2), "version 2.*Upgrade"),
+        (lambda node: setattr(node, "op_type", "TrtconvFuture"), "TrtconvFuture.*Upgrade"),
+    ],
+    ids=["version", "operator"],
+)
+def test_a_newer_node_is_refused_by_name(suffix, change, words, tmp_path):
+    model = onnx.load(stored.NEWEST / f"deform_conv{suffix}")
+    change(next(node for node in model.graph.node if node.domain == "trtconv"))
+    onnx.save(model, tmp_path / "newer.onnx")
+    with pytest.raises(trtconv.Error, match=words):
+        trtconv.convert(tmp_path / "newer.onnx", tmp_path / "out.onnx")
