@@ -23,6 +23,17 @@ bool is_map(const Port& port) {
   return port.channels_first && (port.role == Role::kFeatures || port.role == Role::kPositions);
 }
 
+// Within these limits an operator may hold a size in an int, and multiply sizes and bytes in 64 bits.
+void require_within_limits(const Tensor& tensor) {
+  double elements = 1;
+  for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
+    const int64_t size = tensor.shape[axis].known() ? tensor.size(axis) : 1;
+    elements *= std::max<int64_t>(size, 1);
+    require(size < (int64_t{1} << 31) - 1024 && elements <= 0x1p44, tensor.name, " of shape ", tensor.shape,
+            " is too large: an axis must be shorter than 2^31, and all hold at most 2^44 elements");
+  }
+}
+
 }  // namespace
 
 Layer::Layer(std::string_view operator_name, Attributes attributes)
@@ -74,13 +85,21 @@ Call Layer::bind(const std::vector<Tensor>& tensors) const {
     tensor = tensors[position];
     tensor.name = slot.port->name;
     tensor.type = slot.type;
+    require_within_limits(tensor);
   }
   return call;
 }
 
 std::vector<Shape> Layer::output_shapes(const std::vector<Tensor>& inputs) const {
   require(static_cast<int>(inputs.size()) == input_count_, "got ", inputs.size(), " inputs instead of ", input_count_);
-  return operator_->output_shapes(bind(inputs).inputs);
+  const Call call = bind(inputs);
+  for (const Tensor& input : call.inputs) {
+    for (int axis = 0; axis < input.shape.rank(); ++axis) {
+      require(!input.shape[axis].known() || input.size(axis) >= 0, input.name, " has the impossible shape ",
+              input.shape);
+    }
+  }
+  return operator_->output_shapes(call.inputs);
 }
 
 Call Layer::checked_call(const std::vector<Tensor>& tensors) const {

@@ -6,7 +6,8 @@ namespace {
 
 void check_groups(const Tensor& input, int groups) {
   require(input.shape.rank() >= 3, "input has shape ", input.shape, ", but must have at least 3 axes");
-  require(input.size(1) % groups == 0, groups, " groups do not divide ", input.size(1), " channels");
+  require(input.size(1) >= groups && input.size(1) % groups == 0, groups, " groups do not divide ", input.size(1),
+          " channels");
   require_countable_pixels(input.shape);
 }
 

@@ -1,0 +1,100 @@
+"""The library's host code under AddressSanitizer and UBSan, on a GPU that only checks its launches.
+
+For a longer fuzz, set TRTCONV_FUZZ_ROUNDS and TRTCONV_FUZZ_SEED.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.examples import BY_NAME, as_plugin, example_call
+from tests.support.kernels import ARITHMETICS, DTYPES, arithmetic_of
+from trtconv import native
+from trtconv_torch.calls import Call
+
+ROUNDS = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", 4000))
+
+
+def sanitized(*arguments):
+    needs = subprocess.check_output(["ldd", native.library_path("sanitized")], text=True).split()
+    environment = {
+        "LD_PRELOAD": " ".join(path for name in ("/libasan", "/libstdc++") for path in needs if name in path),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at its end.
+        "PYTHONMALLOC": "malloc",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-u", Path(__file__).with_name("sanitized_process.py"), *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, errors="replace", env=os.environ | environment, timeout=300 + ROUNDS / 50
+    )
+    last = done.stdout.rstrip().rpartition("\n")[2]
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith(("trtconv layer", "this trtconv"))]
+    assert done.returncode == 0, "\n".join([last, *complaints[:30]])
+    return json.loads(last)
+
+
+@pytest.mark.parametrize("what", ["blobs", "attributes", "shapes"])
+def test_fuzzed_input_is_accepted_or_refused(what):
+    outcomes = sanitized(what, os.environ.get("TRTCONV_FUZZ_SEED", 0), ROUNDS)
+    assert outcomes["accepted"] + outcomes["refused"] == ROUNDS
+    assert min(outcomes.values()) > ROUNDS / 500
+
+
+def layers(dtype):
+    """The examples, and layers large enough for each of the kernels that a shape chooses."""
+
+    def call(name, shapes, indices=(), **attributes):
+        tensors = {
+            port: torch.empty(shape, dtype=torch.int32 if port in indices else dtype, device="meta")
+            for port, shape in shapes.items()
+        }
+        return Call(BY_NAME[name], [tensors.get(port.name) for port in BY_NAME[name].inputs], attributes)
+
+    # CUB's sort, which voxelize starts with, wants a real GPU.
+    yield from (example_call(name, dtype) for name in BY_NAME if name != "voxelize")
+    for inputs, outputs, groups in [
+        (1, 32, 1),
+        (4, 64, 1),
+        (32, 1, 1),
+        (64, 4, 1),
+        (32, 32, 1),
+        (320, 320, 1),
+        (56, 56, 56),
+    ]:
+        for kernel, stride in [(1, 1), (3, 1), (3, 2), (5, 1), (7, 1), (7, 2)]:
+            window = {"group": groups, "strides": [stride] * 3, "pads": [kernel // 2] * 6}
+            input, taps = (2, inputs, 32, 96, 96), [kernel] * 3
+            yield call("conv", {"input": input, "weight": (outputs, inputs // groups, *taps)}, **window)
+            yield call("conv_transpose", {"input": input, "weight": (inputs, outputs // groups, *taps)}, **window)
+    for channels, groups, kernel in [(64, 1, 3), (64, 8, 3), (128, 16, 3), (512, 1, 3), (64, 1, 7), (256, 32, 5)]:
+        input, weight, pads = (2, channels, 100, 168), (channels, channels, kernel, kernel), [kernel // 2] * 4
+        offset = (2, 2 * groups * kernel**2, 100, 168)
+        yield call("deform_conv", {"input": input, "offset": offset, "weight": weight}, offset_group=groups, pads=pads)
+        listed = {"pixels": (2, 1, 100, 168), "count": (1,)}
+        yield call("masked_conv", {"input": input, "weight": weight, **listed}, listed, pads=pads)
+        sampled = {
+            "input": (2, 56, 56, channels),
+            "offset": (2, 56, 56, offset[1]),
+            "mask": (2, 56, 56, offset[1] // 2),
+        }
+        yield call("deform_sample", sampled, kernel_shape=[kernel] * 2, group=groups, pads=pads)
+        yield call("group_norm", {"input": (2, 8 * channels, 16, 16, 16)}, groups=groups)
+        sparse = {"features": (90_000, channels), "map": (27, 90_000), "weight": (channels, 27, channels)}
+        yield call("sparse_conv", sparse, ["map"])
+        cloud = {"features": (2, channels, 9000), "neighbours": (2, 8 * kernel, 9000), "positions": (2, 3, 9000)}
+        yield call("flex_conv", {**cloud, "weight": (channels, 4, channels)}, ["neighbours"])
+
+
+def test_every_launch_fits_every_supported_gpu(tmp_path):
+    cases = []
+    for arithmetic in ARITHMETICS:
+        with arithmetic_of(arithmetic):
+            cases += map(as_plugin, layers(DTYPES[arithmetic]))
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    assert sanitized("launches", tmp_path / "cases.json")["launches"] > 30 * len(cases)
