@@ -87,6 +87,13 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def build_info() -> dict[str, str]:
+    """The library's `version`, the `cuda` that compiled it, and the `codes` of its GPUs."""
+    describe = _library().trtconv_build_info
+    describe.restype = ctypes.c_char_p
+    return dict(item.split("=") for item in describe().decode().split(";"))
+
+
 def _check(status: int) -> None:
     if status:
         raise Error(_library().trtconv_last_error().decode(errors="replace") + ".")

@@ -20,6 +20,7 @@ for command in (
     comparing.compare,
     running.bench,
     looking.inspect,
+    looking.doctor,
     serving.package,
     serving.serve,
 ):

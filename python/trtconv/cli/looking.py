@@ -8,6 +8,7 @@ import typer
 from trtconv import inspection
 from trtconv.cli import options
 from trtconv.cli.tables import print_table
+from trtconv.doctor import examine
 from trtconv.files import check_distinct, write_json
 
 
@@ -37,3 +38,15 @@ def inspect(
     if json:
         check_distinct(model, json)
         write_json(json, report)
+
+
+def doctor() -> None:
+    """Check that the driver, the GPU, TensorRT and our library fit together. The status is 1 if they do not."""
+    faults = 0
+    for finding in examine():
+        faults += finding.fault
+        print(f"{finding.topic:<14}{'PROBLEM: ' * finding.fault}{finding.state}", flush=True)
+        if finding.remedy:
+            print(f"{'':<16}{finding.remedy}", flush=True)
+    print(f"Problems: {faults}." if faults else "No problem was found.")
+    raise typer.Exit(min(faults, 1))

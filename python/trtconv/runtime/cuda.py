@@ -12,6 +12,7 @@ from trtconv.arrays import Array
 from trtconv.errors import Error
 
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY, which is also how __cuda_array_interface__ names the default stream.
+NO_DRIVER = "no NVIDIA driver is installed"
 
 
 class CudaError(Error):
@@ -31,7 +32,7 @@ def absence() -> str | None:
     try:
         (status,) = driver.cuInit(0)
     except Exception:  # The type depends on the version of cuda-bindings.
-        return "no NVIDIA driver is installed"
+        return NO_DRIVER
     return f"the NVIDIA driver finds no GPU ({status.name})" if status else None
 
 

@@ -1,0 +1,99 @@
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trtconv as package
+from trtconv import doctor, native
+from trtconv.converter import rewrite
+from trtconv.engines import backend
+from trtconv.runtime import cuda
+from trtconv.runtime.cpu import CpuModel
+
+SOUND = doctor.Machine((13, 0), "NVIDIA L4", 89, False, {"cuda-bindings": "13.0.3", "tensorrt-cu13-libs": "10.16"})
+LIBRARY = {"version": package.__version__, "cuda": "13.0.88", "codes": "sm_86 sm_90a"}
+
+
+def advice(library=(), **changes):
+    """The findings that have a remedy, on a sound machine with these changes."""
+    machine = dataclasses.replace(SOUND, **changes)
+    findings = [
+        *doctor.check_gpu(machine),
+        *doctor.check_bindings(machine),
+        *doctor.check_library(machine, Path("lib"), LIBRARY | dict(library)),
+        *doctor.check_tensorrt_wheels(machine),
+    ]
+    return [finding for finding in findings if finding.remedy]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"capability": 86},
+        {"capability": 90},
+        {"library": {"cuda": "12.6.85"}},
+        {"library": {"cuda": "13.2.51"}},
+        {"capability": 121, "library": {"codes": "sm_120"}},
+    ],
+)
+def test_what_fits(changes):
+    assert advice(**changes) == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault", "remedies"),
+    [
+        ({"cuda": None, "capability": None}, False, ["--gpus all"]),
+        ({"capability": None}, True, ["CUDA_VISIBLE_DEVICES"]),
+        ({"capability": 70}, True, ["sm_75 or later"]),
+        ({"capability": 80}, True, ["TRTCONV_ARCHITECTURES=80"]),
+        ({"capability": 100}, True, ["TRTCONV_ARCHITECTURES=100"]),
+        ({"capability": 75, "library": {"codes": "compute_80"}}, True, ["TRTCONV_ARCHITECTURES=75"]),
+        ({"library": {"codes": "compute_80"}}, False, ["TRTCONV_ARCHITECTURES=89"]),
+        ({"library": {"codes": "compute_80", "cuda": "13.2"}}, True, ["TRTCONV_ARCHITECTURES=89"]),
+        ({"library": {"version": "0.0.1"}}, True, ["TRTCONV_LIBRARY_DIR"]),
+        ({"cuda": (12, 6)}, True, ["cuda-bindings==12.*", "nvcc of CUDA 12", "pip install tensorrt-cu12"]),
+        ({"cuda": (12, 6), "jetson": True}, True, ["cuda-bindings==12.*", "CUDA 12", "--system-site-packages"]),
+    ],
+)
+def test_each_mismatch_has_its_remedy(changes, fault, remedies):
+    for finding, words in zip(advice(**changes), remedies, strict=True):
+        assert finding.fault == fault
+        assert words in finding.remedy
+
+
+def test_an_old_pytorch_is_pointed_out():
+    packages = {"torch": "2.4.1+cu121", "onnxruntime-gpu": "1.23.0", "aiohttp": "3.10", "prometheus-client": "0.21"}
+    exporting, serving = doctor.check_extras(dataclasses.replace(SOUND, packages=packages))
+    assert exporting.state == "torch 2.4.1+cu121, onnxruntime 1.23.0"
+    assert "trtconv[torch]" in exporting.remedy
+    assert not serving.remedy
+
+
+def test_the_trial_model_moves_an_image():
+    model, image = doctor._trial_model(), np.arange(128, dtype=np.float32).reshape(1, 8, 4, 4)
+    rewrite(model, "auto")
+    moved = CpuModel(model)(image=image)["moved"]
+    assert (moved[..., :3] == image[..., 1:]).all()
+    assert not moved[..., 3].any()
+
+
+@pytest.mark.skipif(
+    cuda.has_gpu() or "tensorrt_rtx" not in backend.installed_modules(), reason="for TensorRT-RTX alone"
+)
+def test_without_a_gpu_it_builds_an_engine(trtconv):
+    out = trtconv("doctor").out
+    assert str(native.library_path("trtconv")) in out
+    assert all(words in out for words in ("TensorRT-RTX 1.", "built, but not run", "No problem"))
+
+
+def test_a_missing_library_is_a_problem(tmp_path):
+    environment = os.environ | {"TRTCONV_LIBRARY_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-m", "trtconv", "doctor"], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert f"PROBLEM: {tmp_path}/libtrtconv.so is missing" in done.stdout
