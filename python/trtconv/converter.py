@@ -7,6 +7,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
 from trtconv.graph import (
+    axes,
     cutting,
     epilogue,
     foreign,
@@ -82,8 +83,10 @@ def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None
             require_portable(model)
         return
     tidy.normalise(model)
+    axes.name_dynamic_axes(model)
     inference.infer(model, check=False)
     foreign.adopt_foreign_nodes(model)
+    axes.drop_stale_shapes(model)
     if capacity is not None:
         rows.set_capacity(model, capacity)
     inference.infer(model, check=False)

@@ -16,6 +16,8 @@ _LARGEST_FOLD = 2**26
 def normalise(model: ir.Model) -> None:
     """Inlines functions, turns constants into initializers that are not inputs, and gives everything a name."""
     _check_sources(model)
+    if "ai.onnx" in model.opset_imports:  # The standard domain's other name.
+        model.opset_imports.setdefault(edit.STANDARD, model.opset_imports.pop("ai.onnx"))
     try:
         passes.TopologicalSortPass()(model)
         passes.InlinePass()(model)
