@@ -1,5 +1,6 @@
 """Arrays in .npz and .npy files."""
 
+import os
 import tokenize
 import zipfile
 import zlib
@@ -12,6 +13,7 @@ from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, read_bytes, replacing
 
 Array = np.ndarray[Any, Any]
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def load_arrays(path: PathLike, names: Sequence[str]) -> dict[str, Array]:
@@ -21,6 +23,8 @@ def load_arrays(path: PathLike, names: Sequence[str]) -> dict[str, Array]:
     try:
         with open(path, "rb") as file:  # noqa: PTH123
             loaded = np.load(file, allow_pickle=False)
+            if not isinstance(loaded, np.ndarray) and sum(item.file_size for item in loaded.zip.filelist) > _MEMORY:
+                raise MemoryError
             arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except MemoryError:
         raise Error(f"{path} holds arrays that do not fit in memory.") from None

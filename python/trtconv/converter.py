@@ -84,9 +84,10 @@ def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None
         return
     tidy.normalise(model)
     axes.name_dynamic_axes(model)
-    inference.infer(model, check=False)
-    foreign.adopt_foreign_nodes(model)
     axes.drop_stale_shapes(model)
+    inference.infer(model, check=False)
+    if foreign.adopt_foreign_nodes(model):
+        axes.drop_stale_shapes(model)  # Inference sees further now.
     if capacity is not None:
         rows.set_capacity(model, capacity)
     inference.infer(model, check=False)

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from trtconv.errors import Error
 
@@ -16,6 +17,8 @@ PathLike = str | os.PathLike[str]
 def read_bytes(path: PathLike, size: int = -1) -> bytes:
     """Reads a file that must hold something: its first `size` bytes, or all."""
     try:
+        if _is_stream(Path(path)) and not Path(path).is_dir():  # It may never end, and cannot be read twice.
+            raise Error(f"{path} is a pipe or a device. Save its content as a file.")
         with Path(path).open("rb") as file:
             data = file.read(size)
     except OSError as error:
@@ -25,6 +28,16 @@ def read_bytes(path: PathLike, size: int = -1) -> bytes:
     if data.startswith(b"version https://git-lfs"):
         raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return data
+
+
+def kind_of(start: bytes) -> Literal["onnx", "engine", "checkpoint"] | None:
+    """What a file that starts with these 16 bytes looks like."""
+    if start[1:4] == b"trt":
+        return "engine"
+    zip_or_pickle = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+    if start.startswith(zip_or_pickle) or start[4:10] == b'\0\0\0\0{"':  # That is safetensors.
+        return "checkpoint"
+    return "onnx" if start.startswith(b"\x08") else None
 
 
 def check_writable(path: PathLike) -> None:

@@ -88,7 +88,7 @@ def _try_parser(model: ir.Model, precision: str, plugin_libs: Iterable[PathLike]
 
 def _inspect_engine(path: PathLike, plugin_libs: Iterable[PathLike], report: dict[str, Any]) -> None:
     plan = read_bytes(path)
-    plan_file.require_gpu()
+    plan_file.require_loadable(plan, str(path))
     backend = get_backend(plugin_libs)
     runtime = backend.trt.Runtime(backend.logger)
     engine = plan_file.deserialise(backend, runtime, plan, str(path))

@@ -12,10 +12,10 @@ LARGEST_SIZE = 2**31 - 1
 
 _TIMES = r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*"
 # It may hold colons, as in input:0, but not the start of a shape.
-_BARE_NAME = r"[^,;\s](?:(?![:=]\s*-?[0-9?]+[xX*])[^,;])*?"
+_BARE_NAME = r"[^,;\s](?:(?![:=]\s*-?[0-9?]+[xX*])[^,;])*?(?<!\s)"
 _ENTRY = re.compile(
     rf"""(?:(?P<name>'[^']*'|"[^"]*"|{_BARE_NAME})\s*[:=]\s*)?
-    [\[(]?\s*(?P<sizes>[0-9]{{1,18}}(?:{_TIMES}[0-9]{{1,18}})*)(?:\s*,?\s*[\])])?
+    (?:[\[(]\s*)?(?P<sizes>[0-9]{{1,18}}(?:{_TIMES}[0-9]{{1,18}})*)(?:\s*(?:,\s*)?[\])])?
     (?:\s*[,;]\s*|\s+|$)""",
     re.VERBOSE,
 )

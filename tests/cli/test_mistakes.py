@@ -41,16 +41,35 @@ def test_a_file_that_is_no_model(trtconv, command, damage, words):
     assert words in message
 
 
-@pytest.mark.parametrize(("location", "words"), [("../w.bin", "outside"), ("lost", "missing"), ("short", "cut short")])
+@pytest.mark.parametrize("command", ["run", "inspect", "bench"])
+def test_a_checkpoint_is_no_engine_and_is_not_unpickled(trtconv, command):
+    Path("model.pt").write_bytes(b"\x80\x02cos\nmkdir\n(Vunpickled\ntR.")
+    assert "checkpoint" in trtconv(command, "model.pt", *COMMANDS.get(command, []), status=2).err
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("location", "words"),
+    [
+        ("../w.bin", "outside"),
+        ("{here}/w.bin", "outside"),
+        ("link", "outside"),
+        ("lost", "missing"),
+        ("short", "cut short"),
+        ("pointer", "git lfs pull"),
+    ],
+)
 def test_weights_beside_the_model(trtconv, location, words):
     Path("inner").mkdir()
     onnx.save(onnx.load("model.onnx"), "inner/m.onnx", save_as_external_data=True, location="w.bin")
     trtconv("run", "inner/m.onnx", *COMMANDS["run"])
     Path("inner/short").write_bytes(Path("inner/w.bin").read_bytes()[:-4])
     Path("inner/w.bin").rename("w.bin")
+    Path("inner/link").symlink_to("../w.bin")
+    Path("inner/pointer").write_bytes(LFS_POINTER)
     model = onnx.load("inner/m.onnx", load_external_data=False)
     for tensor in model.graph.initializer:
-        tensor.external_data[0].value = location
+        tensor.external_data[0].value = location.format(here=Path.cwd())
     Path("inner/m.onnx").write_bytes(model.SerializeToString())
     assert words in trtconv("convert", "inner/m.onnx", "-o", "out", status=2).err
 
@@ -66,14 +85,26 @@ def shorten_a_weight(graph):
         (lambda graph: graph.node[0].input.__setitem__(0, "scores"), "not a valid graph"),
         (lambda graph: graph.node[0].output.__setitem__(0, "sum"), "not a"),
         (shorten_a_weight, "'w'"),
+        (lambda graph: graph.initializer[1].ClearField("raw_data"), "'w'"),
+        (lambda graph: graph.input[0].ClearField("type"), "which type its input 'image' has"),
     ],
-    ids=["no weight", "cycle", "name used twice", "short weight"],
+    ids=["no weight", "cycle", "name used twice", "short weight", "empty weight", "no type"],
 )
 def test_an_invalid_graph(trtconv, damage, words):
     model = onnx.load("model.onnx")
     damage(model.graph)
     onnx.save(model, "model.onnx")
     assert words in trtconv("convert", "model.onnx", "-o", "out", "--precision", "fp16", status=2).err
+
+
+def test_a_name_in_another_encoding_is_refused_and_a_description_is_dropped(trtconv):
+    model = onnx.load("model.onnx")
+    model.graph.node[0].doc_string = "gr??e"
+    data = model.SerializeToString().replace(b"gr??e", "größe".encode("latin-1"))
+    Path("model.onnx").write_bytes(data)
+    trtconv("convert", "model.onnx", "-o", "out")
+    Path("model.onnx").write_bytes(data.replace(b"head/dcn", "häad/dcn".encode("latin-1")))
+    assert "not UTF-8" in trtconv("convert", "model.onnx", "-o", "out", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -233,3 +233,12 @@ def test_an_array(trtconv, clean, save, order, dtype):
         save(file, np.load("in.npz")["image"].astype(dtype, order=order))
     trtconv("run", "clean.onnx", "--inputs", "odd", "-o", "out.npy")
     graphs.assert_same([np.load("out.npy")], clean, 0)
+
+
+def test_a_table_of_labels_is_kept(trtconv):
+    text = (
+        'g (int64[1] index) => (string[1] label) <string[2] labels = {"cat", "dog"}> { label = Gather(labels, index) }'
+    )
+    graphs.write("labels.onnx", text)
+    trtconv("convert", "labels.onnx", "-o", "out.onnx")
+    assert list(graphs.onnx_runtime("out.onnx", {"index": np.array([1])})[0]) == ["dog"]

@@ -1,4 +1,8 @@
+import re
+
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import trtconv
 from trtconv.profiles import join_profiles, parse_shapes
@@ -44,3 +48,32 @@ def test_refusal(text):
 
 def test_a_shape_that_is_left_out_is_the_nearest_one():
     assert join_profiles({"x": (1,)}, {"y": (2,)}, {"x": (4,)}) == {"x": ((1,), (4,), (4,)), "y": ((2,), (2,), (2,))}
+
+
+NAMES = st.from_regex(r"[A-Za-z_/][A-Za-z0-9_./]{0,8}(::[A-Za-z_]{1,4}|:0)?", fullmatch=True)
+SHAPES = st.dictionaries(NAMES, st.lists(st.integers(0, 2**31), min_size=1, max_size=5).map(tuple), min_size=1)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=HealthCheck)
+
+
+@seeded
+@given(SHAPES, st.sampled_from(["x", "X", " x ", "*"]), st.sampled_from([",", ", ", ";"]), st.sampled_from(["", "'"]))
+def test_written_shapes_are_read_back(shapes, times, comma, quote):
+    text = comma.join(f"{quote}{name}{quote}:{times.join(map(str, shape))}" for name, shape in shapes.items())
+    assert parse_shapes([text]) == shapes
+
+
+@seeded
+@given(st.text("ab01-?xX*,;:=()[]'\" \n\0\N{ARABIC-INDIC DIGIT ONE}", max_size=24))
+def test_any_text_is_refused_or_gives_only_numbers_that_it_holds(text):
+    try:
+        shapes = parse_shapes([text])
+    except trtconv.Error as error:
+        assert "shape" in str(error)
+    else:
+        assert {size for shape in shapes.values() for size in shape} <= set(map(int, re.findall("[0-9]+", text)))
+
+
+@pytest.mark.parametrize("filling", [" ", "1", "1x", ":", ",", "(", "a:1 ", "'"])
+def test_a_long_run_before_a_mistake(filling):
+    with pytest.raises(trtconv.Error, match="shape"):
+        parse_shapes([f"x:1{filling * 20_000}!"])

@@ -18,7 +18,7 @@ from tests.support.plugin_host import Host, RefusedError, tensor_array
 from trtconv import Error, native
 
 ADDRESS = 1 << 40  # Nothing is there, and nothing on the host may look.
-NUMBERS = [0, 1, 2, 3, 4, 7, 8, 9, 10, 16, 27, 64, 255, 1024, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -1, -(2**31)]  # fmt: skip
+NUMBERS = [*range(11), 16, 27, 64, 255, 1024, 65535, 65536, 2**24, 2**24 + 1, 2**30, 2**31 - 1, -1, -(2**31)]
 SIZES = [*NUMBERS[:-1], 2**31, 2**32, 2**32 + 8, 2**40, 2**62, 2**63 - 1, -(2**63)]
 ODD_VALUES = [(), "", "fp16", "bf16", "relu", "%s%n" * 300, "a\0b", 0.5, math.nan, (math.inf, -1.0, 0.0), (1,) * 40]
 # Compute capability, multiprocessors, and the shared memory that a block may have.

@@ -41,10 +41,10 @@ __device__ void wgmma_wait() {
 #define TRTCONV_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define TRTCONV_REGISTERS_32 \
   TRTCONV_REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TRTCONV_REGISTERS_64                                                             \
-  TRTCONV_REGISTERS_32                                                                   \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TRTCONV_REGISTERS_64                                                         \
+  TRTCONV_REGISTERS_32                                                               \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TRTCONV_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define TRTCONV_SUMS_16(i) TRTCONV_SUMS_4(i), TRTCONV_SUMS_4(i + 4), TRTCONV_SUMS_4(i + 8), TRTCONV_SUMS_4(i + 12)
 #define TRTCONV_SUMS_32(i) TRTCONV_SUMS_16(i), TRTCONV_SUMS_16(i + 16)

@@ -1,5 +1,6 @@
 """The `trtconv` command."""
 
+import logging
 import os
 import sys
 import threading
@@ -66,6 +67,8 @@ def _spread_lists(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    for library in ("onnx_ir", "onnxscript"):  # They log tracebacks of faults that we go on to name.
+        logging.getLogger(library).addHandler(logging.NullHandler())
     warnings.showwarning = _show_warning
     try:
         app(_spread_lists(sys.argv[1:]), prog_name="trtconv")

@@ -28,21 +28,27 @@ def name_dynamic_axes(model: ir.Model) -> None:
 def drop_stale_shapes(model: ir.Model) -> None:
     """People make a batch dynamic, or an image larger, by editing the input alone. The other shapes then lie.
 
-    If none does, they are kept, since they can know more than ONNX's inference finds out.
+    If none does, they are kept for the axes that ONNX's inference cannot work out.
     """
     declared = {value: value.shape for value in _computed(model)}
     for value in declared:
         value.shape = None
     inference.infer(model, check=False)
     free = {size for value in model.graph.inputs for size in value.shape or () if not isinstance(size, int)}
-    stale = any(
-        isinstance(old, int) and old != new and (isinstance(new, int) or new in free)
+    pairs = {
+        value: list(zip(shape, value.shape, strict=True))
         for value, shape in declared.items()
         if shape is not None and value.shape is not None and len(shape) == len(value.shape)
-        for old, new in zip(shape, value.shape, strict=True)
-    )
+    }
+
+    def is_known(size: int | ir.SymbolicDim) -> bool:
+        return isinstance(size, int) or size in free
+
+    stale = any(isinstance(old, int) and old != new and is_known(new) for axes in pairs.values() for old, new in axes)
     for value, shape in declared.items():
-        if not stale:
-            value.shape = shape
+        if not stale and value in pairs and not value.is_graph_output():
+            value.shape = ir.Shape([new if is_known(new) else old for old, new in pairs[value]])
+        elif not stale:
+            value.shape = shape if shape is not None else value.shape
         elif value.shape is None and shape is not None:  # It follows another plugin, and its rank still holds.
             value.shape = ir.Shape([None] * len(shape))

@@ -19,12 +19,15 @@ REWRITES: dict[str, Callable[[ir.Node], None]] = {
 _ATTENTION = "MMCVMultiScaleDeformableAttention"
 
 
-def adopt_foreign_nodes(model: ir.Model) -> None:
+def adopt_foreign_nodes(model: ir.Model) -> bool:
+    """Says whether there were any."""
+    found = {node.op_type for node in edit.walk(model)} & {*REWRITES, _ATTENTION}
     _rewrite(model, REWRITES)
-    if any(node.op_type == _ATTENTION for node in edit.walk(model)):
+    if _ATTENTION in found:
         tidy.raise_opset(model, attention.OPSET)
         inference.infer(model, check=False)  # Its inputs may come from the nodes above.
         _rewrite(model, {_ATTENTION: attention.from_mmdeploy})
+    return bool(found)
 
 
 def _rewrite(model: ir.Model, rewrites: dict[str, Callable[[ir.Node], None]]) -> None:

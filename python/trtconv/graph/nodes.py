@@ -107,4 +107,7 @@ def plan_of(node: ir.Node) -> Plan:
             raise Error("the shapes of its inputs cannot be worked out. Add them to the file's value_info.")
         if len(node.outputs) != len(operator.outputs):
             raise Error(f"it has {len(node.outputs)} outputs instead of {len(operator.outputs)}.")
+        for port, value in zip(operator.inputs, node.inputs, strict=False):
+            if port.role != Role.INDICES and value is not None and value.dtype and not value.dtype.is_floating_point():
+                raise Error(f"{port.name} holds {value.dtype.name}, but must hold floats.")
         return operator.plan(shapes, own_attributes(node))

@@ -42,7 +42,7 @@ class Engine:
         )
         if contexts < 1:
             raise Error(f"an engine needs at least one context, not {contexts}.")
-        plan_file.require_gpu()
+        plan_file.require_loadable(plan, name)
         backend = get_backend(plugin_libs)
         self._context = context = cuda.Context.current()
         with context:

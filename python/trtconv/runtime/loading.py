@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtconv.converter import load_converted
-from trtconv.files import PathLike, read_bytes
+from trtconv.files import PathLike, kind_of, read_bytes
 from trtconv.runtime.cpu import CpuModel
 from trtconv.runtime.engine import Engine
 
@@ -12,9 +12,8 @@ Runnable = Engine | CpuModel
 
 
 def is_onnx(path: PathLike) -> bool:
-    """An ONNX file starts with its first field, and an engine with four letters."""
-    start = read_bytes(path, 64)
-    return start.startswith(b"\x08") or (Path(path).suffix.lower() == ".onnx" and start[1:4] != b"trt")
+    kind = kind_of(read_bytes(path, 16))
+    return kind == "onnx" or (kind != "engine" and Path(path).suffix.lower() == ".onnx")
 
 
 def load_runnable(path: PathLike, plugin_libs: Iterable[PathLike] = ()) -> Runnable:

@@ -6,13 +6,20 @@ import numpy as np
 
 from trtconv.engines.backend import Backend
 from trtconv.errors import Error
+from trtconv.files import kind_of
 from trtconv.runtime import cuda
 from trtconv.signature import TensorSpec
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
-def require_gpu() -> None:
+def require_loadable(plan: bytes | memoryview, name: str) -> None:
+    """The refusals that need no TensorRT."""
+    kind = kind_of(bytes(plan[:16]))
+    if kind == "onnx":
+        raise Error(f"{name} looks like an ONNX file, not an engine. Make one with `trtconv build`.")
+    if kind == "checkpoint":
+        raise Error(f"{name} is a checkpoint or an archive, not a model to run. Start with `trtconv export`.")
     if not cuda.has_gpu():
         raise Error(
             f"an engine needs a GPU, and {cuda.absence()}. Without one, give the .onnx file, which runs on the CPU."
@@ -25,8 +32,6 @@ def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: 
     if engine is not None:
         return engine
     cause = backend.take_errors()
-    if bytes(plan[:1]) == b"\x08":
-        raise Error(f"{name} looks like an ONNX file, not an engine. Make one with `trtconv build`.")
     if "Creator" in cause and "trtconv layer" not in cause:
         raise Error(
             f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. "
