@@ -9,6 +9,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export TRTCONV_ENGINE_PYTHON := $(ENGINE_PYTHON)
 export PYTHONPATH := $(CURDIR)/python
 PIP := .venv/bin/python -m pip install --quiet
+# JetPack has its own TensorRT, and there is no wheel for it.
+JETSON := $(wildcard /etc/nv_tegra_release)
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
 .PHONY: demo test test-gpu sanitize benchmark lint format libraries
@@ -40,14 +42,16 @@ format: .venv/lint
 	.venv/bin/clang-format -i $(CXX_FILES)
 
 libraries: .venv/base
-	.venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING
+	.venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING \
+		-DCMAKE_PREFIX_PATH="$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')" \
+		$(if $(TRTCONV_ARCHITECTURES),-DTRTCONV_ARCHITECTURES='$(TRTCONV_ARCHITECTURES)')
 	.venv/bin/cmake --build build/dev
 	ln -sfn ../../build/dev/lib python/trtconv/lib
 
 .venv/base: pyproject.toml
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	test -x .venv/bin/python || $(PYTHON) -m venv $(if $(JETSON),--system-site-packages) .venv
 	$(PIP) 'pip>=25.1'
-	$(PIP) --group build --editable . --config-settings wheel.cmake=false
+	$(PIP) --group build --editable . --config-settings wheel.cmake=false $$(.venv/bin/python cmake/build_backend.py)
 	touch $@
 
 .venv/demo .venv/lint: .venv/base
@@ -65,7 +69,7 @@ libraries: .venv/base
 
 # Without a GPU, only TensorRT-RTX can build an engine.
 .venv/tensorrt: .venv/base
-ifeq ($(ENGINE_PYTHON),)
+ifeq ($(ENGINE_PYTHON)$(JETSON),)
 	if nvidia-smi -L >/dev/null 2>&1; then $(PIP) tensorrt; else $(PIP) 'tensorrt-rtx>=1.7,<1.8'; fi
 	touch $@
 endif

@@ -25,10 +25,10 @@ from cuda.bindings import driver
 
 import trtconv
 from trtconv.arrays import Array
+from trtconv.device import cuda
+from trtconv.device.device_array import upload
 from trtconv.engines.backend import get_backend
 from trtconv.files import write_json
-from trtconv.runtime import cuda
-from trtconv.runtime.device_array import upload
 from trtconv.runtime.measure import wall_milliseconds
 
 CHANNELS, SIDE, MAX_BATCH = 16, 8, 32

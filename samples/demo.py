@@ -11,7 +11,7 @@ import torch
 
 import trtconv_torch
 from samples import engines
-from trtconv.runtime import cuda
+from trtconv.device import cuda
 from trtconv.runtime.loading import load_runnable
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}

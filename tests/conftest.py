@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from trtconv.runtime import cuda
+from trtconv.device import cuda
 
 
 def pytest_addoption(parser):

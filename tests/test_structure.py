@@ -1,9 +1,13 @@
 """Imports run one way: export, then python, then plugins."""
 
+import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,3 +27,39 @@ def test_only_the_adapters_name_tensorrt():
     sources = [path for path in (ROOT / "plugins").rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
     naming = {path.parent.name for path in sources if re.search(r'nvinfer1|#include "tensorrt/', path.read_text())}
     assert naming == {"tensorrt"}
+
+
+def imports_between(folder, pattern):
+    """For each part of `folder`, the other parts that its files name."""
+    graph = defaultdict(set)
+    for path in folder.rglob("*"):
+        if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
+            part = path.relative_to(folder).parts[0].removesuffix(".py")
+            graph[part] |= set(re.findall(pattern, path.read_text(), re.MULTILINE)) - {part}
+    return graph
+
+
+def test_the_library_includes_only_downwards():
+    order = ["core", "kernels", "ops", "capi", "tensorrt"]
+    for part, included in imports_between(ROOT / "plugins", r'^#include "(\w+)/').items():
+        assert included <= set(order[: order.index(part)]), part
+
+
+@pytest.mark.parametrize("package", ["python/trtconv", "export/trtconv_torch"])
+def test_a_packages_parts_import_each_other_without_a_cycle(package):
+    name = Path(package).name
+    graph = imports_between(ROOT / package, rf"^\s*from {name}\.(\w+)")
+    for part, lists in imports_between(ROOT / package, rf"^\s*from {name} import ([\w, ]+)").items():
+        graph[part] |= {word for text in lists for word in text.split(", ")} - {part}
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(filter(Path.is_dir, (ROOT / "plugins/ops").iterdir())), ids=lambda folder: folder.name
+)
+def test_an_operator_needs_under_100_lines_besides_its_kernel(folder):
+    """The contract is in a .cpp file, or follows the kernel in a .cu file."""
+    (text,) = [text for text in map(Path.read_text, folder.glob("*.c*")) if "public Operator" in text]
+    contract = text[text.index("public Operator") :] if "__device__" in text else text
+    assert len(contract.splitlines()) < 100

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from trtconv import converter
+from trtconv.device import cuda
 from trtconv.engines import conv_choice
 from trtconv.engines.backend import Backend, get_backend
 from trtconv.engines.plan import build_plan
@@ -14,7 +15,6 @@ from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes, rtx
 from trtconv.graph.precision import check_precision
 from trtconv.profiles import resolve_profiles
-from trtconv.runtime import cuda
 from trtconv.signature import Profile, format_shape, specs_of
 
 

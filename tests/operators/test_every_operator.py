@@ -1,5 +1,7 @@
 """What holds for all operators."""
 
+import math
+
 import pytest
 import torch
 
@@ -82,6 +84,31 @@ def test_kernel_matches_the_reference(name, arithmetic):
         with arithmetic_of(arithmetic), launched_as(**settings):
             for got, want in zip(run(name, example(name, DTYPES[arithmetic], "cuda")), wanted, strict=True):
                 assert_close(got, want, TOLERANCES[arithmetic] if got.is_floating_point() else 0, way)
+
+
+def wild(tensor):
+    """A third of its values are beyond any range."""
+    values = (
+        [math.nan, math.inf, -math.inf, 1e30, -3e9, 2.0**31]
+        if tensor.is_floating_point()
+        else [-(2**31), 2**31 - 1, 2**30, -2]
+    )
+    drawn = torch.tensor(values)[torch.randint(len(values), tensor.shape)].to(tensor)
+    return torch.where(torch.rand(tensor.shape).to(tensor.device) < max(1 / 3, 1 / tensor.numel()), drawn, tensor)
+
+
+@pytest.mark.gpu
+@every_operator
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_wild_values_in_any_input_stay_in_bounds(name, dtype):
+    """Each launch checks the bands around what it writes. Under `make sanitize`, its reads are checked too."""
+    arguments = example(name, dtype, "cuda")
+    before = run(name, arguments)
+    for key, value in arguments.items():
+        for way in ("linear", "portable", "narrow and split") if torch.is_tensor(value) else ():
+            with launched_as(**{**WAYS[way], "channels_last": False}):
+                run(name, {**arguments, key: wild(value)})
+    assert all(map(torch.equal, run(name, arguments), before))
 
 
 @pytest.mark.gpu

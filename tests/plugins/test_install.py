@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.plugin_host import lean_library
 from trtconv import native
-from trtconv.runtime import cuda
+from trtconv.device import cuda
 
 ROOT = Path(__file__).parents[2]
 LINKED_HOST = """

@@ -11,8 +11,8 @@ import trtconv
 from tests.support import graphs, small_engine
 from tests.support.graphs import assert_same
 from tests.support.small_engine import case
-from trtconv.runtime import cuda
-from trtconv.runtime.device_array import DeviceArray, upload
+from trtconv.device import cuda
+from trtconv.device.device_array import DeviceArray, upload
 
 pytestmark = pytest.mark.gpu
 
@@ -107,6 +107,12 @@ def test_a_damaged_engine_is_refused(path):
         trtconv.Engine(plan[: len(plan) // 2])
     with pytest.raises(trtconv.Error, match="cannot load"):
         trtconv.Engine(plan[:16] + bytes(start))
+
+
+def test_doctor_runs_its_engine():
+    done = subprocess.run([sys.executable, "-m", "trtconv", "doctor"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "with the right result" in " ".join(done.stdout.split())
 
 
 def test_an_output_whose_shape_depends_on_the_data(tmp_path):

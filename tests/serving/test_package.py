@@ -17,7 +17,7 @@ from samples.triton_client.client import real_rows
 from tests.serving import support
 from tests.support import graphs, small_engine
 from trtconv.cli import app
-from trtconv.runtime import cuda
+from trtconv.device import cuda
 
 SHAPES = ["--min-shapes", "x:1x16x8x4,offset:1x2x8x4", "--max-shapes", "x:16x16x8x32,offset:16x2x8x32"]
 CLOUD_SHAPES = ["--min-shapes", "points:1x1x4", "--max-shapes", "points:1x100x4"]

@@ -8,7 +8,7 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from tests.serving.support import document, lookup_case
-from trtconv.runtime.cuda import CudaError
+from trtconv.device.cuda import CudaError
 from trtconv.runtime.loading import load_runnable
 from trtconv.serving import batching
 from trtconv.serving.endpoints import Endpoints

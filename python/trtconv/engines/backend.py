@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from trtconv import native
+from trtconv.device import cuda
 from trtconv.errors import Error, quoted
 from trtconv.files import PathLike
-from trtconv.runtime import cuda
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 _log = logging.getLogger("trtconv.tensorrt")

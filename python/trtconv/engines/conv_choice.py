@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 import trtconv
 from trtconv import converter
+from trtconv.device import cuda
 from trtconv.engines.backend import Backend
 from trtconv.engines.progress import progress_bar
 from trtconv.errors import Error
@@ -29,7 +30,6 @@ from trtconv.graph.model_file import write_model
 from trtconv.graph.precision import STORAGE
 from trtconv.operators.spec import DOMAIN, Operator, Role
 from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE
-from trtconv.runtime import cuda
 from trtconv.signature import Sizes
 
 CACHE_VERSION = 1

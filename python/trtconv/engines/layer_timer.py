@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from trtconv.device import cuda
+from trtconv.device.device_array import upload
+from trtconv.device.graphs import GraphCache
 from trtconv.engines.backend import Backend, get_backend
 from trtconv.engines.plan import build_plan
 from trtconv.errors import Error
 from trtconv.graph.model_file import load_model
-from trtconv.runtime import cuda
-from trtconv.runtime.device_array import upload
-from trtconv.runtime.graphs import GraphCache
 
 _CALLS, _REPLAYS = 4, 5
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trtconv.device import cuda
 from trtconv.engines import network as networks
 from trtconv.engines.backend import Backend
 from trtconv.engines.progress import interruptible, make_monitor, progress_bar
@@ -17,7 +18,6 @@ from trtconv.errors import Error
 from trtconv.files import PathLike, write_bytes
 from trtconv.graph import nodes
 from trtconv.graph.precision import is_quantised
-from trtconv.runtime import cuda
 from trtconv.signature import Profile
 
 

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from trtconv import converter
 from trtconv.builder import checked_profiles
+from trtconv.device import cuda
 from trtconv.engines.backend import get_backend
 from trtconv.engines.network import missing_plugins
 from trtconv.errors import Error
 from trtconv.files import read_bytes
 from trtconv.graph import inference, nodes
-from trtconv.runtime import cuda
 from trtconv.runtime.engine import Engine
 from trtconv.signature import Profile, TensorSpec, format_shape, specs_of
 

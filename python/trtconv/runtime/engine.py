@@ -5,11 +5,12 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from trtconv.device import cuda
+from trtconv.device.device_array import DeviceView, device_view
 from trtconv.engines.backend import get_backend
 from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, read_bytes
-from trtconv.runtime import cuda, plan_file, rows
-from trtconv.runtime.device_array import DeviceView, device_view
+from trtconv.runtime import plan_file, rows
 from trtconv.runtime.pool import SlotPool
 from trtconv.runtime.slot import Given, Slot
 from trtconv.signature import Sizes, join_inputs

@@ -11,10 +11,10 @@ import numpy as np
 from cuda.bindings import driver
 
 from trtconv.arrays import Array
+from trtconv.device import cuda
+from trtconv.device.device_array import DeviceArray, upload
 from trtconv.engines.backend import get_backend
 from trtconv.errors import Error, quoted
-from trtconv.runtime import cuda
-from trtconv.runtime.device_array import DeviceArray, upload
 from trtconv.runtime.engine import Engine
 from trtconv.runtime.pool import SlotPool
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX, Sizes, TensorSpec, check_names

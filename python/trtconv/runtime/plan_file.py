@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from trtconv.device import cuda
 from trtconv.engines.backend import Backend
 from trtconv.errors import Error
 from trtconv.files import kind_of
-from trtconv.runtime import cuda
 from trtconv.signature import TensorSpec
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from trtconv.device.device_array import DeviceArray
 from trtconv.errors import Error
-from trtconv.runtime.device_array import DeviceArray
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from cuda.bindings import driver
 
 from trtconv.arrays import Array
+from trtconv.device import cuda
+from trtconv.device.device_array import DeviceArray, DeviceView
+from trtconv.device.graphs import GraphCache
 from trtconv.engines.backend import Backend
 from trtconv.errors import Error
-from trtconv.runtime import cuda
-from trtconv.runtime.device_array import DeviceArray, DeviceView
-from trtconv.runtime.graphs import GraphCache
 from trtconv.signature import Sizes, TensorSpec, format_shape
 
 Given = Array | DeviceView

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from trtconv.device.cuda import CudaError
 from trtconv.errors import Error
-from trtconv.runtime.cuda import CudaError
 from trtconv.runtime.loading import Runnable
 from trtconv.serving import batching
 from trtconv.serving.batching import Arrays

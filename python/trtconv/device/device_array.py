@@ -7,8 +7,8 @@ import numpy as np
 from cuda.bindings import driver
 
 from trtconv.arrays import Array
+from trtconv.device import cuda
 from trtconv.errors import Error
-from trtconv.runtime import cuda
 from trtconv.signature import Sizes, TensorSpec
 
 

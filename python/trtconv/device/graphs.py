@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from trtconv.runtime import cuda
+from trtconv.device import cuda
 
 _CAPACITY = 16
 

@@ -1,0 +1,1 @@
+"""The CUDA driver: contexts, streams, arrays and graphs."""
