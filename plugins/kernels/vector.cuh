@@ -73,6 +73,11 @@ struct alignas(kVectorBytes) Vector {
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         words[i] = __float_as_uint(fmaf(weight, other[i], (*this)[i]));
+#if __CUDA_ARCH__ < 800
+      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {  // sm_75 has no arithmetic in BF16.
+        set_pair(i, __floats2bfloat162_rn(fmaf(float(weight), other[2 * i], (*this)[2 * i]),
+                                          fmaf(float(weight), other[2 * i + 1], (*this)[2 * i + 1])));
+#endif
       } else {
         set_pair(i, __hfma2(Pair(weight, weight), other.pair(i), pair(i)));
       }

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -44,3 +45,16 @@ def test_the_hopper_kernels_use_wgmma_and_bulk_copies(kernels):
     hopper = [code for name, code in kernels.items() if "hopper_gemm" in name or "patch_conv" in name]
     assert hopper
     assert all("HGMMA" in code and "UTMALDG" in code for code in hopper)
+
+
+def test_the_kernels_are_valid_source_for_sm_75(tmp_path):
+    """A developer's build leaves it out, and its headers lack functions that later GPUs have."""
+    nvcc = shutil.which("nvcc")
+    if not nvcc or "fdevice-syntax-only" not in subprocess.check_output([nvcc, "--help"], text=True):
+        pytest.skip("needs an nvcc on PATH that can check syntax alone")
+    plugins = Path(__file__).parents[2] / "plugins"
+    options = "-std=c++17 -arch=compute_75 -ptx -fdevice-syntax-only --expt-relaxed-constexpr --extended-lambda"
+    command = [nvcc, *options.split(), "-DTRTCONV_HAS_SM90A=1", f"-I{plugins}", "-o", tmp_path / "nothing.ptx"]
+    for source in sorted(plugins.rglob("*.cu")):
+        done = subprocess.run([*command, source], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
