@@ -6,6 +6,8 @@ Run as a script, it prints that requirement, or nothing.
 import importlib
 import os
 import shutil
+import sys
+from pathlib import Path
 from typing import Any
 
 
@@ -26,6 +28,22 @@ def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) 
 
 def get_requires_for_build_editable(config_settings: dict[str, Any] | None = None) -> list[str]:
     return [*__getattr__("get_requires_for_build_editable")(config_settings), *missing_compiler()]
+
+
+def _show_wheels_to_cmake() -> None:
+    """pip installs what a backend asks for into a folder of its own, which scikit-build-core does not pass on."""
+    folders = [folder for folder in sys.path if Path(folder, "nvidia/cu13/bin/nvcc").exists()]
+    os.environ["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, [os.environ.get("CMAKE_PREFIX_PATH"), *folders]))
+
+
+def build_wheel(*arguments: Any, **options: Any) -> str:
+    _show_wheels_to_cmake()
+    return __getattr__("build_wheel")(*arguments, **options)
+
+
+def build_editable(*arguments: Any, **options: Any) -> str:
+    _show_wheels_to_cmake()
+    return __getattr__("build_editable")(*arguments, **options)
 
 
 if __name__ == "__main__":
