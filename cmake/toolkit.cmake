@@ -15,4 +15,5 @@ endif()
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
 if(nvcc_folder MATCHES "/nvidia/cu13/bin$")
   set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_folder}/../lib\"")
+  link_directories("${nvcc_folder}/../lib") # CMake learns it from nvcc too, but not if the path has a space.
 endif()
