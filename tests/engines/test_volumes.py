@@ -5,6 +5,7 @@ import torch
 import trtconv
 from samples import engines
 from samples.demo import TOLERANCES, Sample, relative_error
+from trtconv.engines import conv_choice
 from trtconv.runtime.loading import load_runnable
 
 medical3d = pytest.importorskip("samples.medical3d.model", reason="needs MONAI")
@@ -50,6 +51,11 @@ def test_engines_match_pytorch(name, tmp_path):
     }
     print(name, errors)
     assert all(errors[precision] < tolerance for precision, tolerance in TOLERANCES.items())
+
+
+def test_timing_that_cannot_start_says_why_and_leaves_the_layers_to_the_rule(tmp_path):
+    with pytest.warns(UserWarning, match="go by the rule.*TRTCONV_TENSORRT is 'none'"):
+        assert list(conv_choice.time_files([tmp_path / "a", tmp_path / "b"], None, 1, "none", 0)) == [None, None]
 
 
 @pytest.mark.gpu

@@ -40,6 +40,12 @@ def has_gpu() -> bool:
     return absence() is None
 
 
+def _require_gpu() -> None:
+    """It also starts the driver, without which no other call works."""
+    if reason := absence():
+        raise Error(f"this needs a GPU, and {reason}.")
+
+
 class Context:
     """A `with` block makes it the calling thread's current context."""
 
@@ -49,12 +55,14 @@ class Context:
     @classmethod
     def current(cls) -> "Context":
         """The calling thread's, which is how PyCUDA and PyTorch choose a GPU, or else the first GPU's primary one."""
+        _require_gpu()
         handle = check(driver.cuCtxGetCurrent())
         return cls(handle) if int(handle) else cls.primary(0)
 
     @classmethod
     @functools.cache
     def primary(cls, ordinal: int) -> "Context":
+        _require_gpu()
         return cls(check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal)))))
 
     def ordinal(self) -> int:

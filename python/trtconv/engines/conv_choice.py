@@ -12,7 +12,8 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -65,12 +66,10 @@ def by_timing(
     times = _read_cache()
     if missing := {key: found[0] for key, found in layers.items() if key not in times}:
         with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
-            measured = _measure(backend, missing, precision, Path(folder), timing_cache, verbose)
-        times |= measured
-        with contextlib.suppress(Error, OSError):  # A cache that cannot be written only costs time.
-            _cache_path().parent.mkdir(parents=True, exist_ok=True)
-            complete = {key: pair for key, pair in measured.items() if pair[0] is not None}
-            write_json(_cache_path(), {"version": CACHE_VERSION, "microseconds": _read_cache() | complete})
+            for key, pair in _measure(backend, missing, precision, Path(folder), timing_cache, verbose):
+                times[key] = pair
+                if pair[0] is not None:
+                    _remember(key, pair)
 
     choices: dict[str, bool] = {}
     for key, found in layers.items():
@@ -103,6 +102,13 @@ def _read_cache() -> dict[str, list[float | None]]:
         return {}
 
 
+def _remember(key: str, pair: list[float | None]) -> None:
+    """After each layer, so that a build that is stopped keeps what it has measured."""
+    with contextlib.suppress(Error, OSError):  # A cache that cannot be written only costs time.
+        _cache_path().parent.mkdir(parents=True, exist_ok=True)
+        write_json(_cache_path(), {"version": CACHE_VERSION, "microseconds": _read_cache() | {key: pair}})
+
+
 def single_layer(node: ir.Node, operator: Operator, storage: ir.DataType) -> ir.Model:
     """A model of this node alone, with random weights, whose inputs and output have the engine's type."""
     graph = ir.Graph([], [], nodes=[], opset_imports={edit.STANDARD: 17, DOMAIN: 1}, name="layer")
@@ -128,7 +134,7 @@ def _measure(
     folder: Path,
     timing_cache: PathLike | None,
     verbose: bool,
-) -> dict[str, list[float | None]]:
+) -> Iterator[tuple[str, list[float | None]]]:
     files = []
     for key, (node, operator) in layers.items():
         for way in WAYS:
@@ -139,16 +145,15 @@ def _measure(
             files.append(folder / f"{key}.{way}.onnx")
             write_model(model, files[-1])
     cap = float(os.environ.get("TRTCONV_LAYER_SECONDS") or 30)
-    with progress_bar(verbose) as bar:
-        results = list(
-            bar.track(
-                time_files(files, timing_cache, cap, backend.trt.__name__), len(files), description="Timing 3D layers"
-            )
-        )
-    return {key: results[2 * index : 2 * index + 2] for index, key in enumerate(layers)}
+    results = time_files(files, timing_cache, cap, backend.trt.__name__, cuda.Context.current().ordinal())
+    with progress_bar(verbose) as bar, contextlib.closing(results):
+        for key in bar.track(layers, description="Timing 3D layers"):
+            yield key, [next(results) for _ in WAYS]
 
 
-def time_files(files: list[Path], timing_cache: PathLike | None, cap: float, tensorrt: str) -> Iterator[float | None]:
+def time_files(
+    files: list[Path], timing_cache: PathLike | None, cap: float, tensorrt: str, gpu: int
+) -> Generator[float | None, None, None]:
     """None for a file that fails, or takes more than `cap` seconds. A new child goes on with the rest."""
     remaining = list(files)
     while remaining:
@@ -156,19 +161,22 @@ def time_files(files: list[Path], timing_cache: PathLike | None, cap: float, ten
             sys.executable,
             "-m",
             "trtconv.engines.layer_timer",
-            str(cuda.Context.current().ordinal()),
+            str(gpu),
             str(timing_cache or ""),
             *map(str, remaining),
         ]
-        with subprocess.Popen(
-            command,
-            bufsize=0,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"TRTCONV_TENSORRT": tensorrt},
-        ) as child:
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as log,
+            subprocess.Popen(
+                command, bufsize=0, stdout=subprocess.PIPE, stderr=log, env=os.environ | {"TRTCONV_TENSORRT": tensorrt}
+            ) as child,
+        ):
             try:
                 started = _next_number(child, _START_SECONDS) is not None
+                if not started:
+                    log.seek(0)
+                    cause = log.read().strip().rpartition("\n")[2] or "its process did not start"
+                    warnings.warn(f"the 3D layers go by the rule, since timing them failed: {cause}", stacklevel=1)
                 while remaining:
                     remaining.pop(0)
                     result = _next_number(child, cap) if started else None
