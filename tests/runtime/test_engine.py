@@ -109,6 +109,13 @@ def test_a_damaged_engine_is_refused(path):
         trtconv.Engine(plan[:16] + bytes(start))
 
 
+def test_an_engine_of_another_version_is_refused(path):
+    plan = bytearray(path.read_bytes())
+    plan[8] ^= 1  # The version of TensorRT's format.
+    with pytest.raises(trtconv.Error, match=r"only on the TensorRT version .* TensorRT says: .*[Vv]ersion"):
+        trtconv.Engine(bytes(plan))
+
+
 def test_doctor_runs_its_engine():
     done = subprocess.run([sys.executable, "-m", "trtconv", "doctor"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
