@@ -37,25 +37,61 @@ struct MapStrides {
 // Read and written in runs of up to eight channels of one pixel.
 template <class T>
 struct FeatureMap : MapStrides {
-  static constexpr int kRun = kChannelAlignment;
+  static constexpr int kRun = kChannelAlignment, kSize = Vector<T>::kSize, kVectors = kRun / kSize;
 
   FeatureMap() = default;
   explicit FeatureMap(const Tensor& tensor) : MapStrides(tensor), data(tensor.as<T>()) {}
+
+  // One aligned run of each of several pixels, as it lies in a channels-last map.
+  template <int kRows>
+  struct Runs {
+    Runs() = default;
+    __device__ Runs(const float (&values)[kRows][kRun]) {
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i)
+        vectors[i] = Vector<T>::from_floats(values[i / kVectors] + i % kVectors * kSize);
+    }
+
+    // Calls `visit(row, channel within the run, value)`.
+    template <class Visit>
+    __device__ void for_each(Visit visit) const {
+#pragma unroll
+      for (int i = 0; i < kRows * kRun; ++i) visit(i / kRun, i % kRun, vectors[i / kSize][i % kSize]);
+    }
+    __device__ void keep_first(int count) {
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) vectors[i].keep_first(count - i % kVectors * kSize);
+    }
+
+    Vector<T> vectors[kRows * kVectors];
+  };
+
+  __host__ __device__ bool has_whole_runs() const { return channels_last && channels % kRun == 0; }
+
+  template <int kRows>
+  __device__ Runs<kRows> load_whole(const int (&pixels)[kRows], int channel) const {
+    Runs<kRows> runs;
+#pragma unroll
+    for (int i = 0; i < kRows * kVectors; ++i)
+      runs.vectors[i] = Vector<T>::load(aligned_run(max(pixels[i / kVectors], 0), channel) + i % kVectors * kSize);
+    return runs;
+  }
+  template <int kRows>
+  __device__ void store_whole(const int (&pixels)[kRows], int channel, const Runs<kRows>& runs) const {
+#pragma unroll
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const int pixel = pixels[i / kVectors];
+      runs.vectors[i].store_if(pixel >= 0, aligned_run(pixel, channel) + i % kVectors * kSize);
+    }
+  }
 
   // The same run of several pixels. Values from `count` on are zero, and a negative pixel gives anything.
   template <int kRows>
   __device__ void load(const int (&pixels)[kRows], int channel, int count, float (&values)[kRows][kRun]) const {
     if (channels_last && channel % kRun == 0) {
-      Vector<T> vectors[kRows][kVectors];
-#pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i)
-        vectors[i / kVectors][i % kVectors] =
-            Vector<T>::load(aligned_run(max(pixels[i / kVectors], 0), channel) + i % kVectors * kSize);
-      if (count < kRun) keep_first(vectors, count);
-#pragma unroll
-      for (int i = 0; i < kRows * kRun; ++i)
-        values[i / kRun][i % kRun] = vectors[i / kRun][i % kRun / kSize][i % kSize];
-      return;
+      Runs<kRows> runs = load_whole(pixels, channel);
+      if (count < kRun) runs.keep_first(count);
+      return runs.for_each([&](int row, int i, float value) { values[row][i] = value; });
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -71,16 +107,9 @@ struct FeatureMap : MapStrides {
   __device__ void store(const int (&pixels)[kRows], int channel, int count, const float (&values)[kRows][kRun]) const {
     const bool last = channel + count == channels;
     if (channels_last && channel % kRun == 0 && (count == kRun || last)) {
-      Vector<T> vectors[kRows][kVectors];
-#pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i)
-        vectors[i / kVectors][i % kVectors] = Vector<T>::from_floats(values[i / kVectors] + i % kVectors * kSize);
-      if (count < kRun) keep_first(vectors, count);
-#pragma unroll
-      for (int i = 0; i < kRows * kVectors; ++i)
-        vectors[i / kVectors][i % kVectors].store_if(pixels[i / kVectors] >= 0,
-                                                     aligned_run(pixels[i / kVectors], channel) + i % kVectors * kSize);
-      return;
+      Runs<kRows> runs(values);
+      if (count < kRun) runs.keep_first(count);
+      return store_whole(pixels, channel, runs);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -107,15 +136,7 @@ struct FeatureMap : MapStrides {
   T* data = nullptr;
 
  private:
-  static constexpr int kSize = Vector<T>::kSize, kVectors = kRun / kSize;
-
   __device__ T* aligned_run(int pixel, int channel) const { return data + channel + int64_t{pixel} * pitch; }
-  template <int kRows>
-  __device__ static void keep_first(Vector<T> (&vectors)[kRows][kVectors], int count) {
-#pragma unroll
-    for (int i = 0; i < kRows * kVectors; ++i)
-      vectors[i / kVectors][i % kVectors].keep_first(count - i % kVectors * kSize);
-  }
 };
 
 // A channels-last map that is read in vectors. They are numbered with 32 bits, which spares kernels 64-bit products.

@@ -27,7 +27,14 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // Blocks along x.
 };
+
+inline cudaLaunchAttribute cluster_attribute(unsigned blocks) {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
 
 template <class... Parameters, class... Arguments>
 void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
@@ -40,10 +47,13 @@ void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
                                     static_cast<int>(device.shared_bytes)),
                "prepare a kernel (was trtconv built for this GPU?)");
   }
-  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes,
-                                     stream,      &overlap,     device.overlaps_launches};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, stream, attributes, 0};
+  if (device.overlaps_launches) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(grid.cluster);
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel (was trtconv built for this GPU?)");
 }
 

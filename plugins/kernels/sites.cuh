@@ -59,24 +59,25 @@ __device__ inline int floor_divide(int n, const Divisor& divisor) {
 // have no limits. Neighbours along x get neighbouring slots. Only as many slots are used as the count needs.
 class SiteTable {
  public:
-  // For `per_row` numbers for each of the rows.
-  SiteTable(Scratch& scratch, const RowCount& rows, int64_t per_row)
+  // For `per_row` numbers for each of the rows. The table is at most half full, and each bit of `slack` halves that
+  // again. A warp waits for its longest search, and one that finds nothing ends only at an empty slot.
+  SiteTable(Scratch& scratch, const RowCount& rows, int64_t per_row, int slack = 0)
       : rows_(rows), per_row_(static_cast<int>(per_row)) {
     require(rows.capacity * per_row <= (1 << 28), "there are too many sites");
     while ((int64_t{1} << number_bits_) <= rows.capacity * per_row) ++number_bits_;
-    slots_ = scratch.take<uint32_t>(int64_t{2} << number_bits_);
+    slack_ = std::min(slack, 29 - number_bits_);
+    slots_ = scratch.take<uint32_t>(int64_t{2} << (number_bits_ + slack_));
   }
 
   void clear(cudaStream_t stream) const {
     const SiteTable table = *this;
     for_each_counted(
-        int64_t{1} << (number_bits_ - 1), stream, [=] __device__ { return (table.mask() + 1) / 4; },
+        int64_t{1} << (number_bits_ + slack_ - 1), stream, [=] __device__ { return (table.mask() + 1) / 4; },
         [=] __device__(int quad) { reinterpret_cast<uint4*>(table.slots_)[quad] = {kEmpty, kEmpty, kEmpty, kEmpty}; });
   }
 
   __device__ int numbers() const { return rows_() * per_row_; }
-  // A table is at most half full.
-  __device__ uint32_t mask() const { return (4u << (31 - __clz(numbers() | 1))) - 1; }
+  __device__ uint32_t mask() const { return (4u << (slack_ + 31 - __clz(numbers() | 1))) - 1; }
   __device__ int number_in(int slot) const { return slots_[slot] & number_mask(); }
 
   // Gives the site's slot.
@@ -119,7 +120,7 @@ class SiteTable {
   }
 
   RowCount rows_;
-  int per_row_, number_bits_ = 1;
+  int per_row_, number_bits_ = 1, slack_;
   uint32_t* slots_;
 };
 

@@ -9,6 +9,7 @@ namespace trtconv {
 // Every pixel of the output.
 struct AllPixels {
   static constexpr bool kOnDevice = false;
+  static constexpr int kMostAxes = 3;
 
   AllPixels(const WindowGeometry& window, int64_t batch)
       : order(window), total(static_cast<int>(batch * window.output[0] * window.output[1] * window.output[2])) {}
@@ -25,6 +26,7 @@ template <class T, class Pixels>
 struct WindowLoader : gemm::LoaderDefaults {
   using Element = T;
   static constexpr bool kRowsOnDevice = Pixels::kOnDevice;
+  static constexpr int kFirstAxis = 3 - Pixels::kMostAxes;
 
   // `staged` is as `stage_input` leaves it for these groups.
   WindowLoader(const Tensor& staged, int groups, const WindowGeometry& window, const Pixels& pixels)
@@ -56,20 +58,21 @@ struct WindowLoader : gemm::LoaderDefaults {
       TapOrder::Tap tap = loader_.tap_order(slot.tap);
       uint32_t step = 0;
 #pragma unroll
-      for (int axis = 0; axis < 3; ++axis) {
+      for (int axis = kFirstAxis; axis < 3; ++axis) {
         tap.at[axis] *= g.dilation[axis];
         step = step * g.input[axis] + tap.at[axis];
       }
       step = step * loader_.input.pitch + slot.vector;
+      uint32_t vectors[gemm::kRowsPerThread];
+      bool inside[gemm::kRowsPerThread];
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i) {
-        bool inside = true;
+        vectors[i] = first_vectors_[i] + step, inside[i] = true;
 #pragma unroll
-        for (int axis = 0; axis < 3; ++axis)
-          inside &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
-        writer.template copy<gemm::Cache::kL1>(i, loader_.input.address(inside ? first_vectors_[i] + step : 0),
-                                               inside ? slot.channels * sizeof(T) : 0);
+        for (int axis = kFirstAxis; axis < 3; ++axis)
+          inside[i] &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
       }
+      writer.template copy_rows<gemm::Cache::kL1>(loader_.input, vectors, inside, slot.channels);
     }
 
    private:

@@ -29,7 +29,8 @@ target_compile_options(sanitized PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${checks}>"
                        "$<$<COMPILE_LANGUAGE:CUDA>:${host_checks};-arch=compute_80;--fdevice-syntax-only>")
 target_compile_definitions(sanitized PRIVATE TRTCONV_TENSORRT=11 TRTCONV_RTX=0 TRTCONV_TENSORRT_SDK=0 _GLIBCXX_ASSERTIONS)
 target_link_options(sanitized PRIVATE ${checks} "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbolic")
-foreach(function GetDevice DeviceGetAttribute DriverGetVersion GetDriverEntryPointByVersion FuncSetAttribute LaunchKernelExC)
+foreach(function GetDevice DeviceGetAttribute DriverGetVersion GetDriverEntryPointByVersion FuncSetAttribute
+                 OccupancyMaxActiveClusters LaunchKernelExC)
   target_link_options(sanitized PRIVATE "LINKER:--wrap=cuda${function}")
 endforeach()
 target_link_libraries(sanitized PRIVATE trtconv_settings ${CMAKE_DL_LIBS})

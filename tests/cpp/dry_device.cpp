@@ -55,11 +55,22 @@ cudaError_t __wrap_cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, i
   return bytes <= shared_bytes ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+cudaError_t __wrap_cudaOccupancyMaxActiveClusters(int* clusters, const void*, const cudaLaunchConfig_t* launch) {
+  *clusters = multiprocessors / launch->attrs[0].val.clusterDim.x;
+  return capability == 90 ? cudaSuccess : cudaErrorNotSupported;
+}
+
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* kernel, void**) {
   const dim3 grid = launch->gridDim, block = launch->blockDim;
   const size_t room = with_more_shared_memory.count(kernel) ? shared_bytes : 48 << 10;
   ++launches;
   if (launch->dynamicSmemBytes > room) return cudaErrorInvalidValue;
+  for (unsigned i = 0; i < launch->numAttrs; ++i) {
+    const cudaLaunchAttribute& attribute = launch->attrs[i];
+    if (attribute.id == cudaLaunchAttributeClusterDimension &&
+        (capability != 90 || grid.x % attribute.val.clusterDim.x))
+      return cudaErrorInvalidClusterSize;
+  }
   const bool fits = grid.x < 1u << 31 && grid.y < 1 << 16 && grid.z < 1 << 16 && block.x * block.y * block.z <= 1024;
   return fits ? cudaSuccess : cudaErrorInvalidConfiguration;
 }

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import trtconv
-from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic
+from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, exactly
 from tests.support.outside import cloud, filled
 from trtconv_torch import SparseTensor, nn, ops
 
@@ -65,6 +65,17 @@ def test_strided_matches_a_dense_convolution(seed, arithmetic):
         return result.dense()
 
     check(ours, a, sums * (held > 0.5), arithmetic)
+
+
+@every_arithmetic
+@pytest.mark.parametrize(("channels", "columns"), [(5, 16), (64, 64)])
+def test_more_rows_than_the_gpu_takes_at_once(channels, columns, arithmetic):
+    shape, dtype = (20, 70, 70), DTYPES[arithmetic]
+    features, indices = cloud([5 if arithmetic == "reference" else 40_000] * 2, shape, channels, dtype)
+    weight, bias = (torch.randn(columns, 3, 3, 3, channels) / channels**0.5).to(dtype), torch.randn(columns).to(dtype)
+    a = {"features": features, "indices": indices, "weight": weight, "bias": bias}
+    ours = lambda features, indices, **a: ops.submanifold_conv(SparseTensor(features, indices, shape, 2), **a).features
+    check(ours, a, exactly(ours, a), arithmetic)
 
 
 @every_arithmetic

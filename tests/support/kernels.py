@@ -102,6 +102,8 @@ WAYS = {
     "portable": {"channels_last": True, "tactic": native.Tactic(0, 0, 1)},
     "unsplit": {"channels_last": True, "tactic": native.Tactic(256, 1, 0)},
     "narrow and split": {"tactic": native.Tactic(32, 3, 0)},
+    "split in clusters": {"channels_last": True, "tactic": native.Tactic(256, 4, 0)},
+    "narrow and split in clusters": {"tactic": native.Tactic(32, 8, 0)},
 }
 
 

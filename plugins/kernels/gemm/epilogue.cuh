@@ -2,7 +2,8 @@
 //
 // An epilogue gives `place(pixel)`, which is worked out once for each row, and `store(channel, count, places, sums)`,
 // which finishes up to eight channels of several rows. Few warps run it, so what it costs is its latency: it takes
-// the rows together, and branches once for all of them. A negative pixel is skipped.
+// the rows together, and branches once for all of them. A negative pixel is skipped. Where `has_whole_runs()`,
+// `store_whole` does the same for an aligned run of eight, and issues all its loads before it waits for one.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -40,6 +41,23 @@ __device__ void scale_and_shift(const float* scale, const float* bias, int chann
   per_channel(bias, channel, count, values, [](float& value, float addend) { value += addend; });
 }
 
+// value * scale + bias for an aligned run of eight channels. Either may be null.
+class WholeAffine {
+ public:
+  __device__ WholeAffine(const float* scale, const float* bias, int channel) {
+    if (scale) load_sums(scale + channel, scale_);
+    if (bias) load_sums(bias + channel, bias_);
+  }
+
+  __device__ void operator()(Sums& values) const {
+#pragma unroll
+    for (int i = 0; i < kChannelAlignment; ++i) values[i] = fmaf(values[i], scale_[i], bias_[i]);
+  }
+
+ private:
+  Sums scale_ = {1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}, bias_ = {};
+};
+
 template <class T>
 class FusedEpilogue {
  public:
@@ -55,6 +73,26 @@ class FusedEpilogue {
   // Whether neighbouring threads should take neighbouring channels, or else neighbouring pixels.
   __device__ bool channels_last() const { return output_.channels_last; }
   __device__ Place place(int pixel) const { return pixel; }
+  __host__ __device__ bool has_whole_runs() const {
+    return output_.has_whole_runs() && (!residual_.data || residual_.has_whole_runs());
+  }
+
+  // `adjust(row, values)` comes between the bias and the residual.
+  template <int kRows, class Adjust>
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], Sums (&values)[kRows], Adjust adjust) const {
+    const WholeAffine affine(scale_, bias_, channel);
+    typename FeatureMap<T>::template Runs<kRows> residual = {};
+    if (residual_.data) residual = residual_.load_whole(pixels, channel);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) affine(values[row]), adjust(row, values[row]);
+    if (residual_.data) residual.for_each([&](int row, int i, float value) { values[row][i] += value; });
+    activate(activation_, reinterpret_cast<float (&)[kRows * kChannelAlignment]>(values));
+    output_.store_whole(pixels, channel, {values});
+  }
+  template <int kRows>
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
+    store_whole(channel, pixels, values, [](int, Sums&) {});
+  }
 
   template <int kRows>
   __device__ void store(int channel, int count, const int (&pixels)[kRows], Sums (&values)[kRows]) const {

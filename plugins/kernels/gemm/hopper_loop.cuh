@@ -2,8 +2,8 @@
 // two warpgroups multiply 64 rows each and finish them.
 #pragma once
 
+#include "kernels/gemm/hopper_results.cuh"
 #include "kernels/gemm/loader.cuh"
-#include "kernels/gemm/results.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 namespace trtconv::gemm {
@@ -14,11 +14,16 @@ struct HopperPipeline {
   static constexpr int kCrews = kColumns <= 64 ? 2 : 1;
   static constexpr int kBlockThreads = (1 + kCrews) * kThreads;
   static constexpr int kLoadsInFlight = kCrews == 1 && kColumns < 256 ? 16 : 8;
+  // A loader that copies needs few registers, and the consumers take the rest. A spill would wait for L2.
+  static constexpr int kRegisters = 65536 / kBlockThreads / 8 * 8;
+  static constexpr int kProducerRegisters = Loader::kCopies ? 64 : kColumns == 256 ? 80 : kRegisters;
+  static constexpr int kConsumerRegisters = kRegisters + kCrews * (kRegisters - kProducerRegisters);
 
   // What the stages leave of shared memory is L1, through which loaders read.
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
   static constexpr int kStages = !Loader::kCopies ? 3 : kColumns == 32 ? 7 : kColumns == 64 ? 5 : 4;
   static constexpr int kSlabsAt = kStages * kStageBytes;
+  static_assert(ClusterTile<kColumns>::kBytes <= kSlabsAt);
   static constexpr int kLoaderAt = kSlabsAt + kThreads / 32 * hopper::kSlabBytes;
   static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
   static constexpr int kSharedBytes = kBarriersAt + hopper::Ring::kBytes;
@@ -38,7 +43,7 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
                         hopper::Ring ring) {
   using Pipe = HopperPipeline<Loader, kColumns>;
   constexpr int kCrews = Pipe::kCrews;
-  const Schedule schedule(problem, loader.rows());
+  const Schedule schedule(problem, loader);
   int turns_to_wait = kCrews == 1 ? 0 : hopper::warp_number() / 8 - 1;
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
     const Work work = schedule.work(block);
@@ -73,6 +78,7 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
     commit_copies();
     wait_for_copies<0>();
   }
+  if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }
 
 template <int kColumns, class Loader, class Epilogue>
@@ -82,7 +88,7 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
   // Behind a loader that copies, the tensor cores are the limit, so a step starts before the last has ended.
   constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
   const int rows = loader.rows(), warp = hopper::warp_number();
-  const Schedule schedule(problem, rows);
+  const Schedule schedule(problem, loader);
   float* slab = reinterpret_cast<float*>(shared + Pipe::kSlabsAt + warp * hopper::kSlabBytes);
 
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
@@ -110,18 +116,11 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
     hopper::pin(sums);
     if constexpr (kStepsInFlight) ring.mark_free(previous);
 
-    // In a linear output, neighbouring threads take neighbouring pixels.
-    const int lane = threadIdx.x % 32, run = (epilogue.channels_last() ? lane % 4 : lane / 8) * kChannelAlignment;
-    const int top_row = 16 * warp + (epilogue.channels_last() ? lane / 4 : lane % 8);
-    const RowPair<Epilogue> pair(loader, epilogue, work, rows, top_row, top_row + 8);
-    const int parts = min(kColumns / 32, ceil_div(problem.columns - work.first_column, 32));
-#pragma unroll 1
-    for (int part = 0; part < parts; ++part) {
-      hopper::write_slab(sums, part, slab);
-      pair.deliver(epilogue, problem, work, 32 * part + run,
-                   [&](int row) { return slab + (row & 15) * hopper::kSlabPitch + run; });
-    }
+    if (work.partial >= 0 && problem.cluster > 1)  // It is the block's last work, so the stages are free.
+      return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared), sums);
+    deliver_tile(loader, epilogue, problem, work, rows, slab, sums);
   }
+  if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }
 
 template <class Loader, int kColumns, class Epilogue>
@@ -135,13 +134,14 @@ __global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads,
   extern __shared__ __align__(1024) char memory[];
   const hopper::Ring ring(shared_address(memory) + Pipe::kBarriersAt, Pipe::kStages);
   if (threadIdx.x == 0) ring.initialise(1 + (Loader::kCopies ? kThreads : kThreads / 32), kThreads / 32);
+  if (threadIdx.x == 32) hopper::prefetch_description(weights);
   __syncthreads();
   await_earlier_kernels();
   if (hopper::warp_number() < kThreads / 32) {
-    if constexpr (kColumns == 256) hopper::take_registers<Loader::kCopies ? 192 : 176>();
+    hopper::set_registers<Pipe::kRegisters, Pipe::kConsumerRegisters>();
     consume<kColumns>(loader, epilogue, problem, memory, ring);
   } else {
-    if constexpr (kColumns == 256) hopper::give_registers<Loader::kCopies ? 64 : 80>();
+    hopper::set_registers<Pipe::kRegisters, Pipe::kProducerRegisters>();
     produce<kColumns>(loader, problem, weights, shared_address(memory), ring);
   }
 #endif

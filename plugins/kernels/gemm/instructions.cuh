@@ -43,6 +43,24 @@ __device__ void copy_async(uint32_t destination, const void* source, int bytes) 
 #endif
 }
 
+// Copies 16 bytes or writes zeros, in fewer instructions.
+template <Cache kCache>
+__device__ void copy_async_if(bool wanted, uint32_t destination, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kCache == Cache::kL1) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, p; }" ::"r"(destination),
+        "l"(source), "r"(int{wanted}));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(destination),
+        "l"(source), "r"(int{wanted}));
+  }
+#else
+  copy_async<kCache>(destination, source, wanted ? kVectorBytes : 0);
+#endif
+}
+
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

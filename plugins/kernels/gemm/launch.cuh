@@ -6,7 +6,7 @@
 
 #include "kernels/gemm/hopper_loop.cuh"
 #include "kernels/gemm/portable_loop.cuh"
-#include "kernels/gemm/tile_choice.cuh"
+#include "kernels/gemm/tile_choice.h"
 #include "kernels/workspace.h"
 
 namespace trtconv::gemm {
@@ -18,7 +18,7 @@ struct Request {
   int channels;  // Of a group's input.
   int rows;      // The most there can be.
   Scratch scratch;
-  int expected_rows = rows;
+  bool rows_vary = false;  // Whether usually far fewer are real.
   // Launches a kernel that needs nothing of the main loop's, and may run on the multiprocessors that it leaves idle.
   std::function<void()> beside = [] {};
 };
@@ -42,7 +42,7 @@ class Launcher {
     problem_.depth = DepthOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
     problem_.weights = weight.data;
     problem_.partial_sums = Scratch(request.scratch).take<float>(0);
-    problem_.forced_splits = request.call.tactic.splits;
+    problem_.whole_runs = epilogue.has_whole_runs() && problem_.columns % kChannelAlignment == 0;
     require(int64_t{ceil_div(request.rows, kTileRows)} * ceil_div(problem_.columns, 32) * request.groups < INT_MAX / 2,
             "the layer is too large for one launch");
     require(request.call.arithmetic != Arithmetic::kBf16 || device_.compute_capability >= 80, "this GPU has no BF16");
@@ -51,17 +51,16 @@ class Launcher {
   void launch() {
     constexpr bool kFloat = std::is_same_v<T, float>;
     if constexpr (TRTCONV_HAS_SM90A && Loader::kHopperLoop && !(kFloat && Loader::kCopies)) {
-      if (uses_hopper_loop(request_.call, Loader::kCopies))
-        return choose<true, Loader::kNarrowestTile, Loader::kWidestTile>();
+      if (uses_hopper_loop(request_.call, Loader::kCopies)) return run<true, Loader::kWidestTile>();
     }
     if constexpr (Loader::kPortableLoop) {
       if constexpr (kFloat) {
         if (request_.call.arithmetic == Arithmetic::kFp32 || device_.compute_capability < 80) {
-          plan<false, 64>();
+          choose<false, 64, 64>();
           return launch_portable<WarpMultiply<float, 64, false>>();
         }
       }
-      choose<false, Loader::kNarrowestTile, std::min(Loader::kWidestTile, 128)>();
+      run<false, std::min(Loader::kWidestTile, 128)>();
     } else {
       fail("this layer's kernel needs a Hopper GPU");
     }
@@ -70,29 +69,23 @@ class Launcher {
  private:
   using T = typename Loader::Element;
 
-  template <bool kHopper, int kColumns>
-  int64_t plan() {
-    const int blocks = kHopper ? 1 : PortablePipeline<Loader, kColumns>::kResidentBlocks;
-    return blocks * plan_tile(problem_, kColumns, device_.multiprocessors * blocks, Loader::kStepCycles,
-                              request_.scratch.left(), request_.expected_rows);
-  }
-
-  template <bool kHopper, int kColumns, int kWidest>
-  int64_t least_cycles() {
-    if constexpr (kColumns < kWidest)
-      return std::min(plan<kHopper, kColumns>(), least_cycles<kHopper, 2 * kColumns, kWidest>());
-    return plan<kHopper, kColumns>();
-  }
-
-  template <bool kHopper, int kColumns, int kWidest>
+  template <bool kHopper, int kNarrowest, int kWidest>
   void choose() {
-    if constexpr (kColumns < kWidest) {
-      const int forced = request_.call.tactic.tile_columns;
-      const bool wider =
-          forced ? forced > kColumns : least_cycles<kHopper, 2 * kColumns, kWidest>() < plan<kHopper, kColumns>();
-      if (wider && problem_.columns > kColumns) return choose<kHopper, 2 * kColumns, kWidest>();
+    choose_tile(problem_, {kNarrowest, kWidest, kHopper ? 0 : kWidestSharingTile<Loader>, kHopper, Loader::kStepCycles,
+                           request_.rows, request_.rows_vary, request_.scratch.left(), request_.call.tactic});
+  }
+
+  template <bool kHopper, int kWidest>
+  void run() {
+    choose<kHopper, Loader::kNarrowestTile, kWidest>();
+    launch_chosen<kHopper, kWidest>();
+  }
+
+  template <bool kHopper, int kColumns>
+  void launch_chosen() {
+    if constexpr (kColumns > Loader::kNarrowestTile) {
+      if (problem_.tile_columns < kColumns) return launch_chosen<kHopper, kColumns / 2>();
     }
-    plan<kHopper, kColumns>();
     if constexpr (kHopper) {
       launch_hopper<kColumns>();
     } else {
@@ -106,10 +99,10 @@ class Launcher {
     const Tensor& weight = request_.weight;
     const CUtensorMap weights = hopper::make_tensor_map(
         weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, {weight.size(0), weight.volume(1), kColumns}});
-    const unsigned blocks = Loader::kRowsOnDevice
-                                ? problem_.resident_blocks
-                                : std::min(Schedule(problem_, request_.rows).blocks(), problem_.resident_blocks);
-    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes},
+    const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
+    const unsigned needed = ceil_div<unsigned>(problem_.known_cut.blocks(), cluster) * cluster;
+    const unsigned blocks = Loader::kRowsOnDevice ? resident : std::min(needed, resident);
+    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster},
                   request_.call.stream, loader_, epilogue_, problem_, weights);
     finish();
   }
@@ -117,8 +110,7 @@ class Launcher {
   template <class Multiply>
   void launch_portable() {
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-    const unsigned blocks =
-        Loader::kRowsOnDevice ? problem_.resident_blocks : Schedule(problem_, request_.rows).blocks();
+    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_cut.blocks();
     const size_t bytes = size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
     launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
                   epilogue_, problem_);
@@ -127,11 +119,10 @@ class Launcher {
 
   void finish() {
     request_.beside();
+    if (!problem_.has_second_kernel()) return;
     const int most = 8 * device_.multiprocessors;
-    const int parts = Schedule(problem_, request_.rows).split_tiles() * problem_.tile_columns / kChannelAlignment;
-    const bool may_split =
-        problem_.forced_splits ? problem_.forced_splits > 1 : problem_.depth.steps() > problem_.least_saving;
-    const unsigned blocks = Loader::kRowsOnDevice ? may_split * most : std::min(parts, most);
+    const int parts = problem_.known_cut.split_tiles * problem_.tile_columns / kChannelAlignment;
+    const unsigned blocks = Loader::kRowsOnDevice ? most : std::min(parts, most);
     launch_kernel(reduce_splits<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
                   problem_);
   }

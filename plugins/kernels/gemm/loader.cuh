@@ -21,7 +21,7 @@ struct LoaderDefaults {
   // True if it is only used where a group's channels fill whole steps.
   static constexpr bool kWholeSteps = false;
   // About how many cycles a multiprocessor spends on one step of A.
-  static constexpr int kStepCycles = 300;
+  static constexpr int kStepCycles = 410;
   // The tiles and the loops that are worth compiling.
   static constexpr int kNarrowestTile = 32;
   static constexpr int kWidestTile = 256;

@@ -7,11 +7,14 @@
 
 namespace trtconv::gemm {
 
+// Two blocks on a multiprocessor hide each other's waits, where their registers fit.
+template <class Loader>
+constexpr int kWidestSharingTile = Loader::kCopies ? 128 : 64;
+
 template <class Loader, int kColumns>
 struct PortablePipeline {
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
-  // Two blocks on a multiprocessor hide each other's waits, where their registers fit.
-  static constexpr int kResidentBlocks = kColumns <= (Loader::kCopies ? 128 : 64) ? 2 : 1;
+  static constexpr int kResidentBlocks = kColumns <= kWidestSharingTile<Loader> ? 2 : 1;
   // The sums pass through shared memory in slabs, to reach the epilogue in runs of eight channels.
   static constexpr int kSlabColumns = kColumns < 64 ? kColumns : 64;
   static constexpr int kSlabPitch = kSlabColumns + 8;
@@ -90,7 +93,7 @@ __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const
     for (int row = top_row; row < kTileRows; row += 2 * kRowStride) {
       RowPair<Epilogue>(loader, epilogue, work, rows, row, row + kRowStride)
           .deliver(epilogue, problem, work, first + slab_column,
-                   [&](int row) { return slab + row * Pipe::kSlabPitch + slab_column; });
+                   SlabReader<Pipe::kSlabPitch, kTileRows>{slab + slab_column});
     }
   }
 }
@@ -103,7 +106,7 @@ __launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResid
   await_earlier_kernels();
   extern __shared__ __align__(1024) float shared[];
   const int rows = loader.rows();
-  const Schedule schedule(problem, rows);
+  const Schedule schedule(problem, loader);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
     const Work work = schedule.work(block);
     Multiply multiply;

@@ -7,6 +7,18 @@
 
 namespace trtconv::gemm {
 
+// Reads rows of sums from a slab in shared memory, which holds `kSlabRows` of a tile's rows.
+template <int kPitch, int kSlabRows>
+struct SlabReader {
+  template <int kRows>
+  __device__ void operator()(const int (&rows)[kRows], Sums (&sums)[kRows]) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load_sums(first + (rows[i] & (kSlabRows - 1)) * kPitch, sums[i]);
+  }
+
+  const float* first;
+};
+
 // Two rows of a tile that one thread delivers.
 template <class Epilogue>
 class RowPair {
@@ -21,22 +33,34 @@ class RowPair {
     }
   }
 
-  // Eight columns of both. `source(row)` points at a row's sums.
-  template <class Source>
+  // Eight columns of both. `read(rows, sums)` gives the sums of one row or of both.
+  template <class Read>
   __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work, int tile_column,
-                          Source source) const {
-    const int column = work.first_column + tile_column;
-    Sums sums[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) load_sums(source(rows_[i]), sums[i]);
+                          Read read) const {
+    const int column = work.first_column + tile_column, channel = work.group * problem.columns + column;
     if (column >= problem.columns) return;
-    if (work.partial < 0)
-      return epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column),
-                            places_, sums);
+    if (work.partial >= 0) {
+      Sums sums[2];
+      read(rows_, sums);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
-      Vector<float>::from_floats(sums[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
+      for (int i = 0; i < 4; ++i) {
+        float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
+        Vector<float>::from_floats(sums[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
+      }
+    } else if (problem.whole_runs) {
+      Sums sums[2];
+      read(rows_, sums);
+      epilogue.store_whole(channel, places_, sums);
+    } else {
+      // One at a time, since both would need so many registers that the tile's sums were spilled.
+#pragma unroll 1
+      for (int i = 0; i < 2; ++i) {
+        const int row[1] = {i ? rows_[1] : rows_[0]};
+        const typename Epilogue::Place place[1] = {i ? places_[1] : places_[0]};
+        Sums sums[1];
+        read(row, sums);
+        epilogue.store(channel, min(kChannelAlignment, problem.columns - column), place, sums);
+      }
     }
   }
 
@@ -54,25 +78,26 @@ __global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_con
                                                                 const __grid_constant__ Problem problem) {
   await_earlier_kernels();
   const int rows = loader.rows(), row_runs = problem.tile_columns / kChannelAlignment;
-  const Schedule schedule(problem, rows);
+  const Schedule schedule(problem, loader);
   // A tile has as many blocks' worth of runs as a row has runs.
   static_assert(kReduceThreads == kTileRows);
-  for (int part = blockIdx.x; part < schedule.split_tiles() * row_runs; part += gridDim.x) {
+  for (int part = blockIdx.x; part < schedule.split_tiles * row_runs; part += gridDim.x) {
     const int tile = part / row_runs, run = part % row_runs * kReduceThreads + threadIdx.x;
-    const Work work = schedule.work(schedule.whole_tiles() + tile);
+    const Work work = schedule.whole(schedule.whole_tiles + tile);
     const int row = work.first_row + run / row_runs, column = work.first_column + run % row_runs * kChannelAlignment;
     if (row >= rows || column >= problem.columns) continue;
     const typename Epilogue::Place place[1] = {epilogue.place(loader.output_pixel(row))};
     Sums total[1] = {};
 #pragma unroll 8
-    for (int split = 0; split < schedule.splits(); ++split) {
+    for (int split = 0; split < schedule.splits; ++split) {
       Sums sums;
-      load_sums(problem.partial_tile(split * schedule.split_tiles() + tile) + run * kChannelAlignment, sums);
+      load_sums(problem.partial_tile(tile * schedule.splits + split) + run * kChannelAlignment, sums);
 #pragma unroll
       for (int i = 0; i < kChannelAlignment; ++i) total[0][i] += sums[i];
     }
-    epilogue.store(work.group * problem.columns + column, min(kChannelAlignment, problem.columns - column), place,
-                   total);
+    const int channel = work.group * problem.columns + column;
+    problem.whole_runs ? epilogue.store_whole(channel, place, total)
+                       : epilogue.store(channel, min(kChannelAlignment, problem.columns - column), place, total);
   }
 }
 

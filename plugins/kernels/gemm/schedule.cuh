@@ -6,7 +6,15 @@
 
 namespace trtconv::gemm {
 
-constexpr int kMaxSplits = 32;
+constexpr int kMaxSplits = 32, kLargestCluster = 8;
+
+// Tiles that fill whole waves of blocks run whole. The rest would leave much of the GPU idle, so they are split over K.
+struct Cut {
+  int whole_tiles, split_tiles, splits;
+  int split_steps, longer_splits;  // The first splits have one step more.
+
+  __host__ __device__ int blocks() const { return whole_tiles + split_tiles * splits; }
+};
 
 // out[row, group, column] = sum over taps and channels of A(row, group, tap, channel) * weights[group, column, tap,
 // channel]
@@ -18,68 +26,64 @@ struct Problem {
   DepthOrder depth;
   const void* weights;
 
+  bool whole_runs;  // Whether the epilogue's `store_whole` serves.
+
   int tile_columns;
-  int resident_blocks;  // How many blocks the GPU runs at once.
-  float* partial_sums;  // [split block, row, column]
-  int partial_tiles;    // How many fit there.
-  int least_steps;      // Of a split.
-  int least_saving;     // A split that saves fewer steps does not pay for adding the sums up.
-  int forced_splits;    // Zero leaves it to the rule.
+  Divisor column_tiles, row_tile_width;  // How many tiles a row of tiles has in one group, and in all.
+  int resident_blocks;                   // How many blocks the GPU runs at once.
+  // The blocks of a cluster add up their splits in each other's shared memory. With 1, a second kernel does that.
+  int cluster;
+  float* partial_sums;  // For the second kernel: [split block, row, column]
+  int split_blocks;     // The most there may be.
+  int most_splits;
+  Cut known_cut;  // Of all the rows there can be.
 
   __device__ float* partial_tile(int index) const { return partial_sums + int64_t{index} * kTileRows * tile_columns; }
+
+  bool has_second_kernel() const { return cluster == 1 && most_splits > 1; }
+
+  __host__ __device__ Cut cut(int rows) const {
+    const int tiles = ceil_div<unsigned>(rows, kTileRows) * row_tile_width.value(), steps = depth.steps();
+    const int rest = static_cast<unsigned>(tiles) % resident_blocks;
+    int splits = min(most_splits, static_cast<int>(static_cast<unsigned>(split_blocks) / max(rest, 1)));
+    if (cluster > 1) splits = splits >= 8 ? 8 : splits >= 4 ? 4 : min(splits, 2);
+    if (splits < 2 || rest == 0) return {tiles, 0, 1, steps, 0};
+    const int split_steps = static_cast<unsigned>(steps) / splits;
+    return {tiles - rest, rest, splits, split_steps, steps - split_steps * splits};
+  }
 };
 
 struct Work {
   int first_row, first_column, group, first_step, steps;
-  int partial;  // Which tile of partial sums it writes, or -1 if it has all of K.
+  int partial;  // Its number among the split blocks, or -1 if it has all of K.
 };
 
-// Tiles that fill whole waves of blocks run whole. The rest would leave much of the GPU idle, so they are split over K.
-class Schedule {
+class Schedule : public Cut {
  public:
-  __host__ __device__ Schedule(const Problem& problem, int rows)
-      : tile_columns_(problem.tile_columns),
-        column_tiles_(ceil_div(problem.columns, problem.tile_columns)),
-        groups_(problem.groups),
-        steps_(problem.depth.steps()) {
-    const int tiles = ceil_div(rows, kTileRows) * column_tiles_ * groups_;
-    const int rest = max(tiles % problem.resident_blocks, 1);
-    const int wanted = problem.forced_splits ? problem.forced_splits
-                                             : min(problem.resident_blocks / rest, steps_ / problem.least_steps);
-    split_steps_ = ceil_div(steps_, max(1, min(min(wanted, kMaxSplits), problem.partial_tiles / rest)));
-    if (!problem.forced_splits && steps_ - split_steps_ < problem.least_saving) split_steps_ = steps_;
-    splits_ = ceil_div(steps_, split_steps_);
-    split_tiles_ = splits_ > 1 ? tiles % problem.resident_blocks : 0;
-    whole_tiles_ = tiles - split_tiles_;
-  }
+  template <class Loader>
+  __device__ Schedule(const Problem& problem, const Loader& loader)
+      : Cut(Loader::kRowsOnDevice ? problem.cut(loader.rows()) : problem.known_cut), problem_(problem) {}
 
-  __host__ __device__ int whole_tiles() const { return whole_tiles_; }
-  __host__ __device__ int split_tiles() const { return split_tiles_; }
-  __host__ __device__ int splits() const { return splits_; }
-  __host__ __device__ int split_steps() const { return split_steps_; }
-  __host__ __device__ int blocks() const { return whole_tiles_ + split_tiles_ * splits_; }
-
-  // Blocks that read the same rows are neighbours, so they meet in L2.
+  // Blocks that read the same rows are neighbours, so they meet in L2. So are a tile's splits, which share a cluster.
   __device__ Work work(int block) const {
-    Work work = {0, 0, 0, 0, steps_, -1};
-    int tile = block;
-    if (block >= whole_tiles_) {
-      work.partial = block - whole_tiles_;
-      work.first_step = work.partial / split_tiles_ * split_steps_;
-      work.steps = min(split_steps_, steps_ - work.first_step);
-      tile = whole_tiles_ + work.partial % split_tiles_;
-    }
-    if (column_tiles_ * groups_ > 1) {
-      work.first_column = tile % column_tiles_ * tile_columns_;
-      work.group = tile / column_tiles_ % groups_;
-      tile /= column_tiles_ * groups_;
-    }
-    work.first_row = tile * kTileRows;
+    if (block < whole_tiles) return whole(block);
+    const int partial = block - whole_tiles;
+    const int tile = __fdividef(partial + 0.5f, splits), split = partial - tile * splits;  // Exact for such small ones.
+    Work work = whole(whole_tiles + tile);
+    work.first_step = split * split_steps + min(split, longer_splits);
+    work.steps = split_steps + (split < longer_splits);
+    work.partial = partial;
     return work;
   }
 
+  __device__ Work whole(int tile) const {
+    const auto [row_tile, in_row] = problem_.row_tile_width.divide(tile);
+    const auto [group, column_tile] = problem_.column_tiles.divide(in_row);
+    return {row_tile * kTileRows, column_tile * problem_.tile_columns, group, 0, problem_.depth.steps(), -1};
+  }
+
  private:
-  int tile_columns_, column_tiles_, groups_, steps_, whole_tiles_, split_tiles_, split_steps_, splits_;
+  const Problem& problem_;
 };
 
 }  // namespace trtconv::gemm

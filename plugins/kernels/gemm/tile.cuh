@@ -46,6 +46,21 @@ class StageWriter {
   __device__ void copy(int i, const void* source, int bytes) const {
     copy_async<kCache>(address(i), source, bytes);
   }
+  // Copies the first `channels` of a vector of `map` to each row that is `wanted`, and zeros to the rest.
+  template <Cache kCache, class Map>
+  __device__ void copy_rows(const Map& map, const uint32_t (&vectors)[kRowsPerThread],
+                            const bool (&wanted)[kRowsPerThread], int channels) const {
+    const int bytes = channels * sizeof(*map.address(0));
+    if (__builtin_expect(bytes == kVectorBytes, true)) {
+#pragma unroll
+      for (int i = 0; i < kRowsPerThread; ++i)
+        copy_async_if<kCache>(wanted[i], address(i), map.address(wanted[i] ? vectors[i] : 0));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRowsPerThread; ++i)
+        copy<kCache>(i, map.address(wanted[i] ? vectors[i] : 0), wanted[i] ? bytes : 0);
+    }
+  }
 
  private:
   __device__ uint32_t address(int i) const { return address_ + i * kTeams * kStepBytes; }

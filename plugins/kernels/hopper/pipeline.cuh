@@ -72,7 +72,8 @@ class Ring {
   int stages_, stage_ = 0, phase_ = 0;
 };
 
-// Tells the compiler that a warp's threads agree on their warp's number.
-__device__ inline int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+__device__ inline void prefetch_description(const CUtensorMap& map) {
+  TRTCONV_SM90A_ASM("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 }  // namespace trtconv::hopper

@@ -11,6 +11,9 @@
 
 namespace trtconv::hopper {
 
+// Tells the compiler that a warp's threads agree on their warp's number.
+__device__ inline int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // Swizzled rows of 128 or 32 bytes, in groups of eight that are `group_bytes` apart. Adding 1 moves it by 16 bytes.
 template <int kRowBytes>
 __device__ uint64_t matrix_descriptor(uint32_t address, uint32_t group_bytes = 8 * kRowBytes) {
@@ -24,13 +27,10 @@ __device__ inline void wgmma_fence() { TRTCONV_SM90A_ASM("wgmma.fence.sync.align
 __device__ inline void wgmma_commit() { TRTCONV_SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 // Moves registers between a block's warpgroups.
-template <int kCount>
-__device__ void take_registers() {
-  TRTCONV_SM90A_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-template <int kCount>
-__device__ void give_registers() {
-  TRTCONV_SM90A_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+template <int kFrom, int kTo>
+__device__ void set_registers() {
+  if constexpr (kTo > kFrom) TRTCONV_SM90A_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
+  if constexpr (kTo < kFrom) TRTCONV_SM90A_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
 }
 
 template <int kPending>

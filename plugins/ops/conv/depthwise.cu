@@ -1,8 +1,8 @@
-// Any depthwise layer, plain or transposed: a thread gathers eight channels of one output pixel.
+// Any depthwise layer, plain or transposed: a thread gathers eight channels of a few outputs that have the same taps.
 #include <numeric>
 
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/map_runs.cuh"
+#include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
 
@@ -49,41 +49,67 @@ class AxisTaps {
   bool transposed_ = false;
 };
 
+// A thread's outputs lie along a line: side by side, or a stride apart in a transposed layer.
+constexpr int kSpan = 4;
+
 template <class T>
 void gather_depthwise(const ConvLaunch& launch, bool transposed) {
   constexpr int kVectors = kChannelAlignment / Vector<T>::kSize;
   const WindowGeometry g = launch.window;
   const VectorMap<T> input(launch.input), weights(launch.weight.data, g.taps(), padded_channels(launch.group_channels));
   const AxisTaps depth(g, 0, transposed), height(g, 1, transposed), width(g, 2, transposed);
-  const RasterOrder pixels(g.output);
   const gemm::FusedEpilogue<T> epilogue(launch.fusion, launch.output());
+  const uint32_t apart = transposed ? std::min(g.stride[2], g.output[2]) : 1,
+                 cells_apart = transposed ? 1 : g.stride[2];
+  const Divisor phase_spans(ceil_div<int64_t>(g.output[2], int64_t{apart} * kSpan));
+  const int line_spans = apart * phase_spans.value(), channels = launch.group_channels;
+  const RasterOrder spans({g.output[0], g.output[1], line_spans});
+  const RunOrder order(launch.input.size(0) * g.output[0] * g.output[1] * line_spans,
+                       ceil_div(channels, kChannelAlignment), launch.output().channels_last());
 
-  for_each_run(launch.output(), launch.call.stream, [=] __device__(int index, int channel, int count) {
-    const Pixel pixel = pixels(index);
-    const AxisTaps::Range zs = depth(pixel.at[0]), ys = height(pixel.at[1]), xs = width(pixel.at[2]);
-    const uint32_t first = channel / Vector<T>::kSize;
-    gemm::Sums sums[1] = {};
+  for_each(order.count(), launch.call.stream, [=] __device__(int64_t index) {
+    const RunOrder::Item item = order(index);
+    const Pixel span = spans(item.pixel);
+    const auto [phase, number] = phase_spans.divide(span.at[2]);
+    const uint32_t left = number * kSpan * apart + phase, first = item.run * kVectors;
+    if (left >= g.output[2]) return;
+    const AxisTaps::Range zs = depth(span.at[0]), ys = height(span.at[1]), xs = width(left);
+    gemm::Sums sums[kSpan] = {};
 #pragma unroll 1
     for (int i = 0, z = zs.cell, u = zs.tap; i < zs.count; ++i, z += depth.cell_step, u += depth.tap_step.value()) {
 #pragma unroll 1
       for (int j = 0, y = ys.cell, v = ys.tap; j < ys.count; ++j, y += height.cell_step, v += height.tap_step.value()) {
         if (!depth.holds(z) || !height.holds(y)) continue;
-        const uint32_t line = ((pixel.image * g.input[0] + z) * g.input[1] + y) * g.input[2],
+        const uint32_t line = ((span.image * g.input[0] + z) * g.input[1] + y) * g.input[2],
                        tap_line = (u * g.kernel[1] + v) * g.kernel[2];
 #pragma unroll 1
         for (int k = 0, x = xs.cell, w = xs.tap; k < xs.count; ++k, x += width.cell_step, w += width.tap_step.value()) {
-          if (!width.holds(x)) continue;
 #pragma unroll
           for (int part = 0; part < kVectors; ++part) {
-            const Vector<T> value = input.load((line + x) * input.pitch + first + part),
-                            weight = weights.load((tap_line + w) * weights.pitch + first + part);
+            const Vector<T> weight = weights.load((tap_line + w) * weights.pitch + first + part);
+            Vector<T> values[kSpan] = {};
 #pragma unroll
-            for (int c = 0; c < Vector<T>::kSize; ++c) sums[0][part * Vector<T>::kSize + c] += value[c] * weight[c];
+            for (int n = 0; n < kSpan; ++n) {
+              const uint32_t cell = x + n * cells_apart;
+              if (width.holds(cell)) values[n] = input.load((line + cell) * input.pitch + first + part);
+            }
+#pragma unroll
+            for (int n = 0; n < kSpan * Vector<T>::kSize; ++n) {
+              const auto [output, c] = Divisor::Result{n / Vector<T>::kSize, n % Vector<T>::kSize};
+              sums[output][part * Vector<T>::kSize + c] += values[output][c] * weight[c];
+            }
           }
         }
       }
     }
-    epilogue.store(channel, count, {index}, sums);
+    const int start = ((span.image * g.output[0] + span.at[0]) * g.output[1] + span.at[1]) * g.output[2];
+    int pixels[kSpan];
+#pragma unroll
+    for (int n = 0; n < kSpan; ++n)
+      pixels[n] = left + uint64_t{apart} * n < g.output[2] ? static_cast<int>(start + left + apart * n) : -1;
+    const int channel = item.run * kChannelAlignment;
+    epilogue.has_whole_runs() ? epilogue.store_whole(channel, pixels, sums)
+                              : epilogue.store(channel, min(kChannelAlignment, channels - channel), pixels, sums);
   });
 }
 

@@ -91,7 +91,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
   const auto stage = [&] { return gemm::shared_address(memory) + ring.stage() * layer.stage_bytes; };
 
   if (warp >= kConsumerWarps) {
-    hopper::give_registers<56>();
+    hopper::set_registers<168, 56>();
     for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x == 32 * kConsumerWarps; index += gridDim.x) {
       const Pixel cube = layer.cubes(index);
       const auto origin = [&](int axis) { return kSide * cube.at[axis] - layer.g.pad[axis]; };
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
     }
     return;
   }
-  hopper::take_registers<224>();
+  hopper::set_registers<168, 224>();
   for (int index = blockIdx.x; index < layer.cube_count; index += gridDim.x) {
     float sums[kPlanes][kColumns / 2] = {};
 #pragma unroll 1

@@ -57,6 +57,8 @@ bool try_kernel(const ConvLaunch& launch) {
   using Layer = Strips<T, kKernel, 1>;
   if (!Layer::suit(launch.window)) return false;
   const Layer layer(launch);
+  // A long sum for few pixels needs the main loop's split.
+  if (launch.group_channels > 8 * kLanes && layer.count < 2 * current_device().multiprocessors) return false;
   launch_kernel(thin_output<T, Layer>, {block_count(layer.count * kLanes, kStripThreads), kStripThreads},
                 launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()),
                 launch.group_channels, static_cast<int>(launch.output().size(1)));

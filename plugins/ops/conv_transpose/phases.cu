@@ -33,6 +33,7 @@ class PhaseEpilogue {
   }
 
   __device__ bool channels_last() const { return fused_.channels_last(); }
+  bool has_whole_runs() const { return fused_.has_whole_runs() && group_channels_ % kChannelAlignment == 0; }
 
   // The output of phase 0, which may lie outside.
   struct Place {
@@ -52,22 +53,37 @@ class PhaseEpilogue {
 
   template <int kRows>
   __device__ void store(int column, int, const Place (&places)[kRows], gemm::Sums (&values)[kRows]) const {
+    const Run<kRows> run = locate(column, places);
+    fused_.store(run.channel, run.count, run.pixels, values);
+  }
+  template <int kRows>
+  __device__ void store_whole(int column, const Place (&places)[kRows], gemm::Sums (&values)[kRows]) const {
+    const Run<kRows> run = locate(column, places);
+    fused_.store_whole(run.channel, run.pixels, values);
+  }
+
+ private:
+  template <int kRows>
+  struct Run {
+    int channel, count, pixels[kRows];
+  };
+
+  template <int kRows>
+  __device__ Run<kRows> locate(int column, const Place (&places)[kRows]) const {
     const auto [group_and_phase, channel] = phase_columns_.divide(column);
     const Pixel phase = phases_(group_and_phase);  // Its "image" is the group.
     const uint32_t step = (phase.at[0] * g_.output[1] + phase.at[1]) * g_.output[2] + phase.at[2];
-    int pixels[kRows];
+    Run<kRows> run = {phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel)};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       bool inside = true;
 #pragma unroll
       for (int axis = 0; axis < 3; ++axis) inside &= places[i].at[axis] + phase.at[axis] < g_.output[axis];
-      pixels[i] = inside ? static_cast<int>(places[i].pixel + step) : -1;
+      run.pixels[i] = inside ? static_cast<int>(places[i].pixel + step) : -1;
     }
-    fused_.store(phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel), pixels,
-                 values);
+    return run;
   }
 
- private:
   gemm::FusedEpilogue<T> fused_;
   WindowGeometry g_;
   RasterOrder rows_, phases_;

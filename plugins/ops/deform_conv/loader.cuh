@@ -12,7 +12,7 @@ template <class T, int kRank>
 struct StepwiseDeformLoader : DeformSampler<T, kRank> {
   using DeformSampler<T, kRank>::DeformSampler;
   static constexpr bool kWholeSteps = true;
-  static constexpr int kStepCycles = 450 << (kRank - 1);
+  static constexpr int kStepCycles = 650 << (kRank - 1);
   static constexpr int kWidestTile = kRank == 2 ? 256 : 128;
 
   class Cursor {

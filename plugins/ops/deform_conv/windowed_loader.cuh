@@ -11,7 +11,7 @@ namespace trtconv {
 template <class T, bool kPaired>
 struct WindowedDeformLoader : DeformSampler<T, 2> {
   static constexpr bool kWholeSteps = true;
-  static constexpr int kStepCycles = 1400;
+  static constexpr int kStepCycles = 2000;
   static constexpr int kWidestTile = 128;
   static constexpr bool kPortableLoop = false;
   static constexpr int kSharedBytes = 70 * 1024;

@@ -7,26 +7,29 @@
 namespace trtconv {
 namespace {
 
-constexpr int kThreads = 256, kMostSlices = 512;
+constexpr int kThreads = 256, kMostSlices = 512, kBatch = 8, kMergeThreads = 128;
 
 // A mean, and the sum of the squared distances from it. Merging these never subtracts large numbers.
 struct Moments {
   float count, mean, squares;
-
-  __device__ void merge(const Moments& other) {
-    if (other.count == 0.f) return;
-    const float distance = other.mean - mean, share = other.count / (count + other.count);
-    squares += other.squares + distance * distance * count * share;
-    mean += distance * share;
-    count += other.count;
-  }
-  // Leaves in each lane the merged moments of the lanes that agree with it below `stride`.
-  __device__ void merge_lanes(int stride) {
-    for (int mask = 16; mask >= stride; mask /= 2) {
-      merge({__shfl_xor_sync(~0u, count, mask), __shfl_xor_sync(~0u, mean, mask), __shfl_xor_sync(~0u, squares, mask)});
-    }
-  }
 };
+
+// Merges what a team of threads holds. `each(visit)` visits a thread's own, and `add(value)` sums over the team.
+template <class Each, class Add>
+__device__ Moments merge(Each each, Add add) {
+  float count = 0.f, sum = 0.f, squares = 0.f;
+  each([&](const Moments& part) { count += part.count, sum += part.count * part.mean; });
+  count = add(count);
+  const float mean = add(sum) / max(count, 1.f);
+  each([&](const Moments& part) { squares += part.squares + part.count * (part.mean - mean) * (part.mean - mean); });
+  return {count, mean, add(squares)};
+}
+
+// Over each `lanes` neighbouring lanes.
+__device__ float add_lanes(float value, int lanes) {
+  for (int mask = 1; mask < lanes; mask *= 2) value += __shfl_xor_sync(~0u, value, mask);
+  return value;
+}
 
 struct Buffers {
   Buffers(const Tensor& input, Scratch& scratch)
@@ -40,10 +43,10 @@ struct Buffers {
 
 // A block takes one slice of `lanes` runs of channels. Neighbouring threads take those runs, and then the next pixel.
 template <class T>
-__global__ __launch_bounds__(kThreads) void slice_moments(const FeatureMap<T> input, Moments* results, int slices,
-                                                          int lanes) {
+__global__ __launch_bounds__(kThreads, 2) void slice_moments(const FeatureMap<T> input, Moments* results, int slices,
+                                                             int lanes) {
   await_earlier_kernels();
-  __shared__ Moments warps[kThreads / 32][32][kChannelAlignment];
+  __shared__ Moments held[kChannelAlignment][kThreads + 1];
   const int image = blockIdx.x / slices, slice = blockIdx.x % slices, size = input.image_pixels.value();
   const int first_channel = blockIdx.y * lanes * kChannelAlignment,
             channel = first_channel + threadIdx.x % lanes * kChannelAlignment;
@@ -52,44 +55,62 @@ __global__ __launch_bounds__(kThreads) void slice_moments(const FeatureMap<T> in
             end = count > 0 ? int64_t{size} * (slice + 1) / slices : 0;
 
   gemm::Sums shift = {}, sums = {}, squares = {};
-  if (first < end) input.load(image * size + first, channel, count, shift);
-#pragma unroll 4
-  for (int pixel = first + stride; pixel < end; pixel += stride) {
-    gemm::Sums values;
-    input.load(image * size + pixel, channel, count, values);
+#pragma unroll 1
+  for (int64_t pixel = first; pixel < end; pixel += kBatch * stride) {
+    int pixels[kBatch];
+#pragma unroll
+    for (int row = 0; row < kBatch; ++row)  // The first pixel stands in for those past the end, since it adds nothing.
+      pixels[row] = image * size + (row * stride < end - pixel ? static_cast<int>(pixel) + row * stride : first);
+    gemm::Sums values[kBatch];
+    input.load(pixels, channel, count, values);
 #pragma unroll
     for (int i = 0; i < kChannelAlignment; ++i) {
-      const float value = values[i] - shift[i];
-      sums[i] += value, squares[i] += value * value;
+      if (pixel == first) shift[i] = values[0][i];
+#pragma unroll
+      for (const gemm::Sums& row : values) {
+        const float value = row[i] - shift[i];
+        sums[i] += value, squares[i] += value * value;
+      }
     }
   }
-  const float taken = first < end ? ceil_div(end - first, stride) : 0;
+  const float taken = first < end ? (end - first - 1) / stride + 1 : 0, share = 1.f / max(taken, 1.f);
 #pragma unroll
-  for (int i = 0; i < kChannelAlignment; ++i) {
-    const float mean = sums[i] / max(taken, 1.f);
-    Moments moments = {taken, shift[i] + mean, squares[i] - sums[i] * mean};
-    moments.merge_lanes(lanes);
-    warps[threadIdx.x / 32][threadIdx.x % 32][i] = moments;
-  }
+  for (int i = 0; i < kChannelAlignment; ++i)
+    held[i][threadIdx.x] = {taken, shift[i] + sums[i] * share, squares[i] - sums[i] * sums[i] * share};
   __syncthreads();
-  if (threadIdx.x < lanes * kChannelAlignment && first_channel + threadIdx.x < input.channels) {
-    Moments total = {};
-    for (const auto& warp : warps) total.merge(warp[threadIdx.x / kChannelAlignment][threadIdx.x % kChannelAlignment]);
-    results[(int64_t{image} * input.channels + first_channel + threadIdx.x) * slices + slice] = total;
-  }
+
+  // Each channel gets a team, whose threads take eight of its moments each.
+  const int team_lanes = 32 / lanes, own = threadIdx.x / team_lanes, team_lane = threadIdx.x % team_lanes;
+  const Moments total = merge(
+      [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < kThreads / 32; ++i)
+          visit(held[own % kChannelAlignment][32 * i + team_lane * lanes + own / kChannelAlignment]);
+      },
+      [&](float value) { return add_lanes(value, team_lanes); });
+  if (team_lane == 0 && first_channel + own < input.channels)
+    results[(int64_t{image} * input.channels + first_channel + own) * slices + slice] = total;
 }
 
-// A warp takes one group of one image, and calls `finish(image and group, mean, rstd)` in every lane.
+// A block takes one group of one image, and calls `finish(image and group, mean, rstd)` in every thread.
 template <class Finish>
-__global__ void merge_groups(const Moments* slices, int per_group, float epsilon, float correction,
-                             const Finish finish) {
+__global__ __launch_bounds__(kMergeThreads) void merge_groups(const Moments* slices, int per_group, float epsilon,
+                                                              float correction, const Finish finish) {
   await_earlier_kernels();
-  Moments total = {};
-#pragma unroll 8
-  for (int i = threadIdx.x; i < per_group; i += 32) total.merge(slices[int64_t{blockIdx.x} * per_group + i]);
-  total.merge_lanes(1);
-  const float rstd = 1.f / sqrtf(fabsf(total.squares) / (total.count - correction) + epsilon);
-  finish(blockIdx.x, __shfl_sync(~0u, total.mean, 0), __shfl_sync(~0u, rstd, 0));
+  __shared__ float warps[kMergeThreads / 32];
+  const Moments total = merge(
+      [&](auto visit) {
+#pragma unroll 4
+        for (int i = threadIdx.x; i < per_group; i += kMergeThreads) visit(slices[int64_t{blockIdx.x} * per_group + i]);
+      },
+      [&](float value) {
+        value = add_lanes(value, 32);
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+        __syncthreads();
+        return add_lanes(warps[threadIdx.x % (kMergeThreads / 32)], kMergeThreads / 32);
+      });
+  finish(blockIdx.x, total.mean, 1.f / sqrtf(fabsf(total.squares) / (total.count - correction) + epsilon));
 }
 
 template <class T, class Finish>
@@ -102,13 +123,13 @@ void find_statistics(const Call& call, const Buffers& buffers, int groups, float
   while (input.channels_last && lanes < std::min(runs, 32)) lanes *= 2;
   const int64_t blocks = tensor.size(0) * ceil_div(runs, lanes), turns = tensor.volume(2) * lanes / kThreads;
   const int64_t most =
-      std::min(kMostSlices, ceil_div(4 * kMostSlices * groups, input.channels));  // For one warp to merge.
+      std::min(kMostSlices, ceil_div(4 * kMostSlices * groups, input.channels));  // For one block to merge.
   const int slices = static_cast<int>(
-      std::clamp<int64_t>(std::min(turns / 8, 4 * current_device().multiprocessors / blocks), 1, most));
+      std::clamp<int64_t>(std::min(turns / kBatch + 1, 2 * current_device().multiprocessors / blocks), 1, most));
   launch_kernel(slice_moments<T>, {dim3(block_count(tensor.size(0) * slices, 1), ceil_div(runs, lanes)), kThreads},
                 call.stream, input, buffers.slices, slices, lanes);
-  launch_kernel(merge_groups<Finish>, {block_count(tensor.size(0) * groups, 1), 32}, call.stream, buffers.slices,
-                input.channels / groups * slices, epsilon, unbiased ? 1.f : 0.f, finish);
+  launch_kernel(merge_groups<Finish>, {block_count(tensor.size(0) * groups, 1), kMergeThreads}, call.stream,
+                buffers.slices, input.channels / groups * slices, epsilon, unbiased ? 1.f : 0.f, finish);
 }
 
 }  // namespace
@@ -132,7 +153,7 @@ void normalise(const Call& call, const Fusion& fusion, int groups, float epsilon
   const float *scale = fusion.scale.as<float>(), *bias = fusion.bias.as<float>();
   find_statistics<T>(call, buffers, groups, epsilon, false, [=] __device__(int group, float mean, float rstd) {
     const int size = input.channels / groups, first = group % groups * size;
-    for (int channel = first + threadIdx.x; channel < first + size; channel += 32) {
+    for (int channel = first + threadIdx.x; channel < first + size; channel += kMergeThreads) {
       const int64_t index = int64_t{group / groups} * input.pitch + channel;
       means[index] = mean, factors[index] = scale ? rstd * scale[channel] : rstd;
     }

@@ -7,6 +7,7 @@ namespace trtconv {
 // The rows from `count()` on are the inactive pixels. A list is a tensor of the graph, so it is not trusted.
 struct ListedPixels {
   static constexpr bool kOnDevice = true;
+  static constexpr int kMostAxes = 2;
 
   explicit ListedPixels(const MaskedConvLaunch& launch)
       : list(launch.pixels.as<int>()),
@@ -40,27 +41,49 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
         norm_groups_(mean_ ? static_cast<int>(launch.norm.mean.size(1)) : 1),
         group_channels_(launch.call.outputs[0].size(1) / norm_groups_) {}
 
+  bool has_whole_runs() const {
+    return gemm::FusedEpilogue<T>::has_whole_runs() && group_channels_.value() % kChannelAlignment == 0;
+  }
+
+  template <int kRows>
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
+    const gemm::WholeAffine affine(gamma_, beta_, channel);
+    float means[kRows], rstds[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const int group = first_group(pixels[row]) + group_channels_.divide(channel).quotient;
+      means[row] = mean_ ? mean_[group] : 0.f, rstds[row] = mean_ ? rstd_[group] : 1.f;
+    }
+    gemm::FusedEpilogue<T>::store_whole(channel, pixels, values, [&](int row, gemm::Sums& sums) {
+#pragma unroll
+      for (float& sum : sums) sum = (sum - means[row]) * rstds[row];
+      affine(sums);
+    });
+  }
+
   template <int kRows>
   __device__ void store(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
     gemm::scale_and_shift(this->scale_, this->bias_, channel, count, values);
     if (mean_) {
-      group_channels_.value() % kChannelAlignment == 0 && channel % kChannelAlignment == 0
-          ? normalise<true>(channel, count, pixels, values)
-          : normalise<false>(channel, count, pixels, values);
+      normalise(channel, count, pixels, values);
       gemm::scale_and_shift(gamma_, beta_, channel, count, values);
     }
     this->finish(channel, count, pixels, values);
   }
 
  private:
-  template <bool kOneGroup, int kRows>
+  __device__ int first_group(int pixel) const {
+    return this->output_.image_pixels.divide(max(pixel, 0)).quotient * norm_groups_;
+  }
+
+  template <int kRows>
   __device__ void normalise(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const int first = this->output_.image_pixels.divide(max(pixels[row], 0)).quotient * norm_groups_;
+      const int first = first_group(pixels[row]);
 #pragma unroll
       for (int i = 0; i < kChannelAlignment; ++i) {
-        const int group = first + group_channels_.divide(kOneGroup ? channel : channel + min(i, count - 1)).quotient;
+        const int group = first + group_channels_.divide(channel + min(i, count - 1)).quotient;
         values[row][i] = (values[row][i] - mean_[group]) * rstd_[group];
       }
     }
@@ -113,10 +136,8 @@ void launch_masked_conv(const MaskedConvLaunch& launch) {
       launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads), kFillThreads}, launch.call.stream,
                     pixels, static_cast<const gemm::FusedEpilogue<T>&>(epilogue), order, channels, launch.fill);
     };
-    // The tile is chosen for masks as sparse as those that make this operator worth using.
     gemm::launch(WindowLoader<T, ListedPixels>(launch.input, launch.groups, launch.window, pixels), epilogue,
-                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch,
-                  ceil_div(rows, 6), fill});
+                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true, fill});
   });
 }
 

@@ -30,26 +30,25 @@ struct NeighbourLoader : gemm::LoaderDefaults {
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
       // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
-      // The compiler would drop loads that nothing uses, so they decide what no map of ours can change.
+      // The compiler would drop loads that nothing uses, so they are masked with a zero that it cannot see.
       constexpr int kSectors = gemm::kTileRows / 8;
-      int least = -1;
+      uint32_t seen = 0;
 #pragma unroll 2
       for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads) {
-        least = min(least, loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last)));
+        seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
       }
-      limit_ = least == INT32_MIN ? 0 : loader.input_rows;
+      limit_ = loader.input_rows | (seen & loader.zero);
       prefetch(first);
     }
 
     template <int, class Writer>
     __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
+      uint32_t vectors[gemm::kRowsPerThread];
+      bool real[gemm::kRowsPerThread];
 #pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) {
-        const bool real = sources_[i] < limit_;
-        writer.template copy<gemm::Cache::kL2Only>(
-            i, loader_.input.address(real ? sources_[i] * loader_.input.pitch + slot.vector : 0),
-            real ? slot.channels * sizeof(T) : 0);
-      }
+      for (int i = 0; i < gemm::kRowsPerThread; ++i)
+        vectors[i] = sources_[i] * loader_.input.pitch + slot.vector, real[i] = sources_[i] < limit_;
+      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slot.channels);
       prefetch(next);
     }
 
@@ -69,7 +68,7 @@ struct NeighbourLoader : gemm::LoaderDefaults {
   const int* map;
   RowCount count;
   int taps;
-  uint32_t input_rows;
+  uint32_t input_rows, zero = 0;
 };
 
 enum Input { kFeatures, kMap, kWeight, kCount, kScale, kBias, kResidual };
@@ -107,7 +106,7 @@ class SparseConv final : public Operator {
       using T = decltype(element);
       gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]),
                    gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
-                   {call, in[kWeight], 1, channels_, rows, scratch, in[kCount] ? ceil_div(rows, 2) : rows});
+                   {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
     });
   }
 

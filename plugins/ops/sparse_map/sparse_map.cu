@@ -5,11 +5,13 @@
 
 namespace trtconv {
 
+constexpr int kTableSlack = 2;
+
 // A thread takes one line of taps of one row, whose slots are neighbours.
 void find_neighbours(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g,
                      bool transposed) {
   Scratch scratch(call);
-  const SiteTable table(scratch, inputs.count, 1);
+  const SiteTable table(scratch, inputs.count, 1, kTableSlack);
   table.clear(call.stream);
   for_each_counted(inputs.count.capacity, call.stream, inputs.count,
                    [=] __device__(int row) { table.insert(inputs(row), row, inputs); });
@@ -64,7 +66,7 @@ class SparseMap final : public Operator {
 
   size_t workspace_bytes(const Call& call) const override {
     Scratch scratch;
-    SiteTable(scratch, {{}, call.inputs[kInputs].size(0)}, 1);
+    SiteTable(scratch, {{}, call.inputs[kInputs].size(0)}, 1, kTableSlack);
     return scratch.used();
   }
 

@@ -1,0 +1,25 @@
+// Chooses a tile's width and a split over K, from a model of the cycles that each choice takes.
+// `python -m benchmarks tile_rule` holds the choice against the best one on random shapes.
+#pragma once
+
+#include "core/operator.h"
+#include "kernels/gemm/schedule.cuh"
+
+namespace trtconv::gemm {
+
+// What a main loop offers for one loader and one call.
+struct TileOptions {
+  int narrowest, widest;
+  int widest_sharing;  // Up to this width, two blocks share a multiprocessor.
+  bool clusters;
+  int loader_cycles;
+  int rows;
+  bool rows_vary;  // Whether `rows` is a capacity, of which a small share is usually real.
+  size_t scratch_bytes;
+  Tactic tactic;
+};
+
+// Fills in `problem` from `tile_columns` on.
+void choose_tile(Problem& problem, const TileOptions& options);
+
+}  // namespace trtconv::gemm
