@@ -120,7 +120,10 @@ def _neighbours(a: Arguments, absent: float) -> tuple[Tensor, Tensor, Tensor]:
 
 def sparse_conv(a: Arguments) -> Tensor:
     features, rows, _ = _neighbours(a, 0)
-    sums = sum((features[rows[tap]] @ a.weight[:, tap].T for tap in range(rows.shape[0])), features.new_zeros(()))
+    # Most rows are padding, and are left out. The gradient is traced, so there no shape may depend on the count.
+    taken = rows if torch.is_grad_enabled() else _real(rows.T, a.count).T
+    sums = sum((features[taken[tap]] @ a.weight[:, tap].T for tap in range(rows.shape[0])), features.new_zeros(()))
+    sums = torch.nn.functional.pad(sums, (0, 0, 0, rows.shape[1] - taken.shape[1]))
     return torch.where(_is_real(rows.shape[1], a.count, rows.device)[:, None], epilogue(a, sums), 0)
 
 
