@@ -1,4 +1,7 @@
-"""Prints the TensorRT version, and each engine's microseconds on the .npz file beside it. It needs no PyTorch."""
+"""Prints the TensorRT version, and each engine's microseconds on the .npz file beside it.
+
+It stores the outputs there too, and needs no PyTorch.
+"""
 
 import json
 import statistics
@@ -6,14 +9,16 @@ import sys
 from pathlib import Path
 
 import trtconv
-from trtconv.arrays import load_arrays
+from trtconv.arrays import load_arrays, save_arrays
 from trtconv.engines.backend import get_backend
 from trtconv.runtime import measure
 
 
 def microseconds(path: Path) -> float:
     engine = trtconv.Engine(path)
-    inputs = measure.to_device(engine, load_arrays(path.with_suffix(".npz"), list(engine.inputs)))
+    arrays = load_arrays(path.with_suffix(".npz"), list(engine.inputs))
+    save_arrays(path.with_suffix(".out.npz"), engine(arrays))
+    inputs = measure.to_device(engine, arrays)
     return 1000 * statistics.median(measure.device_milliseconds(engine, inputs, 0.2))
 
 

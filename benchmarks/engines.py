@@ -1,5 +1,6 @@
 """Whole engines beside their twins. They are built side by side, and then timed one at a time."""
 
+import collections
 import dataclasses
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 import torchvision
 
@@ -21,8 +23,12 @@ from samples.demo import TOLERANCES, Sample
 from samples.flexconv import model as flexconv
 from samples.medical3d import model as medical3d
 from trtconv.arrays import save_arrays
+from trtconv.comparison.runners import Simulator
+from trtconv.converter import load_converted
 
 FOLDER = Path("build/benchmarks")
+ROLES = ("ours", "twin", "fp32")
+TIMED = ("mednext", "dynunet", "r3d18")
 
 
 def _resnet50(deformable: bool) -> Sample:
@@ -35,53 +41,88 @@ def _resnet50(deformable: bool) -> Sample:
     return Sample("resnet50-dcn" if deformable else "resnet50-plain", backbone, {"image": torch.randn(1, 3, 800, 1344)})
 
 
-def _native(sample: Sample) -> Sample:
-    return dataclasses.replace(sample, name=f"{sample.name}-native", build_options=("--conv3d", "native"))
+def _routed(sample: Sample, mode: str) -> Sample:
+    return dataclasses.replace(sample, name=f"{sample.name}-{mode}", build_options=("--conv3d", mode))
 
 
-# Each model, its twin, and whether it is a sample, which is built in FP32 too.
+# Each model, its twin, and whether it is a sample, which is also built in FP32 and simulated.
 MODELS: dict[str, tuple[Callable[[], Sample], Callable[[], Sample] | None, bool]] = {
-    "mednext": (medical3d.mednext, lambda: medical3d.on_tensorrt_alone(medical3d.mednext()), True),
+    "mednext": (medical3d.mednext, lambda: medical3d.on_tensorrt_alone(medical3d.mednext()), False),
+    "mednext-plugin": (lambda: _routed(medical3d.mednext(), "plugin"), None, True),
     "resnet50-dcn": (lambda: _resnet50(True), lambda: _resnet50(False), False),
-    "dynunet": (medical3d.dynunet, lambda: _native(medical3d.dynunet()), False),
-    "r3d18": (medical3d.r3d18, lambda: _native(medical3d.r3d18()), False),
+    "dynunet": (medical3d.dynunet, lambda: _routed(medical3d.dynunet(), "native"), False),
+    "r3d18": (medical3d.r3d18, lambda: _routed(medical3d.r3d18(), "native"), False),
     "centernet": (centernet.sample, lambda: centernet.sample(deformable=False), True),
     "ceasc": (ceasc.sample, ceasc.dense_twin, True),
     "centerpoint": (centerpoint.sample, None, True),
-    "flexconv": (lambda: flexconv.sample()[0], None, True),
+    "flexconv": (flexconv.sample, None, True),
 }
 
 
-def _build(name: str, role: str) -> tuple[Path, float]:
-    """The engine, and its error against PyTorch in FP32."""
+def _sample(name: str, role: str) -> Sample:
     torch.set_num_threads(2)
-    make, precision = MODELS[name][role == "twin"], "fp32" if role == "fp32" else "fp16"
+    make = MODELS[name][role == "twin"]
     assert callable(make)
-    sample = make()
-    engine = sample.build(sample.export(FOLDER / role), precision)
+    return make()
+
+
+def _prepare(name: str, role: str) -> tuple[Path, list[str]]:
+    """Exports the model, and stores its inputs beside where the engine will be."""
+    sample = _sample(name, role)
+    model, precision = sample.export(FOLDER / role), "fp32" if role == "fp32" else "fp16"
+    engine, arguments = engines.build_command(model, precision, sample.profiles, *sample.build_options)
     save_arrays(engine.with_suffix(".npz"), {key: tensor.numpy() for key, tensor in sample.inputs.items()})
-    if role == "twin":
-        return engine, 0.0
-    found = engines.run(engine, sample.inputs)
+    return engine, arguments
+
+
+def _simulate(engine: Path, model: Path) -> Path:
+    torch.set_num_threads(2)
+    (found,) = Simulator().run(load_converted(model), "fp16", (), [dict(np.load(engine.with_suffix(".npz")))]).outputs
+    save_arrays(engine.with_suffix(".simulated.npz"), found)
+    return engine.with_suffix(".simulated.npz")
+
+
+def _judge(name: str, outputs: dict[str, Path]) -> Row:
+    """Each role's error against PyTorch in FP32. The roles share one model."""
+    sample, row = _sample(name, next(iter(outputs))), {}
     torch.backends.cudnn.allow_tf32 = False
     sample.model.cuda()
-    return engine, sample.error(found, {key: tensor.cuda() for key, tensor in sample.inputs.items()})
+    for role, path in outputs.items():
+        found, prefix = dict(np.load(path)), "" if role == "ours" else f"{role}_"
+        row[f"{prefix}error"] = sample.error(found, {key: tensor.cuda() for key, tensor in sample.inputs.items()})
+        if sample.accuracy:
+            row[f"{prefix}accuracy"] = sample.accuracy(found)
+    return row
 
 
-def whole_models(*names: str) -> Rows:
-    jobs = [
-        (name, role)
-        for name in names or MODELS
-        for role, wanted in zip(("ours", "twin", "fp32"), MODELS[name], strict=True)
-        if wanted
-    ]
+def _in_engine_python(module: str, *arguments: object) -> bytes:
+    command = [engines.engine_python(), "-m", f"benchmarks.{module}", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+
+def whole_models() -> Rows:
+    os.environ.setdefault("TRTCONV_TIMING_CACHES", str(FOLDER))
+    jobs = [(name, role) for name in MODELS for role, wanted in zip(ROLES, MODELS[name], strict=True) if wanted]
     with ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        built = dict(zip(jobs, pool.map(_build, *zip(*jobs, strict=True)), strict=True))
-    command = [engines.engine_python(), "-m", "benchmarks.engine_times", *(str(engine) for engine, _ in built.values())]
-    tensorrt, times = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    rows: dict[str, Row] = {}
-    for ((name, role), (_, error)), time in zip(built.items(), times, strict=True):
-        rows.setdefault(name, {"name": name, "tensorrt": tensorrt, "tolerance": TOLERANCES["fp16"]})[role] = time
-        if role != "twin":
-            rows[name]["error" if role == "ours" else "fp32_error"] = error
+        builds = dict(zip(jobs, pool.map(_prepare, *zip(*jobs, strict=True)), strict=True))
+        simulations = {
+            name: pool.submit(_simulate, engine, Path(arguments[1]))
+            for (name, role), (engine, arguments) in builds.items()
+            if role == "fp32"
+        }
+        # Builds that time 3D layers both ways come last, so that the others do not disturb them.
+        timed = [(name, "ours") for name in TIMED]
+        for batch in ([job for job in jobs if job not in timed], timed):
+            _in_engine_python("engine_builds", *(json.dumps(builds[job][1]) for job in batch))
+        tensorrt, times = json.loads(_in_engine_python("engine_times", *(engine for engine, _ in builds.values())))
+
+        rows: dict[str, Row] = {name: {"name": name, "tensorrt": tensorrt} for name in MODELS}
+        outputs: dict[tuple[str, bool], dict[str, Path]] = collections.defaultdict(dict)
+        for ((name, role), (engine, _)), time in zip(builds.items(), times, strict=True):
+            rows[name][role], outputs[name, role == "twin"][role] = time, engine.with_suffix(".out.npz")
+        for name, simulation in simulations.items():
+            outputs[name, False]["simulated"] = simulation.result()
+        names = [name for name, _ in outputs]
+        for name, errors in zip(names, pool.map(_judge, names, outputs.values()), strict=True):
+            rows[name] |= errors | {"tolerance": TOLERANCES["fp16"]}
     yield from rows.values()

@@ -25,8 +25,12 @@ def _ratio(above: str, below: str) -> Callable[[Row], float | None]:
     return lambda row: row[above] / row[below] if above in row else None
 
 
+def _accuracies(row: Row) -> str:
+    return ", ".join(f"{row[key]:.1%}" for key in ("fp32_accuracy", "accuracy", "simulated_accuracy") if key in row)
+
+
 # For each suite, its columns: a heading, and a key of its rows or a ratio.
-TABLES: dict[str, dict[str, str | Callable[[Row], float | None]]] = {
+TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
     "deform_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",
@@ -65,14 +69,19 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | None]]] = {
         "spconv-triton (recorded)": "spconv_triton_recorded",
         "Gain": lambda row: row.get("pytorch", row.get("spconv_triton_recorded", 0)) / row["ours"] or None,
     },
-    "engines": {
-        "FP16": "ours",
+    "twins": {"trtconv": "ours", "Twin": "twin", "Gain on the twin": _ratio("twin", "ours"), "Error": "error"},
+    "precisions": {
         "FP32": "fp32",
-        "Twin in FP16": "twin",
+        "FP16": "ours",
+        "Speed-up": _ratio("fp32", "ours"),
+        "FP32 error": "fp32_error",
         "FP16 error": "error",
-        "Gain on the twin": _ratio("twin", "ours"),
+        "Simulated FP16 error": "simulated_error",
+        "Accuracy in FP32, FP16 and simulation": _accuracies,
     },
 }
+# The engines make two tables, each of the rows that have this key.
+ENGINE_TABLES = {"twins": "twin", "precisions": "fp32"}
 
 
 def _cell(value: Any, is_ratio: bool) -> str:
@@ -104,7 +113,7 @@ def table(suite: str, rows: list[Row]) -> str:
         )
     if suite.startswith("deform"):
         means = [
-            statistics.geometric_mean(source(row) or 1 for row in rows) if callable(source) else None
+            statistics.geometric_mean(float(source(row) or 1) for row in rows) if callable(source) else None
             for source in columns.values()
         ]
         lines.append(["geometric mean", *(_cell(mean, True) for mean in means)])
@@ -154,7 +163,10 @@ def draw_shares(rows: list[Row], gpu: str) -> None:
 
 def main(path: str = "build/benchmarks.json") -> None:
     results, page = json.loads(Path(path).read_text()), (DOCS / "performance.md").read_text()
-    for suite, rows in results["suites"].items():
+    suites = results["suites"]
+    if "engines" in suites:
+        suites |= {name: [row for row in suites["engines"] if key in row] for name, key in ENGINE_TABLES.items()}
+    for suite, rows in suites.items():
         if suite in (*TABLES, "tile_rule"):
             page = re.sub(
                 f"(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\1\n{table(suite, rows)}\n\n\2", page, flags=re.DOTALL

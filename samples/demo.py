@@ -41,6 +41,7 @@ class Sample:
     # What the outputs should be, given the inputs and the outputs found. The default is the model's own.
     expect: Callable[[Outputs, Outputs], Outputs] | None = None
     build_options: tuple[str, ...] = ()
+    accuracy: Callable[[Outputs], float] | None = None  # Of a trained model's outputs on `inputs`.
 
     def export(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,13 +64,13 @@ class Sample:
         return worst_error(got, want if isinstance(want, Mapping) else {"output": want})
 
 
-def show(sample: Sample, twin: Sample | None = None) -> list[Path]:
-    """Gives the engines that ran. Exits with status 1 if a result is beyond its tolerance."""
+def show(sample: Sample, twin: Sample | None = None) -> None:
+    """Exits with status 1 if a result is beyond its tolerance."""
     folder = Path("build/samples")
     model = sample.export(folder)
     error = sample.error(load_runnable(model)({name: tensor.numpy() for name, tensor in sample.inputs.items()}))
     print(f"Exported {model}. On the CPU it differs from PyTorch by {error:.1e}.", flush=True)
-    passed, ran = error <= TOLERANCES["fp32"], []
+    passed = error <= TOLERANCES["fp32"]
     for precision, tolerance in TOLERANCES.items():
         engine = sample.build(model, precision)
         if not cuda.has_gpu():
@@ -78,13 +79,12 @@ def show(sample: Sample, twin: Sample | None = None) -> list[Path]:
                 flush=True,
             )
             continue
-        error, time = sample.error(engines.run(engine, sample.inputs)), engines.milliseconds(engine, sample.inputs)
-        print(f"{engine}: error {error:.1e} against PyTorch, latency {time:.3f} ms", flush=True)
+        found, time = engines.run(engine, sample.inputs), engines.milliseconds(engine, sample.inputs)
+        error, accuracy = sample.error(found), f", accuracy {sample.accuracy(found):.1%}" if sample.accuracy else ""
+        print(f"{engine}: error {error:.1e} against PyTorch, latency {time:.3f} ms{accuracy}", flush=True)
         passed &= error <= tolerance
-        ran.append(engine)
     if twin is not None and cuda.has_gpu():
         engine = twin.build(twin.export(folder), "fp16")
         print(f"{engine}: latency {engines.milliseconds(engine, twin.inputs):.3f} ms")
     if not passed:
         sys.exit(f"An error is beyond its tolerance: {TOLERANCES}.")
-    return ran

@@ -29,7 +29,13 @@ def command(*arguments: object, check: bool = True) -> subprocess.CompletedProce
 
 
 def build(model: Path, precision: str, profiles: Profiles | None = None, *options: object) -> Path:
-    """Timings are kept in TRTCONV_TIMING_CACHES, if that names a folder."""
+    engine, arguments = build_command(model, precision, profiles, *options)
+    command(*arguments)
+    return engine
+
+
+def build_command(model: Path, precision: str, profiles: Profiles | None, *options: object) -> tuple[Path, list[str]]:
+    """The engine, and the arguments that build it. TRTCONV_TIMING_CACHES may name a folder for the timings."""
     name = ".".join((model.stem, precision, *(str(option).strip("-").replace("/", "_") for option in options)))
     engine = model.with_name(f"{name}.engine")
     for index, flag in enumerate(("--min-shapes", "--opt-shapes", "--max-shapes") if profiles else ()):
@@ -39,8 +45,7 @@ def build(model: Path, precision: str, profiles: Profiles | None = None, *option
         )
     if folder := os.environ.get("TRTCONV_TIMING_CACHES"):
         options += ("--timing-cache", Path(folder, f"{name}.cache"))
-    command("build", model, "-o", engine, "--precision", precision, *options)
-    return engine
+    return engine, list(map(str, ("build", model, "-o", engine, "--precision", precision, *options)))
 
 
 def _input_file(engine: Path, inputs: Mapping[str, Any]) -> Path:

@@ -1,8 +1,7 @@
-from samples import engines
 from samples.demo import show
-from samples.flexconv.model import accuracy, sample
+from samples.flexconv.model import sample
 
-made, labels = sample()
-print(f"Trained. PyTorch's accuracy is {accuracy(made.model(**made.inputs), labels):.1%}.")
-for engine in show(made):
-    print(f"{engine}: accuracy {accuracy(engines.run(engine, made.inputs)['output'], labels):.1%}")
+made = sample()
+assert made.accuracy
+print(f"Trained. PyTorch's accuracy is {made.accuracy({'output': made.model(**made.inputs)}):.1%}.")
+show(made)

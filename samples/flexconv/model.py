@@ -46,12 +46,14 @@ def train(steps: int) -> Classifier:
     return model.eval()
 
 
-def accuracy(scores: object, labels: Tensor) -> float:
-    return float((torch.as_tensor(scores).argmax(1) == labels).float().mean())
-
-
-def sample(steps: int = 150) -> tuple[Sample, Tensor]:
-    """With 512 shapes that it was not trained on as its input, and their labels."""
+def sample(steps: int = 150) -> Sample:
+    """Its input is 512 shapes that it was not trained on."""
     torch.manual_seed(0)
     model, (points, labels) = train(steps), shapes(512)
-    return Sample("flexconv", model, {"points": points}, {"points": ((1, 3, 16), (512, 3, 128), (512, 3, 256))}), labels
+    return Sample(
+        "flexconv",
+        model,
+        {"points": points},
+        {"points": ((1, 3, 16), (512, 3, 128), (512, 3, 256))},
+        accuracy=lambda found: float((torch.as_tensor(found["output"]).argmax(1) == labels).float().mean()),
+    )

@@ -65,24 +65,24 @@ def test_centerpoint_in_one_graph_on_clouds_of_several_sizes(lidar, precision):
 
 
 def test_flexconv_trains_exports_and_builds(tmp_path):
-    sample, labels = flexconv.sample(steps=60)
+    sample = flexconv.sample(steps=60)
     path = sample.export(tmp_path)
     found = load_runnable(path)(sample.inputs)
-    assert flexconv.accuracy(found["output"], labels) > 0.6
+    assert sample.accuracy(found) > 0.6
     assert sample.error(found) < TOLERANCES["fp32"]
     assert b"TrtconvFlexConv" in sample.build(path, "fp16").read_bytes()
 
 
 @pytest.mark.gpu
 def test_flexconv_engines_keep_the_accuracy(tmp_path):
-    sample, labels = flexconv.sample()
-    path, own = sample.export(tmp_path), flexconv.accuracy(sample.model(**sample.inputs), labels)
+    sample = flexconv.sample()
+    path, own = sample.export(tmp_path), sample.accuracy({"output": sample.model(**sample.inputs)})
     for precision, tolerance in TOLERANCES.items():
         engine, other = sample.build(path, precision), {"points": flexconv.shapes(3, 201)[0]}
         found = engines.run(engine, sample.inputs)
-        print("flexconv", precision, sample.error(found), own, flexconv.accuracy(found["output"], labels))
+        print("flexconv", precision, sample.error(found), own, sample.accuracy(found))
         assert max(sample.error(found), sample.error(engines.run(engine, other), other)) < tolerance
-        assert abs(flexconv.accuracy(found["output"], labels) - own) < 0.005
+        assert abs(sample.accuracy(found) - own) < 0.005
 
 
 class Rows(torch.nn.Module):
