@@ -16,6 +16,7 @@ from trtconv.graph import (
     masking,
     modulation,
     nodes,
+    padding,
     rows,
     tidy,
     to_standard,
@@ -104,6 +105,7 @@ def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None
 
 def route_volumes(model: ir.Model, conv3d: volumes.Choice) -> None:
     volumes.route_layers(model, conv3d)
+    padding.add_before_padding(model)
     inference.infer(model)
     epilogue.fold_epilogues(model)
     tidy.finish(model)

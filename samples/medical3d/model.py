@@ -44,9 +44,9 @@ def r3d18(size: int = 112) -> Sample:
 
 @dataclasses.dataclass
 class TensorRtAlone(Sample):
-    """Every convolution is TensorRT's, except that it gets our norms and our depthwise transposed layers.
+    """Every convolution is TensorRT's, except that it gets our depthwise transposed layers, norms and padded sums.
 
-    TensorRT 8.5 can take minutes over each of those layers, and its own norms would add reformats.
+    TensorRT 8.5 can take minutes over each of the first, and the others would cost it reformats.
     """
 
     def export(self, folder: Path) -> Path:

@@ -4,6 +4,9 @@ import pytest
 
 import trtconv
 from tests.support import graphs
+from trtconv import converter
+from trtconv.graph import padding, tidy
+from trtconv.runtime.cpu import CpuModel
 
 WEIGHTS = {
     "thin": (8, 1, 3, 3, 3),
@@ -80,3 +83,50 @@ def test_in_2d_only_depthwise_transposed_layers_are_taken(group, expected, tmp_p
 def test_an_unknown_mode_is_refused(tmp_path):
     with pytest.raises(trtconv.Error, match="conv3d is 'fast'"):
         trtconv.convert(tmp_path / "m.onnx", tmp_path / "c.onnx", conv3d="fast")
+
+
+# As in MedNeXt's decoder.
+UP = """g (float[n,8,3,4,5] x, float[n,8,4,6,7] skip) => (float[n,8,4,6,7] y) {{
+    a = Conv <group = 8, pads = [1,1,1,1,1,1]> (x, deep)
+    padded = Pad(a, amounts)
+    other = {other}
+    ["inner"] sum = Add(padded, other)
+    ["outer"] y = Add(skip, sum)
+}}"""
+UP_WEIGHTS = dict(
+    deep=WEIGHTS["deep"],
+    amounts=np.array([0, 0, 1, 2, 1, 0, 0, 0, 0, 1]),
+    shifted=np.array([0, 0, 0, 2, 1, 0, 0, 1, 0, 1]),
+    one=np.float32(1),
+    narrow=(1, 1, 3, 4, 5),
+)
+
+
+@pytest.mark.parametrize(
+    ("other", "mode", "expected"),
+    [
+        ("Pad(x, amounts)", "auto", ["TrtconvConv", "TrtconvConv"]),
+        ("Pad(x, amounts)", "native", ["Conv", "Add", "Pad", "Add"]),
+        ("Pad(x, shifted)", "auto", ["TrtconvConv", "Pad", "TrtconvConv", "Add"]),
+        ("Pad(x, amounts, one)", "auto", ["TrtconvConv", "Pad", "TrtconvConv", "Add"]),
+        ("Pad(narrow, amounts)", "auto", ["TrtconvConv", "Pad", "Add", "Add"]),
+    ],
+)
+def test_sums_of_padded_volumes_stay_in_plugins(other, mode, expected, tmp_path):
+    source = graphs.write(tmp_path / "m.onnx", UP.format(other=other), **UP_WEIGHTS)
+    model, inputs = converter.load_converted(source, mode), graphs.inputs_for(source)
+    padding.adopt_padded_sums(model, set())
+    tidy.finish(model)
+    assert [node.op_type for node in model.graph] == expected
+    graphs.assert_same(list(CpuModel(model)(inputs).values()), graphs.onnx_runtime(source, inputs))
+
+
+@pytest.mark.parametrize(
+    ("precision", "kept", "expected"), [("fp16", [], "fp16"), ("fp16", ["outer"], "fp32"), ("tf32", [], "tf32")]
+)
+def test_a_padded_sum_keeps_its_name_and_precision(precision, kept, expected, tmp_path):
+    source = graphs.write(tmp_path / "m.onnx", UP.format(other="Pad(x, amounts)"), **UP_WEIGHTS)
+    trtconv.convert(source, tmp_path / "c.onnx", precision=precision, keep_fp32=kept)
+    onnx.checker.check_model(tmp_path / "c.onnx", full_check=True)
+    (node,) = (node for node in onnx.load(tmp_path / "c.onnx").graph.node if node.name == "outer")
+    assert onnx.helper.get_node_attr_value(node, "arithmetic").decode() == expected

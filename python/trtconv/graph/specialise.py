@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from trtconv.graph import edit, nodes, precision, steering, tidy
+from trtconv.graph import edit, nodes, padding, precision, steering, tidy
 from trtconv.graph.retype import retype
 from trtconv.operators.spec import NODE_VERSION, Operator, Packing, Role
 
@@ -14,6 +14,7 @@ def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = ()) -> N
     """Sets the types, packs the weights, and tells each of our nodes its arithmetic and its input types."""
     in_fp32 = precision.nodes_in_fp32(model, name, keep_fp32)
     steering.adopt_steering_convolutions(model, in_fp32)
+    padding.adopt_padded_sums(model, in_fp32)
     retype(model, precision.STORAGE[name], in_fp32)
     packed: dict[tuple[ir.Value, Packing, ir.Graph | None], ir.Value] = {}
     for node, operator in nodes.our_nodes(model):

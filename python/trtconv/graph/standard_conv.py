@@ -7,6 +7,7 @@ import onnx_ir as ir
 from trtconv.graph import edit
 from trtconv.graph.foreign_deform import check_kernel
 from trtconv.graph.nodes import at_layer
+from trtconv.graph.padding import zero_padding
 
 
 def conv_arguments(node: ir.Node, *ranks: int) -> dict[str, Any] | None:
@@ -38,26 +39,6 @@ def conv_arguments(node: ir.Node, *ranks: int) -> dict[str, Any] | None:
             pads[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
             pads[rank + axis] = total - pads[axis]
     source = node.inputs[0]
-    if node.op_type == "Conv" and (pad := edit.producer(source, "Pad")) and (more := _zero_padding(pad, rank)):
+    if node.op_type == "Conv" and (pad := edit.producer(source, "Pad")) and (more := zero_padding(pad, rank)):
         source, pads = pad.inputs[0], [own + extra for own, extra in zip(pads, more, strict=False)]
     return attributes | {"input": source, "weight": node.inputs[1], "bias": edit.input_at(node, 2), "pads": pads}
-
-
-def _zero_padding(pad: ir.Node, rank: int) -> list[int] | None:
-    """The amounts of a Pad that only adds zeros around the spatial axes."""
-    amounts, axes = edit.integers(pad, 1, "pads"), edit.integers(pad, 3, "axes")
-    value = pad.attributes.get_float("value", 0.0) if edit.input_at(pad, 2) is None else edit.constant(pad.inputs[2])
-    if (
-        not amounts
-        or axes is None
-        or value is None
-        or value != 0
-        or pad.attributes.get_string("mode", "constant") != "constant"
-    ):
-        return None
-    before, after = [0] * (rank + 2), [0] * (rank + 2)
-    for position, axis in enumerate(axes or range(rank + 2)):
-        before[axis], after[axis] = amounts[position], amounts[len(amounts) // 2 + position]
-    if min(amounts) < 0 or any(before[:2] + after[:2]) or edit.producer(pad.inputs[0], "DequantizeLinear"):
-        return None
-    return before[2:] + after[2:]
