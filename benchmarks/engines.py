@@ -28,6 +28,7 @@ from trtconv.converter import load_converted
 
 FOLDER = Path("build/benchmarks")
 ROLES = ("ours", "twin", "fp32")
+# Their builds time 3D layers both ways, and so need the GPU to themselves.
 TIMED = ("mednext", "dynunet", "r3d18")
 
 
@@ -67,12 +68,15 @@ def _sample(name: str, role: str) -> Sample:
 
 
 def _prepare(name: str, role: str) -> tuple[Path, list[str]]:
-    """Exports the model, and stores its inputs beside where the engine will be."""
+    """Exports the model, and stores its inputs beside where the engine will be.
+
+    A model's roles share their timings, so the layers that they have in common get the same tactics.
+    """
     sample = _sample(name, role)
     model, precision = sample.export(FOLDER / role), "fp32" if role == "fp32" else "fp16"
     engine, arguments = engines.build_command(model, precision, sample.profiles, *sample.build_options)
     save_arrays(engine.with_suffix(".npz"), {key: tensor.numpy() for key, tensor in sample.inputs.items()})
-    return engine, arguments
+    return engine, [*arguments, "--timing-cache", str(FOLDER / f"{name}.cache")]
 
 
 def _simulate(engine: Path, model: Path) -> Path:
@@ -100,8 +104,17 @@ def _in_engine_python(module: str, *arguments: object) -> bytes:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
 
+def _build(commands: dict[tuple[str, str], list[str]]) -> None:
+    timed = [commands[name, "ours"] for name in TIMED]
+    queues = [
+        [command for (model, _), command in commands.items() if model == name and command not in timed]
+        for name in MODELS
+    ]
+    for batch in (queues, [timed]):
+        _in_engine_python("engine_builds", *map(json.dumps, batch))
+
+
 def whole_models() -> Rows:
-    os.environ.setdefault("TRTCONV_TIMING_CACHES", str(FOLDER))
     jobs = [(name, role) for name in MODELS for role, wanted in zip(ROLES, MODELS[name], strict=True) if wanted]
     with ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         builds = dict(zip(jobs, pool.map(_prepare, *zip(*jobs, strict=True)), strict=True))
@@ -110,10 +123,7 @@ def whole_models() -> Rows:
             for (name, role), (engine, arguments) in builds.items()
             if role == "fp32"
         }
-        # Builds that time 3D layers both ways come last, so that the others do not disturb them.
-        timed = [(name, "ours") for name in TIMED]
-        for batch in ([job for job in jobs if job not in timed], timed):
-            _in_engine_python("engine_builds", *(json.dumps(builds[job][1]) for job in batch))
+        _build({job: arguments for job, (_, arguments) in builds.items()})
         tensorrt, times = json.loads(_in_engine_python("engine_times", *(engine for engine, _ in builds.values())))
 
         rows: dict[str, Row] = {name: {"name": name, "tensorrt": tensorrt} for name in MODELS}
