@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import trtconv
 from tests.support import graphs
 from trtconv import converter
+from trtconv.engines import conv_choice
 from trtconv.graph import padding, tidy
 from trtconv.runtime.cpu import CpuModel
 
@@ -51,6 +54,31 @@ def test_layers_turn_either_way_and_give_the_same_result(tmp_path):
         assert "Pad" not in graphs.op_types(path)
         assert ("TrtconvGroupNorm" in graphs.op_types(path)) == (mode != "native")
         graphs.assert_same(graphs.ours(path, inputs), want)
+
+
+def test_a_folded_batch_norm_comes_back_as_one(tmp_path):
+    text = """g (float[n,1,4,6,5] x) => (float[n,8,2,4,3] y) {
+        t = Conv(x, thin, b)
+        normed = BatchNormalization(t, s, b, b, variance)
+        y = Relu(normed)
+    }"""
+    source = graphs.write(tmp_path / "m.onnx", text, variance=np.linspace(0.5, 2, 8, dtype=np.float32), **WEIGHTS)
+    inputs, path = graphs.inputs_for(source), tmp_path / "turned.onnx"
+    trtconv.convert(source, path, conv3d="plugin")
+    for mode, expected in (("native", ["Conv", "BatchNormalization", "Relu"]), ("plugin", ["TrtconvConv"])):
+        trtconv.convert(path, path, conv3d=mode)
+        assert [node.op_type for node in onnx.load(path).graph.node] == expected
+        graphs.assert_same(graphs.ours(path, inputs), graphs.onnx_runtime(source, inputs))
+
+
+@pytest.mark.parametrize(
+    ("plugin", "native", "expected"),
+    [(8, 10, ["thin", "deep", "dense", "up"]), (9.5, 10, []), (math.inf, 10, []), (8, math.inf, ["thin", "deep"])],
+)
+def test_a_plugin_must_win_clearly_and_a_slow_build_is_no_loss(plugin, native, expected, tmp_path):
+    source = graphs.write(tmp_path / "m.onnx", TEXT, amounts=np.array([0, 0, 2, 1, 1, 0, 0, 0, 1, 1]), **WEIGHTS)
+    layers = [node for node in converter.load_converted(source, "plugin").graph if "Conv" in node.op_type]
+    assert [node.name for node in layers if conv_choice.plugin_wins(node, plugin, native)] == expected
 
 
 @pytest.mark.parametrize("pad", ['Pad <mode = "edge"> (x, amounts)', "Pad(x, amounts, one)"])

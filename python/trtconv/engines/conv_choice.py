@@ -75,14 +75,22 @@ def by_timing(
     for key, found in layers.items():
         plugin, native = (math.inf if time is None else time for time in times[key])
         if min(plugin, native) < math.inf:
-            choices |= {node.name or "": plugin < _MARGIN * native for node, _ in found}
+            wins = plugin_wins(found[0][0], plugin, native)
+            choices |= {node.name or "": wins for node, _ in found}
             if verbose:
-                way, others = WAYS[plugin >= _MARGIN * native], f" and {len(found) - 1} like it" * (len(found) > 1)
+                way, others = WAYS[not wins], f" and {len(found) - 1} like it" * (len(found) > 1)
                 print(
                     f"{found[0][0].name}{others}: {way} (plugin {_show(plugin)}, native {_show(native)})",
                     file=sys.stderr,
                 )
     return choices
+
+
+def plugin_wins(node: ir.Node, plugin: float, native: float) -> bool:
+    """A time is infinite where there was no result."""
+    if native == math.inf and node.attributes.get_int("group", 1) == 1:
+        return volumes.rule_prefers_plugin(node)  # Such a layer can be slow to build, and still quick to run.
+    return plugin < _MARGIN * native
 
 
 def _show(microseconds: float) -> str:

@@ -72,7 +72,15 @@ def _convolve(emit: Emitter, a: Arguments, op_type: str, **more: Any) -> ir.Valu
         inputs.pop()
     sums = emit(op_type, *inputs, strides=a.strides, pads=a.pads, dilations=a.dilations, group=a.group, **more)
     sums.producer().name = a.name  # type: ignore[union-attr]
-    return _affine(emit, a, sums, a.scale, None if own_bias is not None else a.bias)
+    return sums if a.scale is None else _batch_norm(emit, a, sums)
+
+
+def _batch_norm(emit: Emitter, a: Arguments, sums: ir.Value) -> ir.Value:
+    """TensorRT fuses this into a convolution. After a 3D one, a Mul and an Add would be a kernel of their own."""
+    channels, dtype = a.shapes[0][1], a.weight.dtype
+    zeros, ones = (emit.constant(np.full(channels, number), dtype) for number in (0, 1))
+    bias = zeros if a.bias is None else emit.cast(a.bias, dtype)
+    return emit("BatchNormalization", sums, emit.cast(a.scale, dtype), bias, zeros, ones, epsilon=0.0)
 
 
 def _deform_conv(emit: Emitter, a: Arguments) -> ir.Value:
