@@ -6,6 +6,7 @@ import sys
 import torch
 
 from benchmarks import deformable, engines, masked, points, tile_rule, volumetric
+from benchmarks.timing import Row
 from trtconv.files import write_json
 
 SUITES = {
@@ -20,6 +21,12 @@ SUITES = {
 }
 
 
+def is_right(row: Row) -> bool:
+    """Holds each of its errors, such as "fp32_error", to the tolerance of that name, or else to the row's."""
+    usual = row.get("tolerance", 1e-3)
+    return all(row[key] <= row.get(key.replace("error", "tolerance"), usual) for key in row if key.endswith("error"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times are in microseconds. Every result is checked.")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; the default is all")
@@ -31,7 +38,7 @@ def main() -> None:
         parser.error("the benchmarks need a GPU")
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    suites: dict[str, list[dict[str, object]]] = {}
+    suites: dict[str, list[Row]] = {}
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     for name in arguments.suites or SUITES:
         print(f"{name}:")
@@ -46,8 +53,8 @@ def main() -> None:
                 flush=True,
             )
         write_json(arguments.json, {**machine, "suites": suites})
-    if any(not row.get("error", 0) <= row.get("tolerance", 1e-3) for rows in suites.values() for row in rows):  # type: ignore[operator]
-        sys.exit("A result is beyond its tolerance.")
+    if wrong := [row["name"] for rows in suites.values() for row in rows if not is_right(row)]:
+        sys.exit(f"Beyond their tolerance: {', '.join(wrong)}.")
 
 
 if __name__ == "__main__":

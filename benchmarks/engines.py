@@ -134,5 +134,5 @@ def whole_models() -> Rows:
             outputs[name, False]["simulated"] = simulation.result()
         names = [name for name, _ in outputs]
         for name, errors in zip(names, pool.map(_judge, names, outputs.values()), strict=True):
-            rows[name] |= errors | {"tolerance": TOLERANCES["fp16"]}
+            rows[name] |= errors | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}
     yield from rows.values()
