@@ -3,19 +3,39 @@
 They are threads of one process. Processes would take turns on the GPU, and together be slower than one after another.
 """
 
+import hashlib
 import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import trtconv
 from trtconv import cli
+from trtconv.device import cuda
+from trtconv.engines.backend import get_backend
+
+
+def _fingerprint(arguments: list[str]) -> str:
+    """Of all that decides an engine. Our kernels are no part of it, since they are loaded when it runs."""
+    gpu = cuda.Context.current().describe() if cuda.has_gpu() else None
+    digest = hashlib.sha256(repr((arguments, get_backend().name, gpu)).encode())
+    for path in (Path(arguments[1]), *sorted(Path(trtconv.__file__).parent.rglob("*.py"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def build(queue: list[list[str]]) -> None:
+    """Leaves out the engines that are up to date."""
     for arguments in queue:
-        start = time.monotonic()
+        engine, fingerprint = Path(arguments[arguments.index("-o") + 1]), _fingerprint(arguments)
+        stamp, start = engine.with_suffix(".stamp"), time.monotonic()
+        if engine.exists() and stamp.exists() and stamp.read_text() == fingerprint:
+            continue
+        stamp.unlink(missing_ok=True)
         cli.app(arguments, standalone_mode=False)
-        print(f"  built {arguments[1]} in {time.monotonic() - start:.0f} s", file=sys.stderr)
+        stamp.write_text(fingerprint)
+        print(f"  built {engine} in {time.monotonic() - start:.0f} s", file=sys.stderr)
 
 
 if __name__ == "__main__":

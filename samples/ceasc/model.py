@@ -62,4 +62,5 @@ def sample(channels: int = 512, levels: Sequence[tuple[int, int]] = LEVELS, shar
 
 
 def dense_twin(channels: int = 512, levels: Sequence[tuple[int, int]] = LEVELS) -> Sample:
+    torch.manual_seed(0)
     return Sample("ceasc-dense", DenseHead(channels).eval(), pyramid(channels, levels))
