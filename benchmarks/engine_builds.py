@@ -11,16 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import trtconv
-from trtconv import cli
+from trtconv import cli, native
 from trtconv.device import cuda
 from trtconv.engines.backend import get_backend
 
 
 def _fingerprint(arguments: list[str]) -> str:
-    """Of all that decides an engine. Our kernels are no part of it, since they are loaded when it runs."""
+    """Of all that decides an engine. Our libraries do too: it stores their workspace sizes, formats and tactics."""
     gpu = cuda.Context.current().describe() if cuda.has_gpu() else None
     digest = hashlib.sha256(repr((arguments, get_backend().name, gpu)).encode())
-    for path in (Path(arguments[1]), *sorted(Path(trtconv.__file__).parent.rglob("*.py"))):
+    sources = Path(trtconv.__file__).parent.rglob("*.py")
+    libraries = native.library_path("trtconv").parent.glob("libtrtconv*.so")
+    for path in (Path(arguments[1]), *sorted(sources), *sorted(libraries)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
