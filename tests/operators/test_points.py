@@ -66,7 +66,14 @@ def test_direct_max_pool_backward(device):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("channels", "columns", "axes", "k", "size"),
-    [(64, 64, 3, 8, 150), (3, 20, 3, 11, 67), (40, 130, 2, 3, 70), (8, 8, 3, 2, 1)],
+    [
+        (64, 64, 3, 8, 150),
+        (128, 136, 5, 11, 70),
+        (64, 8, 1, 3, 40),
+        (3, 20, 3, 11, 67),
+        (40, 130, 2, 3, 70),
+        (8, 8, 3, 2, 1),
+    ],
 )
 def test_flex_conv_matches_the_formula(channels, columns, axes, k, size, transposed, arithmetic):
     a = {
@@ -83,6 +90,23 @@ def test_flex_conv_matches_the_formula(channels, columns, axes, k, size, transpo
         flex_by_loop(**a, transposed=transposed),
         arithmetic,
     )
+
+
+@every_arithmetic
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("channels", [64, 5])
+def test_flex_conv_skips_points_of_padding_whatever_they_hold(channels, transposed, arithmetic):
+    a = {
+        "features": torch.randn(2, channels, 40),
+        "theta": torch.randn(3, channels, 8),
+        "beta": torch.randn(channels, 8),
+    }
+    a = {name: tensor.to(DTYPES[arithmetic]) for name, tensor in a.items()}
+    a |= {"neighbours": torch.randint(30, (2, 3, 40)), "positions": torch.randn(2, 3, 40)}
+    a["neighbours"][..., 30:], a["features"][..., 30:], a["positions"][..., 30:] = -1, math.nan, math.inf
+    want = flex_by_loop(**a, transposed=transposed)
+    assert not want[..., 30:].any()
+    check(ops.flex_conv_transpose if transposed else ops.flex_conv, a, want, arithmetic)
 
 
 @every_arithmetic

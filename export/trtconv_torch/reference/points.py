@@ -42,7 +42,8 @@ def flex_conv(a: Arguments) -> Tensor:
     clouds, channels, size = a.features.shape
     sums = a.features.new_zeros(clouds, a.weight.shape[1] * channels, size + 1)
     for points in neighbours.unbind(1):
-        factors = pad(_at(a.positions, points) - a.positions, (0, 0, 0, 1), value=1)
+        distances = torch.where(points[:, None] < size, _at(a.positions, points) - a.positions, 0)
+        factors = pad(distances, (0, 0, 0, 1), value=1)
         terms = (factors[:, :, None] * (a.features if a.transposed else _at(a.features, points))[:, None]).flatten(1, 2)
         sums = (
             sums.scatter_add(2, points[:, None].expand_as(terms), terms) if a.transposed else sums + pad(terms, (0, 1))

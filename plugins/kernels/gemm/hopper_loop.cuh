@@ -11,12 +11,15 @@ namespace trtconv::gemm {
 template <class Loader, int kColumns>
 struct HopperPipeline {
   // A crew is the 256 threads that fetch one step. Where the registers allow two, they take turns.
-  static constexpr int kCrews = kColumns <= 64 ? 2 : 1;
+  static constexpr int kCrews = kColumns <= 64 && !Loader::kKeepsSteps ? 2 : 1;
   static constexpr int kBlockThreads = (1 + kCrews) * kThreads;
-  static constexpr int kLoadsInFlight = kCrews == 1 && kColumns < 256 ? 16 : 8;
+  static constexpr int kLoadsInFlight = Loader::kKeepsSteps ? 32 : kCrews == 1 && kColumns < 256 ? 16 : 8;
   // A loader that copies needs few registers, and the consumers take the rest. A spill would wait for L2.
   static constexpr int kRegisters = 65536 / kBlockThreads / 8 * 8;
-  static constexpr int kProducerRegisters = Loader::kCopies ? 64 : kColumns == 256 ? 80 : kRegisters;
+  static constexpr int kProducerRegisters = Loader::kCopies       ? 64
+                                            : Loader::kKeepsSteps ? 152
+                                            : kColumns == 256     ? 80
+                                                                  : kRegisters;
   static constexpr int kConsumerRegisters = kRegisters + kCrews * (kRegisters - kProducerRegisters);
 
   // What the stages leave of shared memory is L1, through which loaders read.
@@ -45,33 +48,42 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
   constexpr int kCrews = Pipe::kCrews;
   const Schedule schedule(problem, loader);
   int turns_to_wait = kCrews == 1 ? 0 : hopper::warp_number() / 8 - 1;
+  if constexpr (Loader::kSharedBytes == 0) ring.advance(turns_to_wait);
+  // A step is as late as its slowest warp, so the warps take turns at asking for the weights.
+  uint32_t asking_thread = 0;
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
     const Work work = schedule.work(block);
     Slot slot = problem.depth.slot<Loader::kWholeSteps>(work.first_step + turns_to_wait);
     typename Loader::Cursor cursor(loader, work, slot);
-#pragma unroll 1
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
-      if constexpr (Loader::kSharedBytes > 0) {
-        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
-                     Producers<kCrews * kThreads>());
-      }
-      if constexpr (kCrews > 1) {
-        turns_to_wait ^= 1;
-        if (turns_to_wait == 0) continue;
-      }
+    const auto fetch = [&](int step) {
       const uint32_t stage = shared + ring.stage() * Pipe::kStageBytes;
-      const Slot next = problem.depth.slot<Loader::kWholeSteps>(step + kCrews);
       ring.wait_until_free();
-      if (threadIdx.x % kThreads == 0) {
+      if (threadIdx.x % kThreads == asking_thread) {
         ring.expect(kColumns * kStepBytes);
         ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel,
                   work.group * problem.columns + work.first_column);
       }
+      asking_thread = (asking_thread + 32) % kThreads;
       __syncwarp();
+      const Slot next = problem.depth.slot<Loader::kWholeSteps>(step + kCrews);
       cursor.template fetch<Pipe::kLoadsInFlight>(slot, next,
                                                   StageWriter<std::is_same_v<typename Loader::Element, float>>(stage));
       Loader::kCopies ? ring.mark_full_after_copies() : ring.mark_full();
       slot = next;
+    };
+    const int end = work.first_step + work.steps;
+    if constexpr (Loader::kSharedBytes > 0) {
+#pragma unroll 1
+      for (int step = work.first_step; step < end; ++step, ring.advance()) {
+        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
+                     Producers<kCrews * kThreads>());
+        if (kCrews == 1 || (turns_to_wait ^= 1)) fetch(step);
+      }
+    } else {
+      int step = work.first_step + turns_to_wait;
+#pragma unroll 1
+      for (; step < end; step += kCrews, ring.advance(kCrews)) fetch(step);
+      turns_to_wait = kCrews == 1 ? 0 : step - end;
     }
   }
   if constexpr (Loader::kCopies) {

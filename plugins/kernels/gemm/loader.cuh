@@ -20,6 +20,8 @@ struct LoaderDefaults {
   static constexpr bool kRowsOnDevice = false;
   // True if it is only used where a group's channels fill whole steps.
   static constexpr bool kWholeSteps = false;
+  // True if fetching one step also gives the next ones, which wait in registers. The same threads then fetch all steps.
+  static constexpr bool kKeepsSteps = false;
   // About how many cycles a multiprocessor spends on one step of A.
   static constexpr int kStepCycles = 410;
   // The tiles and the loops that are worth compiling.

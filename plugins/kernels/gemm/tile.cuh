@@ -100,11 +100,10 @@ class DepthOrder {
       return {tap, in_tap * vector_size_, vector_size_, in_tap};
     }
     const int vector = step * kTeamLanes + team_lane();
-    if (vector >= vectors_) return {0, 0, 0, 0};
-    const auto [pass, in_pass] = pass_.divide(vector);
+    const auto [pass, in_pass] = pass_.divide(min(vector, vectors_ - 1));
     const auto [tap, in_run] = run_.divide(in_pass);
     const int in_tap = pass * run_.value() + in_run, channel = in_tap * vector_size_;
-    return {tap, channel, max(0, min(vector_size_, channels_ - channel)), in_tap};
+    return {tap, channel, vector < vectors_ ? max(0, min(vector_size_, channels_ - channel)) : 0, in_tap};
   }
 
  private:

@@ -23,8 +23,8 @@ class Ring {
   }
 
   __device__ int stage() const { return stage_; }
-  __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+  __device__ void advance(int steps = 1) {
+    if ((stage_ += steps) >= stages_) stage_ -= stages_, phase_ ^= 1;
   }
 
   __device__ void wait_until_free() const { wait(full() + 8, phase_ ^ 1); }

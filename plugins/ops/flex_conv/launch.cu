@@ -14,13 +14,17 @@ struct FlexSources {
   Divisor points;
 };
 
-template <class T>
+// With `kSameTap` the channels fill whole steps. Otherwise a team's lanes differ in their tap.
+template <class T, bool kSameTap>
 struct FlexLoader : gemm::LoaderDefaults {
   using Element = T;
   static constexpr bool kCopies = false;
+  static constexpr bool kWholeSteps = kSameTap;
+  static constexpr bool kKeepsSteps = kSameTap;
   static constexpr int kStepCycles = 1500;
   static constexpr int kNarrowestTile = 64;
   static constexpr int kWidestTile = 128;
+  static constexpr uint32_t kNone = ~0u;
 
   FlexLoader(const Tensor& features, const Tensor& positions, const FlexSources& sources)
       : input(features),
@@ -32,86 +36,121 @@ struct FlexLoader : gemm::LoaderDefaults {
   __device__ int rows() const { return row_count; }
   __device__ int output_pixel(int row) const { return row; }
 
-  // A team's lanes look up eight sources at a time, one each, and exchange them. A source that does not exist is the
-  // point itself with a factor of zero. Where the channels do not fill whole steps, the lanes differ in their tap, and
-  // each works out its own factors.
-  template <bool kSameTap, int kTaps>
-  __device__ void gather(int row, int vector, const int (&taps)[kTaps], Vector<T> (&results)[kTaps]) const {
-    const uint32_t size = sources.points.value(), cloud = sources.points.divide(row).quotient,
-                   point = row - cloud * size;
-    const int first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * size + point;
-    const int count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours,
-              stride = sources.starts ? 1 : size;
+  // A row's point, and where its sources are listed.
+  struct Target {
+    __device__ Target(const FlexLoader& loader, int row) {
+      const FlexSources& sources = loader.sources;
+      const Divisor::Result place = sources.points.divide(row = min(row, loader.row_count - 1));
+      cloud = place.quotient, point = place.remainder;
+      first = sources.starts ? sources.starts[row] : cloud * sources.neighbours * sources.points.value() + point;
+      count = sources.starts ? sources.starts[row + 1] - first : sources.neighbours;
+    }
+
+    uint32_t cloud, point;
+    int first, count;
+  };
+
+  __device__ uint32_t source(const Target& target, int entry) const {
+    const int stride = sources.starts ? 1 : sources.points.value();
+    return entry < target.count ? __ldg(sources.entries + target.first + entry * stride) : kNone;
+  }
+
+  // A team's lanes look up eight sources at a time, one each, and exchange them. `own` is the first of this lane's.
+  template <int kTaps>
+  __device__ void gather(const Target& target, uint32_t own, const gemm::Slot& slot,
+                         Vector<T> (&results)[kTaps]) const {
+    const uint32_t size = sources.points.value();
     const auto factor_of = [&](uint32_t source, int tap) {
-      const float* axis = positions + (cloud * axes + min(tap, axes - 1)) * size;
-      const float distance = __ldg(axis + (source < size ? source : point)) - __ldg(axis + point);
-      return source >= size ? 0.f : tap == axes ? 1.f : sources.starts ? -distance : distance;
+      const uint32_t axis = (target.cloud * axes + min(tap, axes - 1)) * size;
+      const float distance = __ldg(positions + (axis + (source < size ? source : target.point))) -
+                             __ldg(positions + (axis + target.point));
+      return source >= size ? 0.f : tap >= axes ? 1.f : sources.starts ? -distance : distance;
     };
     const auto from_lane = [](auto value, int lane) { return __shfl_sync(~0u, value, lane, gemm::kTeamLanes); };
     float sums[kTaps][Vector<T>::kSize] = {};
+    int entry = gemm::team_lane();
 #pragma unroll 1
-    for (int entry = gemm::team_lane(); __any_sync(~0u, entry < count); entry += gemm::kTeamLanes) {
-      const uint32_t own = entry < count ? __ldg(sources.entries + first + entry * stride) : ~0u;
-      const uint32_t own_vector = (cloud * size + (own < size ? own : point)) * input.pitch;
-      float own_factors[kTaps];
-#pragma unroll
-      for (int t = 0; t < kTaps; ++t) own_factors[t] = factor_of(own, taps[t]);
+    do {
+      const uint32_t own_vector = own < size ? (target.cloud * size + own) * input.pitch : kNone;
+      Vector<T> features[gemm::kTeamLanes] = {};
 #pragma unroll
       for (int k = 0; k < gemm::kTeamLanes; ++k) {
-        const Vector<T> features = input.load(from_lane(own_vector, k) + vector);
+        if (const uint32_t vector = from_lane(own_vector, k); vector != kNone)
+          features[k] = input.load(vector + slot.vector);
+      }
+      float factors[kSameTap ? kTaps : gemm::kTeamLanes];
+#pragma unroll
+      for (int i = 0; i < (kSameTap ? kTaps : gemm::kTeamLanes); ++i)
+        factors[i] = kSameTap ? factor_of(own, slot.tap + i) : factor_of(from_lane(own, i), slot.tap);
+      own = source(target, entry += gemm::kTeamLanes);
+#pragma unroll
+      for (int k = 0; k < gemm::kTeamLanes; ++k) {
 #pragma unroll
         for (int t = 0; t < kTaps; ++t) {
-          const float factor = kSameTap ? from_lane(own_factors[t], k) : factor_of(from_lane(own, k), taps[t]);
+          const float factor = kSameTap ? from_lane(factors[t], k) : factors[k];
 #pragma unroll
-          for (int i = 0; i < Vector<T>::kSize; ++i) sums[t][i] = fmaf(factor, features[i], sums[t][i]);
+          for (int i = 0; i < Vector<T>::kSize; ++i) sums[t][i] = fmaf(factor, features[k][i], sums[t][i]);
         }
       }
-    }
+    } while (__any_sync(~0u, entry < target.count));
 #pragma unroll
-    for (int t = 0; t < kTaps; ++t) results[t] = Vector<T>::from_floats(sums[t]);
+    for (int t = 0; t < kTaps; ++t) {
+      results[t] = Vector<T>::from_floats(sums[t]);
+      if (!kSameTap && slot.channels < Vector<T>::kSize) results[t].keep_first(slot.channels);
+    }
   }
 
-  // Where the next step has the same channels, one gather serves both, and its half waits in registers.
+  // Where the next steps have the same channels, one gather serves them too, and they wait in registers.
   class Cursor {
    public:
     __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&)
-        : loader_(loader), first_row_(work.first_row) {}
-
-    template <int, class Writer>
-    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
-      constexpr int kRows = gemm::kRowsPerThread;
-      const auto store = [&](int i, Vector<T> vector) {
-        if (slot.channels < Vector<T>::kSize) vector.keep_first(slot.channels);
-        writer.store(i, vector);
-      };
-      if (has_held_) {
+        : loader_(loader), first_row_(work.first_row) {
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) store(i, held_[i]);
-        has_held_ = false;
+      for (int i = 0; i < kRows; ++i) own_[i] = loader.source(target(i), gemm::team_lane());
+    }
+
+    template <int kLoads, class Writer>
+    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) {
+      constexpr int kTaps = !kSameTap ? 1 : kLoads > 16 ? kMostTaps : 2;
+      if (kSameTap && kept_steps_ > 0) {
+        --kept_steps_;
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          writer.store(i, kept_[i][1]);
+#pragma unroll
+          for (int t = 2; t < kTaps; ++t) kept_[i][t - 1] = kept_[i][t];
+        }
         return;
       }
-      const bool same_tap = loader_.input.pitch % gemm::kTeamLanes == 0;
-      has_held_ = same_tap && next.tap > slot.tap && next.vector == slot.vector;
+      kept_steps_ = min(kTaps - 1, loader_.axes - slot.tap);
+      // The rows move through the registers, since those cannot be indexed.
 #pragma unroll 1
       for (int i = 0; i < kRows; ++i) {
-        const int row = min(first_row_ + gemm::thread_row(i), loader_.row_count - 1);
-        Vector<T> both[2] = {};
-        if (same_tap) {
-          loader_.template gather<true, 2>(row, slot.vector, {slot.tap, next.tap}, both);
-        } else {
-          loader_.template gather<false, 1>(row, slot.vector, {slot.tap}, reinterpret_cast<Vector<T>(&)[1]>(both));
-        }
-        store(i, both[0]);
+        const uint32_t own = own_[0];
 #pragma unroll
-        for (int j = 0; j < kRows; ++j) held_[j] = j + 1 < kRows ? held_[(j + 1) % kRows] : both[1];
+        for (int j = 1; j < kRows; ++j) {
+          own_[j - 1] = own_[j];
+#pragma unroll
+          for (int t = 1; t < kTaps; ++t) kept_[j - 1][t] = kept_[j][t];
+        }
+        own_[kRows - 1] = own;
+        Vector<T> results[kTaps];
+        loader_.gather(target(i), own, slot, results);
+        writer.store(i, results[0]);
+#pragma unroll
+        for (int t = 1; t < kTaps; ++t) kept_[kRows - 1][t] = results[t];
       }
     }
 
    private:
+    static constexpr int kRows = gemm::kRowsPerThread, kMostTaps = 4;
+
+    __device__ Target target(int i) const { return {loader_, first_row_ + gemm::thread_row(i)}; }
+
     const FlexLoader& loader_;
-    int first_row_;
-    bool has_held_ = false;
-    Vector<T> held_[gemm::kRowsPerThread] = {};
+    int first_row_, kept_steps_ = 0;
+    uint32_t own_[kRows];
+    Vector<T> kept_[kRows][kMostTaps] = {};
   };
 
   VectorMap<T> input;
@@ -169,9 +208,14 @@ void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
   const Tensor features = stage_input(call.inputs[kFlexFeatures], scratch, call.stream);
   with_element(features.type, [&](auto element) {
     using T = decltype(element);
-    const FlexLoader<T> loader(features, call.inputs[kFlexPositions], sources);
-    gemm::launch(loader, gemm::FusedEpilogue<T>(fusion, call.outputs[0]),
-                 {call, call.inputs[kFlexWeight], 1, static_cast<int>(features.size(1)), loader.row_count, scratch});
+    const int channels = static_cast<int>(features.size(1));
+    const auto launch = [&](const auto& loader) {
+      gemm::launch(loader, gemm::FusedEpilogue<T>(fusion, call.outputs[0]),
+                   {call, call.inputs[kFlexWeight], 1, channels, loader.row_count, scratch});
+    };
+    channels % (gemm::kStepBytes / sizeof(T)) == 0
+        ? launch(FlexLoader<T, true>(features, call.inputs[kFlexPositions], sources))
+        : launch(FlexLoader<T, false>(features, call.inputs[kFlexPositions], sources));
   });
 }
 

@@ -48,8 +48,8 @@ struct NeighbourLoader : gemm::LoaderDefaults {
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i)
         vectors[i] = sources_[i] * loader_.input.pitch + slot.vector, real[i] = sources_[i] < limit_;
-      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slot.channels);
       prefetch(next);
+      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slot.channels);
     }
 
    private:
