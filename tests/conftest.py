@@ -1,10 +1,15 @@
 """Imports no PyTorch: tests/runtime also runs in a Python that has only TensorRT."""
 
+import os
 import sys
 
 import pytest
 
 from trtconv.device import cuda
+
+# PyTorch's threads spin while they wait for each other, so more of them than cores make it several times slower.
+THREADS = 2 if 2 * int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) <= (os.cpu_count() or 1) else 1
+os.environ["OMP_NUM_THREADS"] = str(THREADS)  # For the processes that tests start.
 
 
 def pytest_addoption(parser):
@@ -25,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 def _seeded():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
-        torch.set_num_threads(2)
+        torch.set_num_threads(THREADS)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
