@@ -2,14 +2,16 @@
 
 import argparse
 import sys
+import time
+from pathlib import Path
 
 import torch
 
-from benchmarks import deformable, engines, masked, points, tile_rule, volumetric
+from benchmarks import deformable, engines, masked, models, points, tile_rule, volumetric
 from benchmarks.timing import Row
 from trtconv.files import write_json
 
-SUITES = {
+KERNEL_SUITES = {
     "deform_conv": deformable.convolution,
     "deform_sample": deformable.sampling,
     "masked_conv": masked.convolution,
@@ -17,8 +19,10 @@ SUITES = {
     "conv3d": volumetric.convolution,
     "points": points.clouds,
     "tile_rule": tile_rule.against_the_best,
-    "engines": engines.whole_models,
 }
+SUITES = (*KERNEL_SUITES, *models.SUITES)
+# They build many more engines, which takes TensorRT minutes.
+ON_REQUEST = ("precisions", "conv3d_choice")
 
 
 def is_right(row: Row) -> bool:
@@ -27,32 +31,37 @@ def is_right(row: Row) -> bool:
     return all(row[key] <= row.get(key.replace("error", "tolerance"), usual) for key in row if key.endswith("error"))
 
 
+def shown(row: Row) -> Row:
+    words = (f"{key}={value:.4g}" if isinstance(value, float) else f"{value}" for key, value in row.items())
+    print(" ", *words, flush=True)
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times are in microseconds. Every result is checked.")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; the default is all")
+    choices = f"of {', '.join(SUITES)}; the default is all but {' and '.join(ON_REQUEST)}"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=choices)
     parser.add_argument("--json", default="build/benchmarks.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - SUITES.keys():
+    if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
-    torch.manual_seed(0)
+    names = arguments.suites or [name for name in SUITES if name not in ON_REQUEST]
+    Path(arguments.json).parent.mkdir(parents=True, exist_ok=True)
     torch.backends.cudnn.benchmark = True
-    suites: dict[str, list[Row]] = {}
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    for name in arguments.suites or SUITES:
-        print(f"{name}:")
-        suites[name] = []
-        for row in SUITES[name]():
-            suites[name].append(row)
-            print(
-                "  "
-                + " ".join(
-                    f"{key}={value:.4g}" if isinstance(value, float) else f"{value}" for key, value in row.items()
-                ),
-                flush=True,
-            )
-        write_json(arguments.json, {**machine, "suites": suites})
+    suites: dict[str, list[Row]] = {}
+    seconds: dict[str, float] = {}
+    with engines.suites(name for name in names if name in models.SUITES) as engine_suites:
+        for name in names:
+            print(f"{name}:", flush=True)
+            torch.manual_seed(0)
+            start = time.monotonic()
+            suites[name] = [shown(row) for row in (KERNEL_SUITES | engine_suites)[name]()]
+            seconds[name] = round(time.monotonic() - start, 1)
+            write_json(arguments.json, {**machine, "seconds": seconds, "suites": suites})
+            torch.cuda.empty_cache()
     if wrong := [row["name"] for rows in suites.values() for row in rows if not is_right(row)]:
         sys.exit(f"Beyond their tolerance: {', '.join(wrong)}.")
 

@@ -1,102 +1,65 @@
-"""Whole engines beside their twins. They are built side by side, and then timed one at a time."""
+"""Whole engines. They are exported in the background, built side by side, and then timed one at a time."""
 
 import collections
-import dataclasses
+import contextlib
 import json
 import multiprocessing
 import os
 import subprocess
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torchvision
 
+from benchmarks.models import MODELS, SUITES, TIMED, Build
 from benchmarks.timing import Row, Rows
 from samples import engines
-from samples.ceasc import model as ceasc
-from samples.centernet import model as centernet
-from samples.centerpoint import model as centerpoint
 from samples.demo import TOLERANCES, Sample
-from samples.flexconv import model as flexconv
-from samples.medical3d import model as medical3d
 from trtconv.arrays import save_arrays
 from trtconv.comparison.runners import Simulator
 from trtconv.converter import load_converted
 
 FOLDER = Path("build/benchmarks")
-ROLES = ("ours", "twin", "fp32")
-# Their builds time 3D layers both ways, and so need the GPU to themselves.
-TIMED = ("mednext", "dynunet", "r3d18")
 
 
-def _resnet50(deformable: bool) -> Sample:
-    """With DCNv2 in its last three stages."""
-    torch.manual_seed(0)
-    model = torchvision.models.resnet50()
-    for block in (*model.layer2, *model.layer3, *model.layer4) if deformable else ():
-        block.conv2 = centernet.DCNv2(block.conv2.in_channels, block.conv2.out_channels, block.conv2.stride[0])
-    backbone = centernet.randomised(torch.nn.Sequential(*list(model.children())[:-2]))
-    return Sample("resnet50-dcn" if deformable else "resnet50-plain", backbone, {"image": torch.randn(1, 3, 800, 1344)})
+class Export(NamedTuple):
+    model: Path  # Its sample lies beside it.
+    engine: Path  # Its inputs and outputs lie beside it.
+    arguments: list[str]  # Of `trtconv`, to build it.
 
 
-def _routed(sample: Sample, mode: str) -> Sample:
-    return dataclasses.replace(sample, name=f"{sample.name}-{mode}", build_options=("--conv3d", mode))
+def _start_worker() -> None:
+    os.nice(10)  # The process that times kernels comes first.
+    torch.set_num_threads(1)
 
 
-# Each model, its twin, and whether it is a sample, which is also built in FP32 and simulated.
-MODELS: dict[str, tuple[Callable[[], Sample], Callable[[], Sample] | None, bool]] = {
-    "mednext": (medical3d.mednext, lambda: medical3d.on_tensorrt_alone(medical3d.mednext()), False),
-    "mednext-plugin": (lambda: _routed(medical3d.mednext(), "plugin"), None, True),
-    "resnet50-dcn": (lambda: _resnet50(True), lambda: _resnet50(False), False),
-    "dynunet": (medical3d.dynunet, lambda: _routed(medical3d.dynunet(), "native"), False),
-    "r3d18": (medical3d.r3d18, lambda: _routed(medical3d.r3d18(), "native"), False),
-    "centernet": (centernet.sample, lambda: centernet.sample(deformable=False), True),
-    "ceasc": (ceasc.sample, ceasc.dense_twin, True),
-    "centerpoint": (centerpoint.sample, None, True),
-    "flexconv": (flexconv.sample, None, True),
-}
-
-
-def _sample(name: str, role: str) -> Sample:
-    torch.set_num_threads(2)
-    make = MODELS[name][role == "twin"]
-    assert callable(make)
-    return make()
-
-
-def _prepare(name: str, role: str) -> tuple[Path, list[str]]:
-    """Exports the model, and stores its inputs beside where the engine will be.
-
-    A model's roles share their timings, so the layers that they have in common get the same tactics.
-    """
-    sample = _sample(name, role)
-    model, precision = sample.export(FOLDER / role), "fp32" if role == "fp32" else "fp16"
-    engine, arguments = engines.build_command(model, precision, sample.profiles, *sample.build_options)
+def _export(build: Build) -> Export:
+    sample = MODELS[build.model]()
+    model = sample.export(FOLDER / build.precision)
+    torch.save(sample, model.with_suffix(".pt"))
+    engine, arguments = engines.build_command(model, build.precision, sample.profiles, *sample.build_options)
     save_arrays(engine.with_suffix(".npz"), {key: tensor.numpy() for key, tensor in sample.inputs.items()})
-    return engine, [*arguments, "--timing-cache", str(FOLDER / f"{name}.cache")]
+    return Export(model, engine, [*arguments, "--timing-cache", str(FOLDER / f"{build.family}.cache")])
 
 
-def _simulate(engine: Path, model: Path) -> Path:
-    torch.set_num_threads(2)
-    (found,) = Simulator().run(load_converted(model), "fp16", (), [dict(np.load(engine.with_suffix(".npz")))]).outputs
-    save_arrays(engine.with_suffix(".simulated.npz"), found)
-    return engine.with_suffix(".simulated.npz")
+def _simulate(export: Export) -> Path:
+    inputs, path = dict(np.load(export.engine.with_suffix(".npz"))), export.engine.with_suffix(".simulated.npz")
+    save_arrays(path, Simulator().run(load_converted(export.model), "fp16", (), [inputs]).outputs[0])
+    return path
 
 
-def _judge(name: str, outputs: dict[str, Path]) -> Row:
-    """Each role's error against PyTorch in FP32. The roles share one model."""
-    sample, row = _sample(name, next(iter(outputs))), {}
-    torch.backends.cudnn.allow_tf32 = False
+def _judge(export: Export, role: str, outputs: Path) -> Row:
+    """The error against PyTorch in FP32."""
+    sample: Sample = torch.load(export.model.with_suffix(".pt"), weights_only=False)
+    found, prefix = dict(np.load(outputs)), "" if role == "ours" else f"{role}_"
     sample.model.cuda()
-    for role, path in outputs.items():
-        found, prefix = dict(np.load(path)), "" if role == "ours" else f"{role}_"
-        row[f"{prefix}error"] = sample.error(found, {key: tensor.cuda() for key, tensor in sample.inputs.items()})
-        if sample.accuracy:
-            row[f"{prefix}accuracy"] = sample.accuracy(found)
-    return row
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        error = sample.error(found, {key: tensor.cuda() for key, tensor in sample.inputs.items()})
+    return {f"{prefix}error": error} | ({f"{prefix}accuracy": sample.accuracy(found)} if sample.accuracy else {})
 
 
 def _in_engine_python(module: str, *arguments: object) -> bytes:
@@ -104,35 +67,40 @@ def _in_engine_python(module: str, *arguments: object) -> bytes:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
 
-def _build(commands: dict[tuple[str, str], list[str]]) -> None:
-    timed = [commands[name, "ours"] for name in TIMED]
-    queues = [
-        [command for (model, _), command in commands.items() if model == name and command not in timed]
-        for name in MODELS
-    ]
-    for batch in (queues, [timed]):
-        _in_engine_python("engine_builds", *map(json.dumps, batch))
+def _build(exports: Mapping[Build, Export]) -> None:
+    families: dict[str, list[list[str]]] = collections.defaultdict(list)
+    alone: list[list[str]] = []
+    for build, export in exports.items():
+        (alone if build.model in TIMED else families[build.family]).append(export.arguments)
+    for queues in ([*families.values()], [alone]):
+        if any(queues):
+            _in_engine_python("engine_builds", *map(json.dumps, queues))
 
 
-def whole_models() -> Rows:
-    jobs = [(name, role) for name in MODELS for role, wanted in zip(ROLES, MODELS[name], strict=True) if wanted]
-    with ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        builds = dict(zip(jobs, pool.map(_prepare, *zip(*jobs, strict=True)), strict=True))
-        simulations = {
-            name: pool.submit(_simulate, engine, Path(arguments[1]))
-            for (name, role), (engine, arguments) in builds.items()
-            if role == "fp32"
-        }
-        _build({job: arguments for job, (_, arguments) in builds.items()})
-        tensorrt, times = json.loads(_in_engine_python("engine_times", *(engine for engine, _ in builds.values())))
+def _measure(rows: list[dict[str, Build]], pool: Executor, pending: Mapping[Build, Future[Export]]) -> Rows:
+    exports = {build: pending[build].result() for row in rows for build in row.values()}
+    simulations = {row["ours"]: pool.submit(_simulate, exports[row["fp32"]]) for row in rows if "fp32" in row}
+    _build(exports)
+    tensorrt, times = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
+    microseconds = dict(zip(exports, times, strict=True))
+    for row in rows:
+        result: Row = {"name": row["ours"].model, "tensorrt": tensorrt}
+        for role, build in row.items():
+            result[role] = microseconds[build]
+            result |= _judge(exports[build], role, exports[build].engine.with_suffix(".out.npz"))
+        if "fp32" in row:
+            result |= _judge(exports[row["fp32"]], "simulated", simulations[row["ours"]].result())
+        yield result | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}
 
-        rows: dict[str, Row] = {name: {"name": name, "tensorrt": tensorrt} for name in MODELS}
-        outputs: dict[tuple[str, bool], dict[str, Path]] = collections.defaultdict(dict)
-        for ((name, role), (engine, _)), time in zip(builds.items(), times, strict=True):
-            rows[name][role], outputs[name, role == "twin"][role] = time, engine.with_suffix(".out.npz")
-        for name, simulation in simulations.items():
-            outputs[name, False]["simulated"] = simulation.result()
-        names = [name for name, _ in outputs]
-        for name, errors in zip(names, pool.map(_judge, names, outputs.values()), strict=True):
-            rows[name] |= errors | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}
-    yield from rows.values()
+
+@contextlib.contextmanager
+def suites(names: Iterable[str]) -> Iterator[dict[str, Callable[[], Rows]]]:
+    """Starts their exports, which use no GPU, so that other suites can run meanwhile."""
+    chosen = {name: SUITES[name] for name in names}
+    builds = dict.fromkeys(build for rows in chosen.values() for row in rows for build in row.values())
+    pool = ProcessPoolExecutor(min(10, os.cpu_count() or 1), multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        pending = {build: pool.submit(_export, build) for build in builds}
+        yield {name: partial(_measure, rows, pool, pending) for name, rows in chosen.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)

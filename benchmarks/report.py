@@ -69,7 +69,8 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "spconv-triton (recorded)": "spconv_triton_recorded",
         "Gain": lambda row: row.get("pytorch", row.get("spconv_triton_recorded", 0)) / row["ours"] or None,
     },
-    "twins": {"trtconv": "ours", "Twin": "twin", "Gain on the twin": _ratio("twin", "ours"), "Error": "error"},
+    "engines": {"trtconv": "ours", "Twin": "twin", "Gain on the twin": _ratio("twin", "ours"), "Error": "error"},
+    "conv3d_choice": {"`auto`": "ours", "Native": "twin", "Gain": _ratio("twin", "ours"), "Error": "error"},
     "precisions": {
         "FP32": "fp32",
         "FP16": "ours",
@@ -80,8 +81,6 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Accuracy in FP32, FP16 and simulation": _accuracies,
     },
 }
-# The engines make two tables, each of the rows that have this key.
-ENGINE_TABLES = {"twins": "twin", "precisions": "fp32"}
 
 
 def _cell(value: Any, is_ratio: bool) -> str:
@@ -163,10 +162,7 @@ def draw_shares(rows: list[Row], gpu: str) -> None:
 
 def main(path: str = "build/benchmarks.json") -> None:
     results, page = json.loads(Path(path).read_text()), (DOCS / "performance.md").read_text()
-    suites = results["suites"]
-    if "engines" in suites:
-        suites |= {name: [row for row in suites["engines"] if key in row] for name, key in ENGINE_TABLES.items()}
-    for suite, rows in suites.items():
+    for suite, rows in results["suites"].items():
         if suite in (*TABLES, "tile_rule"):
             page = re.sub(
                 f"(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\1\n{table(suite, rows)}\n\n\2", page, flags=re.DOTALL

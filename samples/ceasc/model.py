@@ -26,6 +26,10 @@ class Head(nn.Module):
                 outputs[f"{name}{number}"], outputs[f"{name}_mask{number}"] = tower(features, given)
         return outputs
 
+    def given_the_masks(self, inputs: Outputs, found: Outputs) -> dict[str, Tensor]:
+        """A hard mask can flip in FP16, so an engine is held against PyTorch with the masks that it found."""
+        return self.forward(*inputs.values(), masks=found)
+
 
 class DenseHead(nn.Module):
     """It also leaves out the pointwise branch and the norms, so it is a lower bound on a dense head's time."""
@@ -57,8 +61,7 @@ def sample(channels: int = 512, levels: Sequence[tuple[int, int]] = LEVELS, shar
         tower.get_parameter("mask.bias").sub_(tower.mask(inputs["p3"]).quantile(1 - share))
         for parameter in (*tower.gammas, *tower.betas):
             parameter.add_(0.2 * torch.randn_like(parameter))
-    # A hard mask can flip in FP16, so PyTorch is given the masks that were found.
-    return Sample("ceasc", head, inputs, expect=lambda inputs, found: head(*inputs.values(), masks=found))
+    return Sample("ceasc", head, inputs, expect=head.given_the_masks)
 
 
 def dense_twin(channels: int = 512, levels: Sequence[tuple[int, int]] = LEVELS) -> Sample:

@@ -1,9 +1,11 @@
 """The shapes, the classifier and its training."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from samples.demo import Sample
+from samples.demo import Outputs, Sample
 from trtconv_torch import ops
 from trtconv_torch.nn import FlexConv
 
@@ -46,6 +48,10 @@ def train(steps: int) -> Classifier:
     return model.eval()
 
 
+def accuracy(labels: Tensor, found: Outputs) -> float:
+    return float((torch.as_tensor(found["output"]).argmax(1) == labels).float().mean())
+
+
 def sample(steps: int = 150) -> Sample:
     """Its input is 512 shapes that it was not trained on."""
     torch.manual_seed(0)
@@ -55,5 +61,5 @@ def sample(steps: int = 150) -> Sample:
         model,
         {"points": points},
         {"points": ((1, 3, 16), (512, 3, 128), (512, 3, 256))},
-        accuracy=lambda found: float((torch.as_tensor(found["output"]).argmax(1) == labels).float().mean()),
+        accuracy=partial(accuracy, labels),
     )

@@ -1,0 +1,80 @@
+"""The whole models, and which of their engines each suite compares."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torchvision
+
+from samples.ceasc import model as ceasc
+from samples.centernet import model as centernet
+from samples.centerpoint import model as centerpoint
+from samples.demo import Sample
+from samples.flexconv import model as flexconv
+from samples.medical3d import model as medical3d
+
+
+def _resnet50(deformable: bool) -> Sample:
+    """With DCNv2 in its last three stages."""
+    torch.manual_seed(0)
+    model = torchvision.models.resnet50()
+    for block in (*model.layer2, *model.layer3, *model.layer4) if deformable else ():
+        block.conv2 = centernet.DCNv2(block.conv2.in_channels, block.conv2.out_channels, block.conv2.stride[0])
+    backbone = centernet.randomised(torch.nn.Sequential(*list(model.children())[:-2]))
+    return Sample("resnet50-dcn" if deformable else "resnet50-plain", backbone, {"image": torch.randn(1, 3, 800, 1344)})
+
+
+def _routed(sample: Sample, mode: str) -> Sample:
+    return dataclasses.replace(sample, name=f"{sample.name}-{mode}", build_options=("--conv3d", mode))
+
+
+MODELS: dict[str, Callable[[], Sample]] = {
+    "mednext": medical3d.mednext,
+    "mednext-plugin": lambda: _routed(medical3d.mednext(), "plugin"),
+    "mednext-native": lambda: medical3d.on_tensorrt_alone(medical3d.mednext()),
+    "dynunet": medical3d.dynunet,
+    "dynunet-native": lambda: _routed(medical3d.dynunet(), "native"),
+    "r3d18": medical3d.r3d18,
+    "r3d18-native": lambda: _routed(medical3d.r3d18(), "native"),
+    "resnet50-dcn": lambda: _resnet50(True),
+    "resnet50-plain": lambda: _resnet50(False),
+    "centernet": centernet.sample,
+    "centernet-plain": lambda: centernet.sample(deformable=False),
+    "ceasc": ceasc.sample,
+    "ceasc-dense": ceasc.dense_twin,
+    "centerpoint": centerpoint.sample,
+    "flexconv": flexconv.sample,
+}
+# Their builds time 3D layers both ways, and so need the GPU to themselves.
+TIMED = ("mednext", "dynunet", "r3d18")
+# They have no layer of TensorRT's in common with their namesakes, and so need not wait for them.
+_UNRELATED = ("mednext-plugin", "ceasc-dense")
+
+
+class Build(NamedTuple):
+    model: str
+    precision: str = "fp16"
+
+    @property
+    def family(self) -> str:
+        """A family is built in turn and shares its timings, so the layers that it has in common get one tactic."""
+        return self.model if self.model in _UNRELATED else self.model.partition("-")[0]
+
+
+# Each suite's rows, as the engines that they compare. A row with "fp32" is also simulated.
+SUITES: dict[str, list[dict[str, Build]]] = {
+    "engines": [
+        {"ours": Build("mednext-plugin"), "twin": Build("mednext-native")},
+        {"ours": Build("resnet50-dcn"), "twin": Build("resnet50-plain")},
+        {"ours": Build("centernet"), "twin": Build("centernet-plain")},
+        {"ours": Build("ceasc"), "twin": Build("ceasc-dense")},
+        {"ours": Build("centerpoint")},
+        {"ours": Build("flexconv")},
+    ],
+    "precisions": [
+        {"ours": Build(model), "fp32": Build(model, "fp32")}
+        for model in ("mednext-plugin", "centernet", "ceasc", "centerpoint", "flexconv")
+    ],
+    "conv3d_choice": [{"ours": Build(model), "twin": Build(f"{model}-native")} for model in TIMED],
+}
