@@ -3,15 +3,17 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks import deformable, engines, masked, models, points, tile_rule, volumetric
-from benchmarks.timing import Row
+from benchmarks.timing import Row, Rows
 from trtconv.files import write_json
 
-KERNEL_SUITES = {
+SUITES: dict[str, Callable[[], Rows]] = {
     "deform_conv": deformable.convolution,
     "deform_sample": deformable.sampling,
     "masked_conv": masked.convolution,
@@ -19,10 +21,10 @@ KERNEL_SUITES = {
     "conv3d": volumetric.convolution,
     "points": points.clouds,
     "tile_rule": tile_rule.against_the_best,
+    **{name: partial(engines.measure, name) for name in models.SUITES},
 }
-SUITES = (*KERNEL_SUITES, *models.SUITES)
 # They build many more engines, which takes TensorRT minutes.
-ON_REQUEST = ("precisions", "conv3d_choice")
+ON_REQUEST = ("precisions", "native_3d")
 
 
 def is_right(row: Row) -> bool:
@@ -43,7 +45,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=choices)
     parser.add_argument("--json", default="build/benchmarks.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"there is no suite {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
@@ -53,15 +55,14 @@ def main() -> None:
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     suites: dict[str, list[Row]] = {}
     seconds: dict[str, float] = {}
-    with engines.suites(name for name in names if name in models.SUITES) as engine_suites:
-        for name in names:
-            print(f"{name}:", flush=True)
-            torch.manual_seed(0)
-            start = time.monotonic()
-            suites[name] = [shown(row) for row in (KERNEL_SUITES | engine_suites)[name]()]
-            seconds[name] = round(time.monotonic() - start, 1)
-            write_json(arguments.json, {**machine, "seconds": seconds, "suites": suites})
-            torch.cuda.empty_cache()
+    for name in names:
+        print(f"{name}:", flush=True)
+        torch.manual_seed(0)
+        start = time.monotonic()
+        suites[name] = [shown(row) for row in SUITES[name]()]
+        seconds[name] = round(time.monotonic() - start, 1)
+        write_json(arguments.json, {**machine, "seconds": seconds, "suites": suites})
+        torch.cuda.empty_cache()
     if wrong := [row["name"] for rows in suites.values() for row in rows if not is_right(row)]:
         sys.exit(f"Beyond their tolerance: {', '.join(wrong)}.")
 

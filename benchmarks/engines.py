@@ -1,22 +1,21 @@
-"""Whole engines. They are exported in the background, built side by side, and then timed one at a time."""
+"""Whole engines. They are exported and built side by side, and then timed one at a time."""
 
 import collections
-import contextlib
 import json
 import multiprocessing
 import os
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.models import MODELS, SUITES, TIMED, Build
-from benchmarks.timing import Row, Rows
+from benchmarks.models import MODELS, PLAIN, SUITES, TIMED, Build
+from benchmarks.timing import Row, Rows, queued
 from samples import engines
 from samples.demo import TOLERANCES, Sample
 from trtconv.arrays import save_arrays
@@ -31,10 +30,9 @@ class Export(NamedTuple):
     engine: Path  # Its inputs and outputs lie beside it.
     arguments: list[str]  # Of `trtconv`, to build it.
 
-
-def _start_worker() -> None:
-    os.nice(10)  # The process that times kernels comes first.
-    torch.set_num_threads(1)
+    def sample(self) -> Sample:
+        loaded: Sample = torch.load(self.model.with_suffix(".pt"), weights_only=False)
+        return loaded
 
 
 def _export(build: Build) -> Export:
@@ -54,12 +52,23 @@ def _simulate(export: Export) -> Path:
 
 def _judge(export: Export, role: str, outputs: Path) -> Row:
     """The error against PyTorch in FP32."""
-    sample: Sample = torch.load(export.model.with_suffix(".pt"), weights_only=False)
-    found, prefix = dict(np.load(outputs)), "" if role == "ours" else f"{role}_"
+    sample, found, prefix = export.sample(), dict(np.load(outputs)), "" if role == "ours" else f"{role}_"
     sample.model.cuda()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         error = sample.error(found, {key: tensor.cuda() for key, tensor in sample.inputs.items()})
     return {f"{prefix}error": error} | ({f"{prefix}accuracy": sample.accuracy(found)} if sample.accuracy else {})
+
+
+@torch.no_grad()
+def _in_pytorch(sample: Sample) -> float:
+    """In FP16, in the faster of the two layouts of a volume."""
+    times = []
+    for layout in (torch.contiguous_format, torch.channels_last_3d):
+        place: dict[str, Any] = {"device": "cuda", "dtype": torch.float16, "memory_format": layout}
+        run = partial(sample.model.to(**place), *(tensor.to(**place) for tensor in sample.inputs.values()))
+        run()
+        times.append(queued(run, wait_cycles=60_000_000))
+    return min(times)
 
 
 def _in_engine_python(module: str, *arguments: object) -> bytes:
@@ -77,10 +86,14 @@ def _build(exports: Mapping[Build, Export]) -> None:
             _in_engine_python("engine_builds", *map(json.dumps, queues))
 
 
-def _measure(rows: list[dict[str, Build]], pool: Executor, pending: Mapping[Build, Future[Export]]) -> Rows:
-    exports = {build: pending[build].result() for row in rows for build in row.values()}
-    simulations = {row["ours"]: pool.submit(_simulate, exports[row["fp32"]]) for row in rows if "fp32" in row}
-    _build(exports)
+def measure(suite: str) -> Rows:
+    rows = SUITES[suite]
+    builds = [build for row in rows for build in row.values()]
+    workers = min(len(builds), os.cpu_count() or 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        exports = dict(zip(builds, pool.map(_export, builds), strict=True))
+        simulations = {row["ours"]: pool.submit(_simulate, exports[row["fp32"]]) for row in rows if "fp32" in row}
+        _build(exports)
     tensorrt, times = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
     microseconds = dict(zip(exports, times, strict=True))
     for row in rows:
@@ -90,17 +103,6 @@ def _measure(rows: list[dict[str, Build]], pool: Executor, pending: Mapping[Buil
             result |= _judge(exports[build], role, exports[build].engine.with_suffix(".out.npz"))
         if "fp32" in row:
             result |= _judge(exports[row["fp32"]], "simulated", simulations[row["ours"]].result())
+        if suite == "engines" and row["ours"].model in PLAIN:
+            result["pytorch"] = _in_pytorch(exports[row["ours"]].sample())
         yield result | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}
-
-
-@contextlib.contextmanager
-def suites(names: Iterable[str]) -> Iterator[dict[str, Callable[[], Rows]]]:
-    """Starts their exports, which use no GPU, so that other suites can run meanwhile."""
-    chosen = {name: SUITES[name] for name in names}
-    builds = dict.fromkeys(build for rows in chosen.values() for row in rows for build in row.values())
-    pool = ProcessPoolExecutor(min(10, os.cpu_count() or 1), multiprocessing.get_context("spawn"), _start_worker)
-    try:
-        pending = {build: pool.submit(_export, build) for build in builds}
-        yield {name: partial(_measure, rows, pool, pending) for name, rows in chosen.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)

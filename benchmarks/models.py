@@ -30,7 +30,6 @@ def _routed(sample: Sample, mode: str) -> Sample:
 
 
 MODELS: dict[str, Callable[[], Sample]] = {
-    "mednext": medical3d.mednext,
     "mednext-plugin": lambda: _routed(medical3d.mednext(), "plugin"),
     "mednext-native": lambda: medical3d.on_tensorrt_alone(medical3d.mednext()),
     "dynunet": medical3d.dynunet,
@@ -47,7 +46,9 @@ MODELS: dict[str, Callable[[], Sample]] = {
     "flexconv": flexconv.sample,
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
-TIMED = ("mednext", "dynunet", "r3d18")
+TIMED = ("dynunet", "r3d18")
+# They need none of our operators, so PyTorch with cuDNN is a baseline too.
+PLAIN = ("mednext-plugin",)
 # They have no layer of TensorRT's in common with their namesakes, and so need not wait for them.
 _UNRELATED = ("mednext-plugin", "ceasc-dense")
 
@@ -65,7 +66,7 @@ class Build(NamedTuple):
 # Each suite's rows, as the engines that they compare. A row with "fp32" is also simulated.
 SUITES: dict[str, list[dict[str, Build]]] = {
     "engines": [
-        {"ours": Build("mednext-plugin"), "twin": Build("mednext-native")},
+        {"ours": Build("mednext-plugin")},
         {"ours": Build("resnet50-dcn"), "twin": Build("resnet50-plain")},
         {"ours": Build("centernet"), "twin": Build("centernet-plain")},
         {"ours": Build("ceasc"), "twin": Build("ceasc-dense")},
@@ -76,5 +77,9 @@ SUITES: dict[str, list[dict[str, Build]]] = {
         {"ours": Build(model), "fp32": Build(model, "fp32")}
         for model in ("mednext-plugin", "centernet", "ceasc", "centerpoint", "flexconv")
     ],
-    "conv3d_choice": [{"ours": Build(model), "twin": Build(f"{model}-native")} for model in TIMED],
+    "native_3d": [
+        {"ours": Build("mednext-plugin"), "twin": Build("mednext-native")},
+        {"ours": Build("dynunet"), "twin": Build("dynunet-native")},
+        {"ours": Build("r3d18"), "twin": Build("r3d18-native")},
+    ],
 }

@@ -69,8 +69,14 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "spconv-triton (recorded)": "spconv_triton_recorded",
         "Gain": lambda row: row.get("pytorch", row.get("spconv_triton_recorded", 0)) / row["ours"] or None,
     },
-    "engines": {"trtconv": "ours", "Twin": "twin", "Gain on the twin": _ratio("twin", "ours"), "Error": "error"},
-    "conv3d_choice": {"`auto`": "ours", "Native": "twin", "Gain": _ratio("twin", "ours"), "Error": "error"},
+    "engines": {
+        "trtconv": "ours",
+        "Twin": "twin",
+        "PyTorch": "pytorch",
+        "Gain": lambda row: row.get("twin", row.get("pytorch", 0)) / row["ours"] or None,
+        "Error": "error",
+    },
+    "native_3d": {"trtconv": "ours", "TensorRT's layers": "twin", "Gain": _ratio("twin", "ours"), "Error": "error"},
     "precisions": {
         "FP32": "fp32",
         "FP16": "ours",
