@@ -21,8 +21,9 @@ def _fastest_peer(row: Row) -> float:
     return float(min(filter(None, (row["cudnn"], row["pytorch"], row["tensorrt_recorded"]))))
 
 
-def _ratio(above: str, below: str) -> Callable[[Row], float | None]:
-    return lambda row: row[above] / row[below] if above in row else None
+def _ratio(above: str, below: str, otherwise: str = "") -> Callable[[Row], float | None]:
+    """A row that lacks `above` takes `otherwise`."""
+    return lambda row: row.get(above, row.get(otherwise, 0)) / row[below] or None
 
 
 def _accuracies(row: Row) -> str:
@@ -67,13 +68,13 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "MiB": "mib",
         "PyTorch": "pytorch",
         "spconv-triton (recorded)": "spconv_triton_recorded",
-        "Gain": lambda row: row.get("pytorch", row.get("spconv_triton_recorded", 0)) / row["ours"] or None,
+        "Gain": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
     },
     "engines": {
         "trtconv": "ours",
         "Twin": "twin",
         "PyTorch": "pytorch",
-        "Gain": lambda row: row.get("twin", row.get("pytorch", 0)) / row["ours"] or None,
+        "Gain": _ratio("twin", "ours", otherwise="pytorch"),
         "Error": "error",
     },
     "native_3d": {"trtconv": "ours", "TensorRT's layers": "twin", "Gain": _ratio("twin", "ours"), "Error": "error"},
