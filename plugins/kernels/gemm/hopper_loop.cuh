@@ -25,9 +25,8 @@ struct HopperPipeline {
   // What the stages leave of shared memory is L1, through which loaders read.
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
   static constexpr int kStages = !Loader::kCopies ? 3 : kColumns == 32 ? 7 : kColumns == 64 ? 5 : 4;
-  static constexpr int kSlabsAt = kStages * kStageBytes;
-  static_assert(ClusterTile<kColumns>::kBytes <= kSlabsAt);
-  static constexpr int kLoaderAt = kSlabsAt + kThreads / 32 * hopper::kSlabBytes;
+  static constexpr int kLoaderAt = kStages * kStageBytes;
+  static_assert(ClusterTile<kColumns>::kBytes <= kLoaderAt);
   static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
   static constexpr int kSharedBytes = kBarriersAt + hopper::Ring::kBytes;
 };
@@ -60,8 +59,8 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
       ring.wait_until_free();
       if (threadIdx.x % kThreads == asking_thread) {
         ring.expect(kColumns * kStepBytes);
-        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel,
-                  work.group * problem.columns + work.first_column);
+        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel, 0,
+                  hopper::ColumnOrder(problem.columns).coordinate(work.group * problem.columns + work.first_column), 0);
       }
       asking_thread = (asking_thread + 32) % kThreads;
       __syncwarp();
@@ -101,7 +100,6 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
   constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
   const int rows = loader.rows(), warp = hopper::warp_number();
   const Schedule schedule(problem, loader);
-  float* slab = reinterpret_cast<float*>(shared + Pipe::kSlabsAt + warp * hopper::kSlabBytes);
 
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
     const Work work = schedule.work(block);
@@ -130,7 +128,7 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
 
     if (work.partial >= 0 && problem.cluster > 1)  // It is the block's last work, so the stages are free.
       return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared), sums);
-    deliver_tile(loader, epilogue, problem, work, rows, slab, sums);
+    deliver_tile(loader, epilogue, problem, work, rows, sums);
   }
   if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }

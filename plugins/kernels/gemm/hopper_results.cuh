@@ -1,31 +1,54 @@
-// How the Hopper loop's sums leave the registers: through a slab for each warp or, when K is split over the blocks of a
+// How the Hopper loop's sums leave the registers: straight to the epilogue or, when K is split over the blocks of a
 // cluster, through their shared memory.
 #pragma once
 
 #include "kernels/gemm/results.cuh"
 #include "kernels/hopper/cluster.cuh"
+#include "kernels/hopper/column_order.cuh"
 
 namespace trtconv::gemm {
 
-template <class Loader, class Epilogue, int kCount>
-__device__ void deliver_tile(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
-                             int rows, float* slab, const float (&sums)[kCount]) {
-  // In a linear output, neighbouring threads take neighbouring pixels.
-  const int lane = threadIdx.x % 32, run = (epilogue.channels_last() ? lane % 4 : lane / 8) * kChannelAlignment;
-  const int top_row = 16 * hopper::warp_number() + (epilogue.channels_last() ? lane / 4 : lane % 8);
-  const RowPair<Epilogue> pair(loader, epilogue, work, rows, top_row, top_row + 8);
+// A thread's run of each of its two rows, which lie eight apart.
+struct HeldRuns {
+  template <int kRows>
+  __device__ void operator()(const int (&rows)[kRows], Sums (&sums)[kRows]) const {
+#pragma unroll
+    for (int i = 0; i < kRows * kChannelAlignment; ++i) {
+      const int row = i / kChannelAlignment, column = i % kChannelAlignment;
+      sums[row][column] = (kRows == 2 ? row : rows[row] & 8) ? runs[1][column] : runs[0][column];
+    }
+  }
+
+  Sums runs[2];
+};
+
+// Calls `visit(run within the tile, held)` for this thread's run in every 32 columns.
+template <int kCount, class Visit>
+__device__ void for_each_held_run(const Problem& problem, const Work& work, const float (&sums)[kCount], Visit visit) {
   const int parts = min(kCount / 16, ceil_div(problem.columns - work.first_column, 32));
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) {
-    hopper::write_slab(sums, part, slab);
-    pair.deliver(epilogue, problem, work, 32 * part + run, SlabReader<hopper::kSlabPitch, 16>{slab + run});
+    HeldRuns held;
+    hopper::ColumnOrder(problem.columns).take(reinterpret_cast<const float (&)[1][kCount]>(sums), part, held.runs);
+    visit(4 * part + threadIdx.x % 4, held);
   }
+}
+
+__device__ inline int upper_held_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+template <class Loader, class Epilogue, int kCount>
+__device__ void deliver_tile(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
+                             int rows, const float (&sums)[kCount]) {
+  const RowPair<Epilogue> pair(loader, epilogue, work, rows, upper_held_row(), upper_held_row() + 8);
+  for_each_held_run(problem, work, sums, [&](int run, const HeldRuns& held) {
+    pair.deliver(epilogue, problem, work, run * kChannelAlignment, held);
+  });
 }
 
 // A block's sums in shared memory. The halves of each run of eight lie apart, so that a warp reads without gaps.
 template <int kColumns>
 struct ClusterTile {
-  static constexpr int kRowBytes = (kColumns + 8) * sizeof(float), kHalfBytes = kRowBytes / 2;
+  static constexpr int kRowBytes = (kColumns + 16) * sizeof(float), kHalfBytes = kRowBytes / 2;
   static constexpr int kBytes = kTileRows * kRowBytes;
 
   __device__ static uint32_t offset(int row, int run, int half) {
@@ -73,14 +96,13 @@ __device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, c
   using Tile = ClusterTile<2 * kCount>;
   constexpr int kRuns = 2 * kCount / kChannelAlignment;
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");  // The other warpgroup may still read `memory`.
-  const int lane = threadIdx.x % 32;
-  const uint32_t corner = memory + Tile::offset(threadIdx.x / 32 * 16 + lane / 4, 0, lane % 4 / 2) + lane % 2 * 8;
+  for_each_held_run(problem, work, sums, [&](int run, const HeldRuns& held) {
 #pragma unroll
-  for (int i = 0; i < kCount / 2; ++i) {
-    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(corner + Tile::offset(i % 2 * 8, i / 2, 0)), "f"(sums[2 * i]),
-                 "f"(sums[2 * i + 1])
-                 : "memory");
-  }
+    for (int i = 0; i < 4; ++i) {
+      store_shared(memory + Tile::offset(upper_held_row() + i / 2 * 8, run, i % 2),
+                   Vector<float>::from_floats(held.runs[i / 2] + i % 2 * 4).words);
+    }
+  });
   hopper::arrive_in_cluster();
 
   const int split = work.partial & (splits - 1), first_rank = (work.partial & (problem.cluster - 1)) - split;

@@ -97,8 +97,9 @@ class Launcher {
   void launch_hopper() {
     using Pipe = HopperPipeline<Loader, kColumns>;
     const Tensor& weight = request_.weight;
-    const CUtensorMap weights = hopper::make_tensor_map(
-        weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, {weight.size(0), weight.volume(1), kColumns}});
+    const auto [pair, runs, pairs] = hopper::ColumnOrder(problem_.columns).axes(weight, kColumns);
+    const CUtensorMap weights =
+        hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
     const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
     const unsigned needed = ceil_div<unsigned>(problem_.known_cut.blocks(), cluster) * cluster;
     const unsigned blocks = Loader::kRowsOnDevice ? resident : std::min(needed, resident);

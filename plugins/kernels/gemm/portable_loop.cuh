@@ -70,6 +70,18 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
 #endif
 }
 
+// Reads rows of sums from a slab in shared memory.
+template <int kPitch>
+struct SlabReader {
+  template <int kRows>
+  __device__ void operator()(const int (&rows)[kRows], Sums (&sums)[kRows]) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load_sums(first + rows[i] * kPitch, sums[i]);
+  }
+
+  const float* first;
+};
+
 template <class Loader, class Multiply, class Epilogue>
 __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
                            int rows, float* slab, const Multiply& multiply) {
@@ -92,8 +104,7 @@ __device__ void write_sums(const Loader& loader, const Epilogue& epilogue, const
 #pragma unroll 1
     for (int row = top_row; row < kTileRows; row += 2 * kRowStride) {
       RowPair<Epilogue>(loader, epilogue, work, rows, row, row + kRowStride)
-          .deliver(epilogue, problem, work, first + slab_column,
-                   SlabReader<Pipe::kSlabPitch, kTileRows>{slab + slab_column});
+          .deliver(epilogue, problem, work, first + slab_column, SlabReader<Pipe::kSlabPitch>{slab + slab_column});
     }
   }
 }

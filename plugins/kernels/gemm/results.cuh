@@ -7,18 +7,6 @@
 
 namespace trtconv::gemm {
 
-// Reads rows of sums from a slab in shared memory, which holds `kSlabRows` of a tile's rows.
-template <int kPitch, int kSlabRows>
-struct SlabReader {
-  template <int kRows>
-  __device__ void operator()(const int (&rows)[kRows], Sums (&sums)[kRows]) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) load_sums(first + (rows[i] & (kSlabRows - 1)) * kPitch, sums[i]);
-  }
-
-  const float* first;
-};
-
 // Two rows of a tile that one thread delivers.
 template <class Epilogue>
 class RowPair {
@@ -59,7 +47,9 @@ class RowPair {
         const typename Epilogue::Place place[1] = {i ? places_[1] : places_[0]};
         Sums sums[1];
         read(row, sums);
-        epilogue.store(channel, min(kChannelAlignment, problem.columns - column), place, sums);
+        int first = channel, count = min(kChannelAlignment, problem.columns - column);
+        asm volatile("" : "+r"(first), "+r"(count));  // Or all that follows from them is hoisted, and then spilled.
+        epilogue.store(first, count, place, sums);
       }
     }
   }

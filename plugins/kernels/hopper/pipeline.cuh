@@ -42,11 +42,11 @@ class Ring {
     TRTCONV_SM90A_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
   }
   // Copies the box at these coordinates, the fastest first.
-  __device__ void copy(uint32_t to, const CUtensorMap& map, int a, int b) const {
+  __device__ void copy(uint32_t to, const CUtensorMap& map, int a, int b, int c, int d) const {
     TRTCONV_SM90A_ASM(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
-            to),
-        "l"(&map), "r"(full()), "r"(a), "r"(b) : "memory");
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+        "[%2];" ::"r"(to),
+        "l"(&map), "r"(full()), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
   }
   __device__ void copy(uint32_t to, const CUtensorMap& map, int a, int b, int c, int d, int e) const {
     TRTCONV_SM90A_ASM(

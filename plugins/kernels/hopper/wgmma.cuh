@@ -88,33 +88,4 @@ __device__ void pin(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum));
 }
 
-// A warp's 16 rows pass through a slab of shared memory 32 columns at a time, so that a thread gets runs of eight.
-constexpr int kSlabPitch = 40;
-constexpr int kSlabBytes = 16 * kSlabPitch * sizeof(float);
-
-// Writes the `part`-th 32 columns, of those from kFirst up to kEnd. `part` need not be known at compile time.
-template <int kCount, int kFirst = 0, int kEnd = kCount / 16>
-__device__ void write_part(const float (&sums)[kCount], int part, uint32_t corner) {
-  if constexpr (kEnd - kFirst > 1) {
-    constexpr int kMiddle = (kFirst + kEnd) / 2;
-    part < kMiddle ? write_part<kCount, kFirst, kMiddle>(sums, part, corner)
-                   : write_part<kCount, kMiddle, kEnd>(sums, part, corner);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float* pair = sums + 16 * kFirst + 2 * i;
-      asm volatile("st.shared.v2.f32 [%0], {%1, %2}; // %3" ::"r"(corner + 4 * (i % 2 * 8 * kSlabPitch + i / 2 * 8)),
-                   "f"(pair[0]), "f"(pair[1]), "n"(kFirst)
-                   : "memory");
-    }
-  }
-}
-
-template <int kCount>
-__device__ void write_slab(const float (&sums)[kCount], int part, float* slab) {
-  __syncwarp();
-  write_part(sums, part, gemm::shared_address(slab + threadIdx.x % 32 / 4 * kSlabPitch + threadIdx.x % 4 * 2));
-  __syncwarp();
-}
-
 }  // namespace trtconv::hopper

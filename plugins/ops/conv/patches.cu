@@ -4,6 +4,7 @@
 // brings a patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are
 // eight rows of A, and the next eight lie one line further.
 #include "kernels/gemm/epilogue.cuh"
+#include "kernels/hopper/column_order.cuh"
 #include "kernels/hopper/pipeline.cuh"
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
@@ -16,7 +17,6 @@ constexpr int kSide = 8;                                                 // A bl
 constexpr int kPlanes = kSide / 2;                                       // Of each of the two warpgroups that multiply.
 constexpr int kChannels = 16, kPixelBytes = 32;                          // Of a stage.
 constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One of the last four copies.
-constexpr int kOtherBytes = kConsumerWarps * hopper::kSlabBytes + hopper::Ring::kBytes;
 
 struct Layer {
   WindowGeometry g;
@@ -56,7 +56,7 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
 
 template <class T, int kColumns>
 __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp,
-                             float* slab, float (&sums)[kPlanes][kColumns / 2]) {
+                             float (&sums)[kPlanes][kColumns / 2]) {
   constexpr int kParts = kColumns / 32;
   const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
   const int* sizes = layer.g.output;
@@ -64,11 +64,9 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
   const int first = ((cube.image * sizes[0] + first_z) * sizes[1] + top) * sizes[2] + x;
 #pragma unroll 1
   for (int part = 0; part < kParts * min(kPlanes, sizes[0] - first_z); ++part) {
-    hopper::write_slab(reinterpret_cast<float (&)[kPlanes * kColumns / 2]>(sums), part, slab);
-    const int channel = part % kParts * 32 + run, pixel = first + part / kParts * sizes[1] * sizes[2];
     gemm::Sums values[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) gemm::load_sums(slab + (8 * i + lane / 4) * hopper::kSlabPitch + run, values[i]);
+    hopper::ColumnOrder(layer.columns).take(sums, part, values);
+    const int channel = part % kParts * 32 + run, pixel = first + part / kParts * sizes[1] * sizes[2];
     if (channel >= layer.columns || x >= sizes[2]) continue;
     epilogue.store(channel, min(kChannelAlignment, layer.columns - channel),
                    {top < sizes[1] ? pixel : -1, top + 1 < sizes[1] ? pixel + sizes[2] : -1}, values);
@@ -82,8 +80,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
                                                           const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];
-  char* slabs = memory + layer.stages * layer.stage_bytes;
-  hopper::Ring ring(gemm::shared_address(slabs + kConsumerWarps * hopper::kSlabBytes), layer.stages);
+  hopper::Ring ring(gemm::shared_address(memory) + layer.stages * layer.stage_bytes, layer.stages);
   if (threadIdx.x == 0) ring.initialise(1, kConsumerWarps);
   __syncthreads();
   await_earlier_kernels();
@@ -113,8 +110,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
       multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, sums);
       ring.mark_free(ring.stage());
     }
-    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp,
-                              reinterpret_cast<float*>(slabs + warp * hopper::kSlabBytes), sums);
+    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, sums);
   }
 #endif
 }
@@ -140,27 +136,23 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   layer.weights_at = ceil_div(patch_bytes, 1024) * 1024;
   layer.stage_bytes = layer.weights_at + weight_bytes;
   layer.copied_bytes = patch_bytes + weight_bytes;
-  layer.stages = std::min<int>((device.shared_bytes - kOtherBytes) / layer.stage_bytes, 4);
+  layer.stages = std::min<int>((device.shared_bytes - hopper::Ring::kBytes) / layer.stage_bytes, 4);
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
   const int64_t paid =
       ceil_div<int64_t>(cube_count, device.multiprocessors) * device.multiprocessors * kSide * kSide * kSide;
   if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
 
-  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1],
-                filter = pitch * g.taps();
+  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
   const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels},
                                                                    {g.input[2], pitch, layer.patch[2]},
                                                                    {g.input[1], line, layer.patch[1]},
                                                                    {g.input[0], plane, layer.patch[0]},
                                                                    {launch.input.size(0), plane * g.input[0], 1}});
-  const CUtensorMap weights =
-      hopper::make_tensor_map(launch.weight, {{channels, 1, kChannels},
-                                              {layer.columns, filter, kColumns},
-                                              {g.kernel[2], pitch, g.kernel[2]},
-                                              {g.kernel[1], pitch * g.kernel[2], g.kernel[1]},
-                                              {g.kernel[0], pitch * g.kernel[2] * g.kernel[1], g.kernel[0]}});
+  const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
+  const CUtensorMap weights = hopper::make_tensor_map(
+      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, g.taps()}});
   const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.multiprocessors)), kThreads,
-                     static_cast<size_t>(layer.stages * layer.stage_bytes + kOtherBytes)};
+                     static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::Ring::kBytes)};
   launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer,
                 gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
   return true;
