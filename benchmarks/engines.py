@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.models import MODELS, PLAIN, SUITES, TIMED, Build
+from benchmarks.models import MODELS, SUITES, TIMED, Build
 from benchmarks.timing import Row, Rows, queued
 from samples import engines
 from samples.demo import TOLERANCES, Sample
@@ -88,21 +88,21 @@ def _build(exports: Mapping[Build, Export]) -> None:
 
 def measure(suite: str) -> Rows:
     rows = SUITES[suite]
-    builds = [build for row in rows for build in row.values()]
+    builds = [build for row in rows for build in row.builds.values()]
     workers = min(len(builds), os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         exports = dict(zip(builds, pool.map(_export, builds), strict=True))
-        simulations = {row["ours"]: pool.submit(_simulate, exports[row["fp32"]]) for row in rows if "fp32" in row}
+        simulations = {row: pool.submit(_simulate, exports[row.fp32]) for row in rows if row.fp32}
         _build(exports)
     tensorrt, times = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
     microseconds = dict(zip(exports, times, strict=True))
     for row in rows:
-        result: Row = {"name": row["ours"].model, "tensorrt": tensorrt}
-        for role, build in row.items():
+        result: Row = {"name": row.ours.model, "tensorrt": tensorrt}
+        for role, build in row.builds.items():
             result[role] = microseconds[build]
             result |= _judge(exports[build], role, exports[build].engine.with_suffix(".out.npz"))
-        if "fp32" in row:
-            result |= _judge(exports[row["fp32"]], "simulated", simulations[row["ours"]].result())
-        if suite == "engines" and row["ours"].model in PLAIN:
-            result["pytorch"] = _in_pytorch(exports[row["ours"]].sample())
+        if row.fp32:
+            result |= _judge(exports[row.fp32], "simulated", simulations[row].result())
+        if row.pytorch:
+            result["pytorch"] = _in_pytorch(exports[row.ours].sample())
         yield result | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}

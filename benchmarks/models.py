@@ -47,8 +47,6 @@ MODELS: dict[str, Callable[[], Sample]] = {
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
 TIMED = ("dynunet", "r3d18")
-# They need none of our operators, so PyTorch with cuDNN is a baseline too.
-PLAIN = ("mednext-plugin",)
 # They have no layer of TensorRT's in common with their namesakes, and so need not wait for them.
 _UNRELATED = ("mednext-plugin", "ceasc-dense")
 
@@ -63,23 +61,35 @@ class Build(NamedTuple):
         return self.model if self.model in _UNRELATED else self.model.partition("-")[0]
 
 
-# Each suite's rows, as the engines that they compare. A row with "fp32" is also simulated.
-SUITES: dict[str, list[dict[str, Build]]] = {
+class Comparison(NamedTuple):
+    """One row of a suite."""
+
+    ours: Build
+    twin: Build | None = None
+    fp32: Build | None = None  # With it, FP16 is simulated too.
+    pytorch: bool = False  # Whether PyTorch is a baseline, which suits a model that needs none of our operators.
+
+    @property
+    def builds(self) -> dict[str, Build]:
+        return {role: build for role, build in self._asdict().items() if isinstance(build, Build)}
+
+
+SUITES = {
     "engines": [
-        {"ours": Build("mednext-plugin")},
-        {"ours": Build("resnet50-dcn"), "twin": Build("resnet50-plain")},
-        {"ours": Build("centernet"), "twin": Build("centernet-plain")},
-        {"ours": Build("ceasc"), "twin": Build("ceasc-dense")},
-        {"ours": Build("centerpoint")},
-        {"ours": Build("flexconv")},
+        Comparison(Build("mednext-plugin"), pytorch=True),
+        Comparison(Build("resnet50-dcn"), Build("resnet50-plain")),
+        Comparison(Build("centernet"), Build("centernet-plain")),
+        Comparison(Build("ceasc"), Build("ceasc-dense")),
+        Comparison(Build("centerpoint")),
+        Comparison(Build("flexconv")),
     ],
     "precisions": [
-        {"ours": Build(model), "fp32": Build(model, "fp32")}
+        Comparison(Build(model), fp32=Build(model, "fp32"))
         for model in ("mednext-plugin", "centernet", "ceasc", "centerpoint", "flexconv")
     ],
     "native_3d": [
-        {"ours": Build("mednext-plugin"), "twin": Build("mednext-native")},
-        {"ours": Build("dynunet"), "twin": Build("dynunet-native")},
-        {"ours": Build("r3d18"), "twin": Build("r3d18-native")},
+        Comparison(Build("mednext-plugin"), Build("mednext-native")),
+        Comparison(Build("dynunet"), Build("dynunet-native")),
+        Comparison(Build("r3d18"), Build("r3d18-native")),
     ],
 }
