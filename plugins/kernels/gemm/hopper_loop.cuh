@@ -48,8 +48,6 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
   const Schedule schedule(problem, loader);
   int turns_to_wait = kCrews == 1 ? 0 : hopper::warp_number() / 8 - 1;
   if constexpr (Loader::kSharedBytes == 0) ring.advance(turns_to_wait);
-  // A step is as late as its slowest warp, so the warps take turns at asking for the weights.
-  uint32_t asking_thread = 0;
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
     const Work work = schedule.work(block);
     Slot slot = problem.depth.slot<Loader::kWholeSteps>(work.first_step + turns_to_wait);
@@ -57,12 +55,12 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
     const auto fetch = [&](int step) {
       const uint32_t stage = shared + ring.stage() * Pipe::kStageBytes;
       ring.wait_until_free();
-      if (threadIdx.x % kThreads == asking_thread) {
+      // A step is as late as its slowest warp, so the warps take turns at asking for the weights.
+      if ((threadIdx.x - step / kCrews * 32) % kThreads == 0) {
         ring.expect(kColumns * kStepBytes);
         ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel, 0,
                   hopper::ColumnOrder(problem.columns).coordinate(work.group * problem.columns + work.first_column), 0);
       }
-      asking_thread = (asking_thread + 32) % kThreads;
       __syncwarp();
       const Slot next = problem.depth.slot<Loader::kWholeSteps>(step + kCrews);
       cursor.template fetch<Pipe::kLoadsInFlight>(slot, next,

@@ -113,6 +113,9 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
   __device__ void prefetch(const gemm::Slot& slot) {
     const auto &offset = loader_.offset, &mask = loader_.mask;
     const int sample = loader_.sample_of(slot.tap, first_channel_ + slot.channel);
+    // Otherwise each row's addresses are hoisted out of the loop, and then spilled.
+#pragma unroll
+    for (uint32_t& index : index_) asm volatile("" : "+r"(index));
     if constexpr (kPaired) {
       const uint32_t* pairs = reinterpret_cast<const uint32_t*>(offset.data) + sample;
       const uint16_t* masks = reinterpret_cast<const uint16_t*>(mask.data) + loader_.first_mask_channel + sample;
