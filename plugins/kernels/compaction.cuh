@@ -17,21 +17,27 @@ constexpr int kThreads = 512, kItemsPerThread = 4, kChunk = kThreads * kItemsPer
 // Up to here, each block counts the items before its own, which is quicker than a launch that does it once.
 constexpr int kFewItems = 10 * kChunk;
 
-// Right in the first thread alone.
-template <class Value>
+// Right in the first thread alone. A thread waits once for `kAtOnce` values.
+template <int kAtOnce, class Value>
 __device__ int block_sum(int first, int end, Value value) {
   using Reduce = cub::BlockReduce<int, kThreads>;
   __shared__ typename Reduce::TempStorage storage;
   int sum = 0;
-#pragma unroll 12
-  for (int item = first + threadIdx.x; item < end; item += kThreads) sum += value(item);
+#pragma unroll 1
+  for (int item = first + threadIdx.x; item < end; item += kAtOnce * kThreads) {
+    int values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) values[i] = value(item + min(i * kThreads, end - 1 - item));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum += i * kThreads < end - item ? values[i] : 0;
+  }
   return Reduce(storage).Sum(sum);
 }
 
 template <class Weight>
 __global__ __launch_bounds__(kThreads) void count_chunks(int items, const Weight weight, int* counts) {
   await_earlier_kernels();
-  const int sum = block_sum(blockIdx.x * kChunk, min(items, (blockIdx.x + 1) * kChunk), weight);
+  const int sum = block_sum<kItemsPerThread>(blockIdx.x * kChunk, min(items, (blockIdx.x + 1) * kChunk), weight);
   if (threadIdx.x == 0) counts[blockIdx.x] = sum;
 }
 
@@ -46,8 +52,8 @@ __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight w
   int weights[kItemsPerThread], ranks[kItemsPerThread], total;
 #pragma unroll
   for (int i = 0; i < kItemsPerThread; ++i) weights[i] = first + i < items ? weight(first + i) : 0;
-  const int sum = counts ? block_sum(0, blockIdx.x, [&](int chunk) { return counts[chunk]; })
-                         : block_sum(0, blockIdx.x * kChunk, weight);
+  const int sum = counts ? block_sum<1>(0, blockIdx.x, [&](int chunk) { return counts[chunk]; })
+                         : block_sum<(kFewItems - kChunk) / kThreads>(0, blockIdx.x * kChunk, weight);
   if (threadIdx.x == 0) before = sum;
   Scan(storage).ExclusiveSum(weights, ranks, total);
   __syncthreads();
