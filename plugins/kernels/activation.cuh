@@ -4,14 +4,14 @@
 
 namespace trtconv {
 
-// NaN stays NaN, as in PyTorch.
-template <int kCount>
+// NaN stays NaN, as in PyTorch. GELU is long, so code that is unrolled far leaves it out.
+template <bool kWithGelu = true, int kCount>
 __device__ void activate(const Activation& activation, float (&values)[kCount]) {
   if (activation.kind == Activation::kNone) return;
   if (activation.kind == Activation::kRelu) {
 #pragma unroll
     for (float& value : values) value = value < 0.f ? 0.f : value;
-  } else if (activation.kind == Activation::kLeakyRelu) {
+  } else if (!kWithGelu || activation.kind == Activation::kLeakyRelu) {
 #pragma unroll
     for (float& value : values) value = value < 0.f ? value * activation.alpha : value;
   } else {

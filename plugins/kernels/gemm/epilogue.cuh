@@ -3,7 +3,8 @@
 // An epilogue gives `place(pixel)`, which is worked out once for each row, and `store(channel, count, places, sums)`,
 // which finishes up to eight channels of several rows. Few warps run it, so what it costs is its latency: it takes
 // the rows together, and branches once for all of them. A negative pixel is skipped. Where `has_whole_runs()`,
-// `store_whole` does the same for an aligned run of eight, and issues all its loads before it waits for one.
+// `store_whole` does the same for an aligned run of eight, and issues all its loads before it waits for one. Where
+// it also `is_short()`, `store_all` finishes all the runs that a thread holds, and branches once for all of those.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -58,6 +59,32 @@ class WholeAffine {
   Sums scale_ = {1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}, bias_ = {};
 };
 
+// Where an aligned run of two rows goes.
+struct Target {
+  int channel, pixels[2];
+};
+
+// Calls `apply(value, that of its channel)` for each value of every target, unless `all` is null.
+template <int kRuns, class Apply>
+__device__ void per_channel(const float* all, const Target (&targets)[kRuns], Sums (&values)[kRuns][2], Apply apply) {
+  if (!all) return;
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    Sums operands;
+    load_sums(all + targets[run].channel, operands);
+#pragma unroll
+    for (int i = 0; i < kChannelAlignment; ++i)
+      apply(values[run][0][i], operands[i]), apply(values[run][1][i], operands[i]);
+  }
+}
+
+template <int kRuns>
+__device__ void scale_and_shift(const float* scale, const float* bias, const Target (&targets)[kRuns],
+                                Sums (&values)[kRuns][2]) {
+  per_channel(scale, targets, values, [](float& value, float factor) { value *= factor; });
+  per_channel(bias, targets, values, [](float& value, float addend) { value += addend; });
+}
+
 template <class T>
 class FusedEpilogue {
  public:
@@ -75,6 +102,15 @@ class FusedEpilogue {
   __device__ Place place(int pixel) const { return pixel; }
   __host__ __device__ bool has_whole_runs() const {
     return output_.has_whole_runs() && (!residual_.data || residual_.has_whole_runs());
+  }
+
+  __device__ bool is_short() const { return activation_.kind != Activation::kGelu; }
+  __device__ Target target(int channel, const int (&pixels)[2]) const { return {channel, {pixels[0], pixels[1]}}; }
+
+  template <int kRuns>
+  __device__ void store_all(const Target (&targets)[kRuns], Sums (&values)[kRuns][2]) const {
+    scale_and_shift(scale_, bias_, targets, values);
+    finish_all(targets, values);
   }
 
   // `adjust(row, values)` comes between the bias and the residual.
@@ -116,6 +152,21 @@ class FusedEpilogue {
   }
 
  protected:
+  template <int kRuns>
+  __device__ void finish_all(const Target (&targets)[kRuns], Sums (&values)[kRuns][2]) const {
+    if (residual_.data) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        residual_.load_whole(targets[run].pixels, targets[run].channel).for_each([&](int row, int i, float value) {
+          values[run][row][i] += value;
+        });
+      }
+    }
+    activate<false>(activation_, reinterpret_cast<float (&)[kRuns * 2 * kChannelAlignment]>(values));
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) output_.store_whole(targets[run].pixels, targets[run].channel, {values[run]});
+  }
+
   const float* scale_;
   const float* bias_;
   FeatureMap<T> residual_, output_;

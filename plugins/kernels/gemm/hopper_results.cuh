@@ -40,6 +40,24 @@ template <class Loader, class Epilogue, int kCount>
 __device__ void deliver_tile(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
                              int rows, const float (&sums)[kCount]) {
   const RowPair<Epilogue> pair(loader, epilogue, work, rows, upper_held_row(), upper_held_row() + 8);
+  if (work.partial < 0 && problem.whole_runs && epilogue.is_short() &&
+      work.first_column + 2 * kCount <= problem.columns) {
+    // The more registers the sums take, the fewer are left for the loads that are issued together.
+    constexpr int kParts = kCount / 16, kAtOnce = kParts < 4 ? kParts : 4;
+    const int channel = work.group * problem.columns + work.first_column + threadIdx.x % 4 * kChannelAlignment;
+#pragma unroll
+    for (int first = 0; first < kParts; first += kAtOnce) {
+      Target targets[kAtOnce];
+      Sums values[kAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        targets[i] = pair.target(epilogue, channel + 32 * (first + i));
+        hopper::ColumnOrder::take_dealt(sums, first + i, values[i]);
+      }
+      epilogue.store_all(targets, values);
+    }
+    return;
+  }
   for_each_held_run(problem, work, sums, [&](int run, const HeldRuns& held) {
     pair.deliver(epilogue, problem, work, run * kChannelAlignment, held);
   });

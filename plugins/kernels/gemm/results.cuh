@@ -54,6 +54,8 @@ class RowPair {
     }
   }
 
+  __device__ Target target(const Epilogue& epilogue, int channel) const { return epilogue.target(channel, places_); }
+
  private:
   int rows_[2];
   typename Epilogue::Place places_[2];

@@ -36,13 +36,21 @@ class ColumnOrder {
     swap_pairs<2>(runs);
   }
 
+  // The same for a part that is known at compile time, where the rows were dealt. It costs no instruction.
+  template <int kCount>
+  __device__ static void take_dealt(const float (&sums)[kCount], int part, Runs& runs) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) runs[i % 4 / 2][i / 4 * 2 + i % 2] = sums[4 * (i / 4 * (kCount / 16) + part) + i % 4];
+  }
+
  private:
   // A tree of branches, since an array that is indexed at run time would leave the registers.
   template <bool kDealt, int kFirst, int kEnd, int kProducts, int kCount>
   __device__ static void select(const float (&sums)[kProducts][kCount], int part, Runs& runs) {
     if constexpr (kEnd - kFirst > 1) {
       constexpr int kMiddle = (kFirst + kEnd) / 2;
-      part < kMiddle ? select<kDealt, kFirst, kMiddle>(sums, part, runs) : select<kDealt, kMiddle, kEnd>(sums, part, runs);
+      part < kMiddle ? select<kDealt, kFirst, kMiddle>(sums, part, runs)
+                     : select<kDealt, kMiddle, kEnd>(sums, part, runs);
     } else {
       constexpr int kParts = kCount / 16, kPart = kFirst % kParts;
 #pragma unroll

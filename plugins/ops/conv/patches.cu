@@ -62,14 +62,29 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
   const int* sizes = layer.g.output;
   const int first_z = kSide * cube.at[0] + warp / 4 * kPlanes, run = lane % 4 * kChannelAlignment;
   const int first = ((cube.image * sizes[0] + first_z) * sizes[1] + top) * sizes[2] + x;
+  const auto target = [&](int part) -> gemm::Target {
+    const bool inside = x < sizes[2] && first_z + part / kParts < sizes[0];
+    const int pixel = first + part / kParts * sizes[1] * sizes[2];
+    return {part % kParts * 32 + run,
+            {inside && top < sizes[1] ? pixel : -1, inside && top + 1 < sizes[1] ? pixel + sizes[2] : -1}};
+  };
+  if (layer.columns == kColumns && epilogue.has_whole_runs() && epilogue.is_short()) {
+    gemm::Target targets[kPlanes * kParts];
+    gemm::Sums values[kPlanes * kParts][2];
+#pragma unroll
+    for (int part = 0; part < kPlanes * kParts; ++part) {
+      targets[part] = target(part);
+      hopper::ColumnOrder::take_dealt(sums[part / kParts], part % kParts, values[part]);
+    }
+    return epilogue.store_all(targets, values);
+  }
 #pragma unroll 1
   for (int part = 0; part < kParts * min(kPlanes, sizes[0] - first_z); ++part) {
     gemm::Sums values[2];
     hopper::ColumnOrder(layer.columns).take(sums, part, values);
-    const int channel = part % kParts * 32 + run, pixel = first + part / kParts * sizes[1] * sizes[2];
-    if (channel >= layer.columns || x >= sizes[2]) continue;
-    epilogue.store(channel, min(kChannelAlignment, layer.columns - channel),
-                   {top < sizes[1] ? pixel : -1, top + 1 < sizes[1] ? pixel + sizes[2] : -1}, values);
+    const auto [channel, pixels] = target(part);
+    if (channel < layer.columns)
+      epilogue.store(channel, min(kChannelAlignment, layer.columns - channel), pixels, values);
   }
 }
 

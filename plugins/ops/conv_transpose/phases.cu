@@ -62,6 +62,16 @@ class PhaseEpilogue {
     fused_.store_whole(run.channel, run.pixels, values);
   }
 
+  __device__ bool is_short() const { return fused_.is_short(); }
+  __device__ gemm::Target target(int column, const Place (&places)[2]) const {
+    const Run<2> run = locate(column, places);
+    return fused_.target(run.channel, run.pixels);
+  }
+  template <int kRuns>
+  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::Sums (&values)[kRuns][2]) const {
+    fused_.store_all(targets, values);
+  }
+
  private:
   template <int kRows>
   struct Run {

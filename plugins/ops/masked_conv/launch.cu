@@ -45,6 +45,22 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
     return gemm::FusedEpilogue<T>::has_whole_runs() && group_channels_.value() % kChannelAlignment == 0;
   }
 
+  template <int kRuns>
+  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::Sums (&values)[kRuns][2]) const {
+    gemm::scale_and_shift(this->scale_, this->bias_, targets, values);
+    if (mean_) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) {
+        const gemm::Target& target = targets[i / 2];
+        const int group = first_group(target.pixels[i % 2]) + group_channels_.divide(target.channel).quotient;
+#pragma unroll
+        for (float& value : values[i / 2][i % 2]) value = (value - mean_[group]) * rstd_[group];
+      }
+      gemm::scale_and_shift(gamma_, beta_, targets, values);
+    }
+    this->finish_all(targets, values);
+  }
+
   template <int kRows>
   __device__ void store_whole(int channel, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
     const gemm::WholeAffine affine(gamma_, beta_, channel);
