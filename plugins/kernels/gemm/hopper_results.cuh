@@ -114,13 +114,23 @@ __device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, c
   using Tile = ClusterTile<2 * kCount>;
   constexpr int kRuns = 2 * kCount / kChannelAlignment;
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");  // The other warpgroup may still read `memory`.
-  for_each_held_run(problem, work, sums, [&](int run, const HeldRuns& held) {
+  const auto keep = [&](int run, const HeldRuns& held) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       store_shared(memory + Tile::offset(upper_held_row() + i / 2 * 8, run, i % 2),
                    Vector<float>::from_floats(held.runs[i / 2] + i % 2 * 4).words);
     }
-  });
+  };
+  if (problem.whole_runs) {
+#pragma unroll
+    for (int part = 0; part < kCount / 16; ++part) {
+      HeldRuns held;
+      hopper::ColumnOrder::take_dealt(sums, part, held.runs);
+      keep(4 * part + threadIdx.x % 4, held);
+    }
+  } else {
+    for_each_held_run(problem, work, sums, keep);
+  }
   hopper::arrive_in_cluster();
 
   const int split = work.partial & (splits - 1), first_rank = (work.partial & (problem.cluster - 1)) - split;
