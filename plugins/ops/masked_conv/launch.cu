@@ -1,33 +1,8 @@
 // The GEMM's rows are the active pixels, and a second kernel fills the others.
 #include "kernels/window_loader.cuh"
-#include "ops/masked_conv/masked_conv.h"
+#include "ops/masked_conv/listed_pixels.cuh"
 
 namespace trtconv {
-
-// The rows from `count()` on are the inactive pixels. A list is a tensor of the graph, so it is not trusted.
-struct ListedPixels {
-  static constexpr bool kOnDevice = true;
-  static constexpr int kMostAxes = 2;
-
-  explicit ListedPixels(const MaskedConvLaunch& launch)
-      : list(launch.pixels.as<int>()),
-        active(launch.count.as<int>()),
-        size(static_cast<int>(launch.pixels.volume())),
-        images(launch.input.size(0) / launch.pixels.size(0)),
-        order(launch.window.output) {}
-
-  __device__ int count() const { return max(0, min(*active, size)) * images.value(); }
-  __device__ int index(int row) const {
-    const auto [entry, image] = images.divide(row);
-    return image * size + min(static_cast<unsigned>(list[entry]), size - 1u);
-  }
-  __device__ Pixel operator()(int row) const { return order(index(row)); }
-
-  const int *list, *active;
-  int size;
-  Divisor images;  // That share one mask.
-  RasterOrder order;
-};
 
 template <class T>
 class MaskedEpilogue : public gemm::FusedEpilogue<T> {
@@ -110,50 +85,15 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   Divisor group_channels_;
 };
 
-constexpr int kFillThreads = 256, kFillRows = 4;
-
-// It reads nothing that the main loop writes, so it starts without waiting for that. Its last block waits, so that
-// whatever follows this kernel follows the main loop too.
-template <class T>
-__global__ __launch_bounds__(kFillThreads) void fill_inactive(const __grid_constant__ ListedPixels pixels,
-                                                              const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
-                                                              const __grid_constant__ RunOrder order, int channels,
-                                                              float fill) {
-  let_later_kernels_start();
-  const int64_t index = int64_t{blockIdx.x} * kFillThreads + threadIdx.x;
-  if (index < order.count()) {
-    // A thread takes one run of rows that lie a quarter of the list apart, so that its warp's rows are neighbours.
-    const RunOrder::Item item = order(index);
-    const int active = pixels.count(), rows = pixels.size * pixels.images.value(),
-              channel = item.run * kChannelAlignment;
-    int inactive[kFillRows];
-    gemm::Sums values[kFillRows];
-#pragma unroll
-    for (int i = 0; i < kFillRows; ++i) {
-      const int row = item.pixel + i * ceil_div(rows, kFillRows), pixel = pixels.index(min(row, rows - 1));
-      inactive[i] = row >= active && row < rows ? pixel : -1;
-#pragma unroll
-      for (float& value : values[i]) value = fill;
-    }
-    epilogue.finish(channel, min(kChannelAlignment, channels - channel), inactive, values);
-  }
-  if (blockIdx.x == gridDim.x - 1) await_earlier_kernels();
-}
-
 void launch_masked_conv(const MaskedConvLaunch& launch) {
   with_element(launch.input.type, [&](auto element) {
     using T = decltype(element);
     const Tensor& output = launch.call.outputs[0];
-    const int rows = static_cast<int>(output.size(0) * output.volume(2)), channels = static_cast<int>(output.size(1));
-    const ListedPixels pixels(launch);
-    const MaskedEpilogue<T> epilogue(launch);
-    const auto fill = [&] {
-      const RunOrder order(ceil_div(rows, kFillRows), ceil_div(channels, kChannelAlignment), output.channels_last());
-      launch_kernel(fill_inactive<T>, {block_count(order.count(), kFillThreads), kFillThreads}, launch.call.stream,
-                    pixels, static_cast<const gemm::FusedEpilogue<T>&>(epilogue), order, channels, launch.fill);
-    };
-    gemm::launch(WindowLoader<T, ListedPixels>(launch.input, launch.groups, launch.window, pixels), epilogue,
-                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true, fill});
+    const int rows = static_cast<int>(output.size(0) * output.volume(2));
+    gemm::launch(WindowLoader<T, ListedPixels>(launch.input, launch.groups, launch.window, ListedPixels(launch)),
+                 MaskedEpilogue<T>(launch),
+                 {launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true,
+                  [&] { fill_inactive_pixels(launch); }});
   });
 }
 

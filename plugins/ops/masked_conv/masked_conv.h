@@ -23,5 +23,6 @@ struct MaskedConvLaunch {
 };
 
 void launch_masked_conv(const MaskedConvLaunch& launch);
+void fill_inactive_pixels(const MaskedConvLaunch& launch);
 
 }  // namespace trtconv

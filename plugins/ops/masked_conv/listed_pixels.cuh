@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/pixel_order.cuh"
+#include "ops/masked_conv/masked_conv.h"
+
+namespace trtconv {
+
+// The rows from `count()` on are the inactive pixels. A list is a tensor of the graph, so it is not trusted.
+struct ListedPixels {
+  static constexpr bool kOnDevice = true;
+  static constexpr int kMostAxes = 2;
+
+  explicit ListedPixels(const MaskedConvLaunch& launch)
+      : list(launch.pixels.as<int>()),
+        active(launch.count.as<int>()),
+        size(static_cast<int>(launch.pixels.volume())),
+        images(launch.input.size(0) / launch.pixels.size(0)),
+        order(launch.window.output) {}
+
+  __device__ int count() const { return max(0, min(*active, size)) * images.value(); }
+  __device__ int index(int row) const {
+    const auto [entry, image] = images.divide(row);
+    return image * size + min(static_cast<unsigned>(list[entry]), size - 1u);
+  }
+  __device__ Pixel operator()(int row) const { return order(index(row)); }
+
+  const int *list, *active;
+  int size;
+  Divisor images;  // That share one mask.
+  RasterOrder order;
+};
+
+}  // namespace trtconv
