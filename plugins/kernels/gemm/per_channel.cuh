@@ -1,0 +1,81 @@
+// Applies what each channel has one of, such as a scale or a bias, to runs of eight sums.
+#pragma once
+
+#include "core/tensor.h"
+
+namespace trtconv::gemm {
+
+using Sums = float[kChannelAlignment];
+
+__device__ inline void load_sums(const float* source, Sums& sums) {
+  const float4 low = reinterpret_cast<const float4*>(source)[0], high = reinterpret_cast<const float4*>(source)[1];
+  sums[0] = low.x, sums[1] = low.y, sums[2] = low.z, sums[3] = low.w;
+  sums[4] = high.x, sums[5] = high.y, sums[6] = high.z, sums[7] = high.w;
+}
+
+// Calls `apply(value, that of its channel)` for each value, unless `all` is null.
+template <int kRows, class Apply>
+__device__ void per_channel(const float* all, int channel, int count, Sums (&values)[kRows], Apply apply) {
+  if (!all) return;
+  Sums operands;
+  if (count == kChannelAlignment && channel % 4 == 0) {
+    load_sums(all + channel, operands);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChannelAlignment; ++i) operands[i] = all[channel + min(i, count - 1)];
+  }
+#pragma unroll
+  for (int i = 0; i < kRows * kChannelAlignment; ++i)
+    apply(values[i / kChannelAlignment][i % kChannelAlignment], operands[i % kChannelAlignment]);
+}
+
+template <int kRows>
+__device__ void scale_and_shift(const float* scale, const float* bias, int channel, int count, Sums (&values)[kRows]) {
+  per_channel(scale, channel, count, values, [](float& value, float factor) { value *= factor; });
+  per_channel(bias, channel, count, values, [](float& value, float addend) { value += addend; });
+}
+
+// value * scale + bias for an aligned run of eight channels. Either may be null.
+class WholeAffine {
+ public:
+  __device__ WholeAffine(const float* scale, const float* bias, int channel) {
+    if (scale) load_sums(scale + channel, scale_);
+    if (bias) load_sums(bias + channel, bias_);
+  }
+
+  __device__ void operator()(Sums& values) const {
+#pragma unroll
+    for (int i = 0; i < kChannelAlignment; ++i) values[i] = fmaf(values[i], scale_[i], bias_[i]);
+  }
+
+ private:
+  Sums scale_ = {1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}, bias_ = {};
+};
+
+// Where an aligned run of two rows goes.
+struct Target {
+  int channel, pixels[2];
+};
+
+// Calls `apply(value, that of its channel)` for each value of every target, unless `all` is null.
+template <int kRuns, class Apply>
+__device__ void per_channel(const float* all, const Target (&targets)[kRuns], Sums (&values)[kRuns][2], Apply apply) {
+  if (!all) return;
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    Sums operands;
+    load_sums(all + targets[run].channel, operands);
+#pragma unroll
+    for (int i = 0; i < kChannelAlignment; ++i)
+      apply(values[run][0][i], operands[i]), apply(values[run][1][i], operands[i]);
+  }
+}
+
+template <int kRuns>
+__device__ void scale_and_shift(const float* scale, const float* bias, const Target (&targets)[kRuns],
+                                Sums (&values)[kRuns][2]) {
+  per_channel(scale, targets, values, [](float& value, float factor) { value *= factor; });
+  per_channel(bias, targets, values, [](float& value, float addend) { value += addend; });
+}
+
+}  // namespace trtconv::gemm
