@@ -18,12 +18,12 @@ double cycles(const Problem& problem, const TileOptions& options, int rows) {
   const double step = sharing * (options.loader_cycles + 3.5 * columns);
   const double tile = sharing * (700 + options.loader_cycles + 20 * columns);
   double total = 4700 + ceil_div(cut.whole_tiles, problem.resident_blocks) * (steps * step + tile);
-  if (options.rows_vary && problem.has_second_kernel()) total += cut.split_tiles ? 2500 : 3600;
+  if (options.rows_vary && problem.has_second_kernel()) total += cut.split_tiles ? 2100 : 5300;
   if (cut.split_tiles == 0) return total;
   total += ceil_div(steps, cut.splits) * step + tile;
-  if (problem.cluster > 1) return total + 1000 + 4 * columns + 550 * cut.splits;
+  if (problem.cluster > 1) return total + 1000 + 15 * columns + 450 * cut.splits;
   if (!problem.whole_runs) total += 4000;
-  return total + 3600 + cut.splits * (190 + cut.split_tiles * tile_bytes(columns) / 1400.);
+  return total + 4400 + cut.splits * (100 + cut.split_tiles * tile_bytes(columns) / 950.);
 }
 
 // Where the rows vary, a product, so that each share counts by how much slower it gets.
