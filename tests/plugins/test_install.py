@@ -1,13 +1,12 @@
 """`cmake --install`, and programs that use what it gives."""
 
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.support.build_tree import build_settings, build_tree
 from tests.support.plugin_host import lean_library
-from trtconv import native
 from trtconv.device import cuda
 
 ROOT = Path(__file__).parents[2]
@@ -31,10 +30,7 @@ def output_of(*command):
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """Installs, moves the result elsewhere, and gives a function that builds a project against it."""
-    tree = native.library_path("trtconv").resolve().parents[1]
-    if not (tree / "cmake_install.cmake").exists():
-        pytest.skip("needs the libraries in their build tree")
-    settings = dict(re.findall(r"^(\w+):\w+=(.*)$", (tree / "CMakeCache.txt").read_text(), re.MULTILINE))
+    tree, settings = build_tree(), build_settings()
     cmake, folder = settings["CMAKE_COMMAND"], tmp_path_factory.mktemp("install")
     output_of(cmake, "--install", tree, "--prefix", folder / "first")
     prefix = (folder / "first").rename(folder / "my prefix")
