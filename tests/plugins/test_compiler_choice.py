@@ -14,10 +14,11 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def configure(tmp_path):
-    """Gives a function that configures the project with `nvcc` first on PATH, and a value for CUDACXX."""
+    """Gives a function that configures the project with a value for CUDACXX, and bin/nvcc first on PATH."""
     cmake = build_settings()["CMAKE_COMMAND"]
+    on_path = another_nvcc(tmp_path / "bin/nvcc")
 
-    def run(named, on_path):
+    def run(named):
         environment = os.environ | {"CUDACXX": named, "PATH": f"{on_path.parent}{os.pathsep}{os.environ['PATH']}"}
         command = [cmake, "-S", ROOT, "-B", tmp_path / "build", "-DTRTCONV_ARCHITECTURES=90a"]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -46,20 +47,20 @@ def another_nvcc(path):
 )
 def test_cudacxx_comes_before_path_unless_it_is_empty(configure, tmp_path, named, taken):
     another_nvcc(tmp_path / taken)
-    done = configure(named.format(tmp_path), another_nvcc(tmp_path / "bin/nvcc"))
+    done = configure(named.format(tmp_path))
     assert done.returncode == 0, done.stderr
     assert build_settings(tmp_path / "build")["CMAKE_CUDA_COMPILER"] == str(tmp_path / taken)
 
 
 def test_cudacxx_may_name_the_nvcc_of_the_wheels(configure, tmp_path):
     nvcc = another_nvcc(tmp_path / "nvidia/cu13/bin/nvcc")
-    done = configure(str(nvcc), another_nvcc(tmp_path / "bin/nvcc"))
+    done = configure(str(nvcc))
     assert done.returncode == 0, done.stderr
     assert f'-L"{nvcc.parent}/../lib"' in build_settings(tmp_path / "build")["CMAKE_CUDA_FLAGS"]
 
 
 def test_a_missing_compiler_is_named(configure, tmp_path):
-    done = configure("/no/such/nvcc", another_nvcc(tmp_path / "bin/nvcc"))
+    done = configure("/no/such/nvcc")
     assert done.returncode != 0
     first_error = done.stderr.split("CMake Error")[1]
     assert "CUDACXX" in first_error
