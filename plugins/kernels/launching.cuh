@@ -64,6 +64,8 @@ inline unsigned block_count(int64_t items, int64_t items_per_block) {
 }
 
 constexpr int kForEachThreads = 256;
+// The blocks that a multiprocessor runs at once, if they need few registers.
+constexpr int kOneWave = 8;
 
 template <class Body>
 __global__ __launch_bounds__(kForEachThreads) void for_each_kernel(int64_t count, const __grid_constant__ Body body) {
@@ -87,12 +89,14 @@ __global__ __launch_bounds__(kForEachThreads) void for_each_counted_kernel(const
     body(static_cast<int>(index));
 }
 
-// As `for_each`, up to a `count()` that only the device knows, and that is at most `capacity`.
+// As `for_each`, up to a `count()` that only the device knows, and that is at most `capacity`. More blocks even out
+// items that wait for long, but each block past the count costs a little.
 template <class Count, class Body>
-void for_each_counted(int64_t capacity, cudaStream_t stream, const Count& count, const Body& body) {
+void for_each_counted(int64_t capacity, cudaStream_t stream, const Count& count, const Body& body,
+                      int multiprocessor_blocks = 16) {
   require(capacity <= INT32_MAX, "the layer is too large for one launch");
-  const unsigned blocks =
-      std::min<unsigned>(block_count(capacity, kForEachThreads), 16 * current_device().multiprocessors);
+  const unsigned blocks = std::min<unsigned>(block_count(capacity, kForEachThreads),
+                                             multiprocessor_blocks * current_device().multiprocessors);
   launch_kernel(for_each_counted_kernel<Count, Body>, {blocks, kForEachThreads}, stream, count, body);
 }
 

@@ -1,48 +1,66 @@
 // The neighbour map: for each tap and output row, the input row that it reads, or -1.
 #include "core/rows.h"
 #include "kernels/pixel_order.cuh"
-#include "kernels/sites.cuh"
+#include "kernels/site_table.cuh"
 
 namespace trtconv {
 
-constexpr int kTableSlack = 2;
+// Two waves, since the search's registers allow five blocks at once.
+constexpr int kSearchBlocks = 10;
 
-// A thread takes one line of taps of one row, whose slots are neighbours.
-void find_neighbours(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g,
-                     bool transposed) {
-  Scratch scratch(call);
-  const SiteTable table(scratch, inputs.count, 1, kTableSlack);
-  table.clear(call.stream);
-  for_each_counted(inputs.count.capacity, call.stream, inputs.count,
-                   [=] __device__(int row) { table.insert(inputs(row), row, inputs); });
-
+// A thread takes one line of taps of one row.
+template <bool kTransposed>
+void find_neighbours(const SiteTable& table, const Sites& inputs, const Sites& outputs, const WindowGeometry& g,
+                     int* map, cudaStream_t stream) {
   // Rows go in groups of 32, so that a warp's writes are neighbours.
-  const RasterOrder order({g.kernel[0], g.kernel[1], 32});
-  const int per_group = g.kernel[0] * g.kernel[1] * 32;
-  const Divisor strides[3] = {Divisor(g.stride[0]), Divisor(g.stride[1]), Divisor(g.stride[2])};
-  const auto depth = strides[0], height = strides[1], width = strides[2];
-  int* map = call.outputs[0].as<int>();
+  const Divisor lines(g.kernel[0] * g.kernel[1]), plane_lines(g.kernel[1]);
+  const Divisor depth(g.stride[0]), height(g.stride[1]), width(g.stride[2]);
+  const int per_group = lines.value() * 32;
   for_each_counted(
-      int64_t{ceil_div(outputs.count.capacity, 32)} * per_group, call.stream,
+      int64_t{ceil_div(outputs.count.capacity, 32)} * per_group, stream,
       [=] __device__ { return ceil_div(outputs.count(), 32) * per_group; },
-      [=] __device__(int index) {
-        const Pixel item = order(index);
-        const int row = item.image * 32 + item.at[2];
+      [=] __device__(uint32_t index) {
+        const Divisor::Result line = lines.divide(index / 32), place = plane_lines.divide(line.remainder);
+        const int row = line.quotient * 32 + index % 32;
         if (row >= outputs.count()) return;
         const Site output = outputs(row);
-        Site site = output;
-        const auto reach = [&](int axis, int tap, const Divisor& stride) {
+        const auto reach = [&](Site& site, int axis, int tap, const Divisor& stride) {
           const uint32_t at = output.at[axis], shift = tap * g.dilation[axis] - g.pad[axis];
-          site.at[axis] = transposed ? floor_divide(at - shift, stride) : at * stride.value() + shift;
-          return !transposed || static_cast<uint32_t>(site.at[axis]) * stride.value() == at - shift;
+          site.at[axis] = kTransposed ? floor_divide(at - shift, stride) : at * stride.value() + shift;
+          return !kTransposed || static_cast<uint32_t>(site.at[axis]) * stride.value() == at - shift;
         };
-        const bool line_is_real = reach(0, item.at[0], depth) & reach(1, item.at[1], height);
-        const uint32_t last = table.mask();
-        int* entry = map + int64_t{item.at[0] * g.kernel[1] + item.at[1]} * g.kernel[2] * outputs.count.capacity + row;
-        for (int tap = 0; tap < g.kernel[2]; ++tap, entry += outputs.count.capacity) {
-          *entry = line_is_real && reach(2, tap, width) ? table.find(site, last, inputs) : -1;
+        Site site = output;
+        const bool line_is_real = reach(site, 0, place.quotient, depth) & reach(site, 1, place.remainder, height);
+        int* entry = map + int64_t{line.remainder * g.kernel[2]} * outputs.count.capacity + row;
+#pragma unroll 1
+        for (int tap = 0; tap < g.kernel[2]; tap += 3) {
+          Site sites[3] = {site, site, site};
+          bool real[3];
+#pragma unroll
+          for (int i = 0; i < 3; ++i)
+            real[i] = line_is_real & (tap + i < g.kernel[2]) & reach(sites[i], 2, tap + i, width);
+          int rows[3];
+          table.find_three(sites, real, inputs, rows);
+#pragma unroll
+          for (int i = 0; i < 3; ++i) {
+            if (tap + i < g.kernel[2]) *entry = rows[i], entry += outputs.count.capacity;
+          }
         }
-      });
+      },
+      kSearchBlocks);
+}
+
+void make_map(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g, bool transposed) {
+  Scratch scratch(call);
+  const SiteTable table(scratch, inputs.count, 1);
+  for_each_counted(
+      table.capacity(), call.stream, [=] __device__ { return table.size(); },
+      [=] __device__(int slot) { table.clear(slot); }, kOneWave);
+  for_each_counted(
+      inputs.count.capacity, call.stream, inputs.count,
+      [=] __device__(int row) { table.insert(inputs(row), row, inputs); }, kOneWave);
+  (transposed ? find_neighbours<true> : find_neighbours<false>)(table, inputs, outputs, g, call.outputs[0].as<int>(),
+                                                                call.stream);
 }
 
 namespace {
@@ -66,13 +84,13 @@ class SparseMap final : public Operator {
 
   size_t workspace_bytes(const Call& call) const override {
     Scratch scratch;
-    SiteTable(scratch, {{}, call.inputs[kInputs].size(0)}, 1, kTableSlack);
+    SiteTable(scratch, {{}, call.inputs[kInputs].size(0)}, 1);
     return scratch.used();
   }
 
   void launch(const Call& call) const override {
     const Tensors& in = call.inputs;
-    find_neighbours(call, {in[kInputs], in[kInputCount]}, {in[kOutputs], in[kOutputCount]}, g_, transposed_);
+    make_map(call, {in[kInputs], in[kInputCount]}, {in[kOutputs], in[kOutputCount]}, g_, transposed_);
   }
 
  private:

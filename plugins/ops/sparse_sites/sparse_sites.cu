@@ -2,7 +2,7 @@
 #include "core/rows.h"
 #include "kernels/compaction.cuh"
 #include "kernels/pixel_order.cuh"
-#include "kernels/sites.cuh"
+#include "kernels/site_table.cuh"
 
 namespace trtconv {
 
@@ -19,6 +19,9 @@ struct Proposals {
     order = RasterOrder(counts);
   }
 
+  int64_t capacity() const { return int64_t{inputs.count.capacity} * per_row; }
+  __device__ int count() const { return inputs.count() * per_row; }
+
   // By MinkowskiEngine's rule, which is not `bounded`, a site keeps the input's units.
   __device__ bool propose(int number, Site& site) const {
     const Pixel choice = order(number);  // Its "image" is the row.
@@ -29,7 +32,7 @@ struct Proposals {
       const uint32_t padded = static_cast<uint32_t>(site.at[axis]) + g.pad[axis];
       const uint32_t output = static_cast<uint32_t>(floor_divide(padded, strides[axis])) - choice.at[axis];
       const auto [tap, between] = dilations[axis].divide(padded - output * g.stride[axis]);
-      real &= !bounded || (between == 0 && tap < g.kernel[axis] && output < g.output[axis]);
+      real &= !bounded | ((between == 0) & (tap < g.kernel[axis]) & (output < g.output[axis]));
       site.at[axis] = bounded ? output : output * g.stride[axis];
     }
     return real;
@@ -48,42 +51,76 @@ struct Proposals {
   Divisor strides[3], dilations[3];
 };
 
+// A bit for each proposal, which says whether it is the first of its site.
+struct Firsts {
+  Firsts(Scratch& scratch, int64_t proposals)
+      : words(ceil_div<int64_t>(proposals, 32)),
+        bits(scratch.take<uint32_t>(words)),
+        before(scratch.take<int>(words)) {}
+
+  __device__ void flip(uint32_t number) const { atomicXor(bits + number / 32, 1u << number % 32); }
+  __device__ bool has(uint32_t number) const { return bits[number / 32] >> number % 32 & 1; }
+  __device__ int rank(uint32_t number) const {
+    return before[number / 32] + __popc(bits[number / 32] & ((1u << number % 32) - 1));
+  }
+
+  uint32_t words;
+  uint32_t* bits;
+  int* before;  // How many bits the earlier words have.
+};
+
 struct SiteBuffers {
   SiteBuffers(Scratch& scratch, const Proposals& proposals)
-      : capacity(int64_t{proposals.inputs.count.capacity} * proposals.per_row),
-        table(scratch, proposals.inputs.count, proposals.per_row),
-        slots(scratch.take<int>(capacity)),
-        counts(scratch.take<int>(compaction_counts(capacity))) {}
+      : table(scratch, proposals.inputs.count, proposals.per_row),
+        firsts(scratch, proposals.capacity()),
+        counts(scratch.take<int>(compaction_counts(firsts.words))) {}
 
-  int64_t capacity;
   SiteTable table;
-  int *slots, *counts;
+  Firsts firsts;
+  int* counts;
 };
 
 void find_sites(const Call& call, const Proposals& proposals) {
   Scratch scratch(call);
   const SiteBuffers buffers(scratch, proposals);
   const SiteTable table = buffers.table;
+  const Firsts firsts = buffers.firsts;
   const Sites outputs(call.outputs[0], {});
-  int *slots = buffers.slots, *count = call.outputs[1].as<int>(), *overflow = call.outputs[2].as<int>();
-  table.clear(call.stream);
+  int *count = call.outputs[1].as<int>(), *overflow = call.outputs[2].as<int>();
+  const auto numbers = [=] __device__ { return proposals.count(); };
   for_each_counted(
-      buffers.capacity, call.stream, [=] __device__ { return table.numbers(); },
-      [=] __device__(int number) {
+      table.capacity(), call.stream, [=] __device__ { return max(table.size(), firsts.words); },
+      [=] __device__(uint32_t index) {
+        table.clear(index);
+        if (index < firsts.words) firsts.bits[index] = 0;
+      },
+      kOneWave);
+  // A proposal that takes the lead flips its bit. The one that displaces it flips it too, in either order.
+  for_each_counted(
+      proposals.capacity(), call.stream, numbers,
+      [=] __device__(uint32_t number) {
         Site site;
-        slots[number] = proposals.propose(number, site) ? table.insert(site, number, proposals) : -1;
-      });
+        if (!proposals.propose(number, site)) return;
+        const uint32_t leader = table.insert<true>(site, number, proposals);
+        if (leader < number) return;
+        firsts.flip(number);
+        if (leader != SiteTable::kNone) firsts.flip(leader);
+      },
+      4 * kOneWave);
   compact(
-      buffers.capacity, buffers.counts, call.stream,
-      [=] __device__(int number) -> int {
-        return number < table.numbers() && slots[number] >= 0 && table.number_in(slots[number]) == number;
-      },
-      [=] __device__(int number, int first, int row) {
-        if (first && row < outputs.count.capacity) outputs.store(row, proposals(number));
-      },
+      firsts.words, buffers.counts, call.stream, [=] __device__(int word) { return __popc(firsts.bits[word]); },
+      [=] __device__(int word, int, int rows) { firsts.before[word] = rows; },
       [=] __device__(int rows) {
         *count = min(rows, outputs.count.capacity), *overflow = rows > outputs.count.capacity ? rows : 0;
       });
+  for_each_counted(
+      proposals.capacity(), call.stream, numbers,
+      [=] __device__(uint32_t number) {
+        if (!firsts.has(number)) return;
+        const Site site = proposals(number);
+        if (const int row = firsts.rank(number); row < outputs.count.capacity) outputs.store(row, site);
+      },
+      kOneWave);
 }
 
 namespace {
