@@ -83,3 +83,10 @@ def test_sites_come_in_the_order_in_which_rows_reach_them(seed, capacity, device
 def test_sites_that_share_nothing_fill_the_table(device):
     window = {"kernel_shape": [5, 5, 1], "strides": [1, 1, 1], "pads": [0] * 6, "dilations": [1, 1, 1]}
     check_sites([(row % 2 << 14, 9, 9, 2 * row) for row in range(1000)], window, 25_000, device)
+
+
+def test_more_proposals_than_one_launch_ranks_or_one_grid_takes(device):
+    pick = random.Random(0)
+    sites = [(0, *(pick.randrange(30) for _ in range(3))) for _ in range(1600)]
+    window = {"kernel_shape": [9, 9, 9], "strides": [1, 1, 1], "pads": [0] * 6, "dilations": [1, 1, 1]}
+    check_sites(sites, window, 30_000, device)
