@@ -12,8 +12,8 @@ from pathlib import Path
 
 import trtconv
 from trtconv import cli, native
+from trtconv.building.backend import get_backend
 from trtconv.device import cuda
-from trtconv.engines.backend import get_backend
 
 
 def _fingerprint(arguments: list[str]) -> str:

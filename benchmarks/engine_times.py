@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trtconv
 from trtconv.arrays import load_arrays, save_arrays
-from trtconv.engines.backend import get_backend
+from trtconv.building.backend import get_backend
 from trtconv.runtime import measure
 
 

@@ -25,9 +25,9 @@ from cuda.bindings import driver
 
 import trtconv
 from trtconv.arrays import Array
+from trtconv.building.backend import get_backend
 from trtconv.device import cuda
 from trtconv.device.device_array import upload
-from trtconv.engines.backend import get_backend
 from trtconv.files import write_json
 from trtconv.runtime.measure import wall_milliseconds
 

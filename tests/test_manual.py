@@ -17,8 +17,8 @@ import trtconv
 import trtconv_torch
 from tests.support import graphs
 from trtconv import cli
+from trtconv.building import backend
 from trtconv.device import cuda
-from trtconv.engines import backend
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -29,7 +29,7 @@ class Call:
             (port, tensor) for port, tensor in zip(operator.inputs, self.inputs, strict=True) if tensor is not None
         ]
         with located(operator.name):
-            self.plan = operator.plan(
+            self.resolved = operator.resolve(
                 [None if tensor is None else tuple(tensor.shape) for tensor in self.inputs], attributes
             )
             self.device = self.present[0][1].device
@@ -59,7 +59,7 @@ class Call:
             and not statically_known_true(first.stride(-1) == 1)
         )
         outputs = []
-        for port, shape in zip(self.operator.outputs, self.plan.output_shapes, strict=True):
+        for port, shape in zip(self.operator.outputs, self.resolved.output_shapes, strict=True):
             layout = channels_last_format(shape) if follows and port.is_map else None
             dtype = {Role.INDICES: torch.int32, Role.FLOATS: torch.promote_types(self.dtype, torch.float32)}.get(
                 port.role, self.dtype
@@ -77,7 +77,7 @@ class Call:
             for port, tensor in zip(self.operator.inputs, inputs or self.inputs, strict=True)
         }
         with torch.autocast(self.device.type, enabled=False):
-            results = REFERENCES[self.operator.name](Arguments(**fields, **self.plan.attributes))
+            results = REFERENCES[self.operator.name](Arguments(**fields, **self.resolved.attributes))
         return [results] if isinstance(results, Tensor) else list(results)
 
     def run_reference(self) -> list[Tensor]:

@@ -53,8 +53,8 @@ class Launch:
         self.outputs = call.empty_outputs()
         types = {port: ONNX_TYPES[tensor.dtype] for (port, _), tensor in zip(call.present, self.inputs, strict=True)}
         self.attributes = {
-            **call.plan.attributes,
-            **call.plan.derived,
+            **call.resolved.attributes,
+            **call.resolved.derived,
             "version": NODE_VERSION,
             "arithmetic": self._arithmetic(),
             "input_types": tuple(types.get(port, 0) for port in call.operator.inputs),
@@ -74,8 +74,8 @@ class Launch:
         return "fp16" if self._call.dtype == torch.float16 else "bf16"
 
     def _arrange(self, port: Port, tensor: Tensor) -> Tensor:
-        if port.role == Role.WEIGHTS and self._call.plan.packing:
-            tensor = pack(tensor, self._call.plan.packing)
+        if port.role == Role.WEIGHTS and self._call.resolved.packing:
+            tensor = pack(tensor, self._call.resolved.packing)
         elif port.role == Role.FLOATS or (port.role == Role.POSITIONS and tensor.dtype != self._call.dtype):
             tensor = tensor.float()
         layout = channels_last_format(tensor.shape) if port.is_map else None

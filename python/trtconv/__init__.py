@@ -1,10 +1,38 @@
 """TensorRT engines for models with deformable, sparse-mask, 3D and point-cloud convolutions."""
 
-from trtconv.builder import build
-from trtconv.comparison.comparer import compare
-from trtconv.converter import convert
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtconv import native as native
 from trtconv.errors import Error
-from trtconv.runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from trtconv.builder import build
+    from trtconv.comparison.comparer import compare
+    from trtconv.converter import convert
+    from trtconv.runtime.engine import Engine
 
 __all__ = ["Engine", "Error", "build", "compare", "convert"]
 __version__ = "0.1.0"
+
+# These need NumPy, ONNX and the CUDA bindings, so each is imported at its first use.
+_HOMES = {
+    "Engine": "trtconv.runtime.engine",
+    "build": "trtconv.builder",
+    "compare": "trtconv.comparison.comparer",
+    "convert": "trtconv.converter",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "comparison":  # For trtconv.comparison.report.Report.
+        importlib.import_module("trtconv.comparison.report")
+    elif name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    else:
+        raise AttributeError(f"module 'trtconv' has no attribute '{name}'")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

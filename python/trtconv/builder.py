@@ -6,14 +6,15 @@ from typing import Any
 import onnx_ir as ir
 
 from trtconv import converter
+from trtconv.building import conv_choice
+from trtconv.building.backend import Backend, get_backend
+from trtconv.building.plan import build_plan
 from trtconv.device import cuda
-from trtconv.engines import conv_choice
-from trtconv.engines.backend import Backend, get_backend
-from trtconv.engines.plan import build_plan
 from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
-from trtconv.graph import inference, nodes, rtx
-from trtconv.graph.precision import check_precision
+from trtconv.graph import inference, nodes
+from trtconv.graph.lowering import rtx
+from trtconv.graph.precision.rules import check_precision
 from trtconv.profiles import resolve_profiles
 from trtconv.signature import Profile, format_shape, specs_of
 

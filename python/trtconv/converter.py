@@ -6,25 +6,13 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
-from trtconv.graph import (
-    axes,
-    cutting,
-    epilogue,
-    foreign,
-    inference,
-    lowering,
-    masking,
-    modulation,
-    nodes,
-    padding,
-    rows,
-    tidy,
-    to_standard,
-    volumes,
-)
+from trtconv.graph import canonicalize, inference, nodes, sparse_counts
+from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
+from trtconv.graph.importing import axes, cutting, foreign
+from trtconv.graph.lowering import to_standard
 from trtconv.graph.model_file import load_model, save_model
-from trtconv.graph.precision import check_precision
-from trtconv.graph.specialise import specialise
+from trtconv.graph.precision.rules import check_precision
+from trtconv.graph.precision.specialise import specialise
 
 
 def convert(
@@ -52,7 +40,7 @@ def convert(
         tensorrt8: Also rewrites what TensorRT 8 cannot parse.
     """
     check_writable(destination)
-    volumes.check_mode(conv3d)
+    conv3d_routing.check_mode(conv3d)
     if keep_fp32 and precision is None:
         raise Error("layers can be kept in FP32 only together with a precision.")
     if standard and (precision or tensorrt8):
@@ -60,7 +48,7 @@ def convert(
     model = load_model(source)
     if outputs:
         require_portable(model)
-        tidy.normalise(model)
+        canonicalize.normalise(model)
         cutting.cut_at(model, [outputs] if isinstance(outputs, str) else outputs)
     rewrite(model, "keep" if standard else conv3d, capacity)
     if standard:
@@ -70,53 +58,53 @@ def convert(
 
 
 def load_converted(path: PathLike, conv3d: str = "keep", capacity: int | None = None) -> ir.Model:
-    volumes.check_mode(conv3d)
+    conv3d_routing.check_mode(conv3d)
     model = load_model(path)
     rewrite(model, conv3d, capacity)
     return model
 
 
-def rewrite(model: ir.Model, conv3d: volumes.Choice, capacity: int | None = None) -> None:
+def rewrite(model: ir.Model, conv3d: conv3d_routing.Choice, capacity: int | None = None) -> None:
     """Makes the portable form. A model that has a precision already is left as it is."""
     nodes.check_versions(model)
     if nodes.PRECISION_KEY in model.metadata_props:
         if capacity is not None or conv3d in ("plugin", "native"):
             require_portable(model)
         return
-    tidy.normalise(model)
+    canonicalize.normalise(model)
     axes.name_dynamic_axes(model)
     axes.drop_stale_shapes(model)
     inference.infer(model, check=False)
     if foreign.adopt_foreign_nodes(model):
         axes.drop_stale_shapes(model)  # Inference sees further now.
     if capacity is not None:
-        rows.set_capacity(model, capacity)
+        sparse_counts.set_capacity(model, capacity)
     inference.infer(model, check=False)
-    tidy.fold_constants(model)
-    tidy.drop_zero_biases(model)
+    canonicalize.fold_constants(model)
+    canonicalize.drop_zero_biases(model)
     inference.infer(model)
     masking.adopt_masked_convolutions(model)
-    tidy.merge_duplicates(model)
+    canonicalize.merge_duplicates(model)
     modulation.fold_modulation(model)
     route_volumes(model, conv3d)
-    rows.expose_counts(model)
-    tidy.finish(model)
+    sparse_counts.expose_counts(model)
+    canonicalize.finish(model)
 
 
-def route_volumes(model: ir.Model, conv3d: volumes.Choice) -> None:
-    volumes.route_layers(model, conv3d)
+def route_volumes(model: ir.Model, conv3d: conv3d_routing.Choice) -> None:
+    conv3d_routing.route_layers(model, conv3d)
     padding.add_before_padding(model)
     inference.infer(model)
     epilogue.fold_epilogues(model)
-    tidy.finish(model)
+    canonicalize.finish(model)
 
 
 def _make_standard(model: ir.Model) -> None:
     require_portable(model)
-    tidy.raise_opset(model, to_standard.OPSET)
+    canonicalize.raise_opset(model, to_standard.OPSET)
     inference.infer(model)
     to_standard.expand_all(model)
-    tidy.finish(model)
+    canonicalize.finish(model)
     inference.infer(model)
 
 
@@ -128,7 +116,7 @@ def prepare(model: ir.Model, precision: str | None, keep_fp32: Collection[str] =
     if settled and (keep_fp32 or precision not in (None, settled)):
         raise Error(f"the file was converted for {settled} already. Start from the file that it was made from.")
     if tensorrt8:
-        lowering.lower_for_tensorrt8(model)
+        tensorrt8.lower_for_tensorrt8(model)
     if precision is not None and not settled:
         specialise(model, precision, keep_fp32)
 

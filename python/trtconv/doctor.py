@@ -14,8 +14,8 @@ from cuda.bindings import driver
 
 import trtconv
 from trtconv import native
+from trtconv.building.backend import get_backend, installed_modules
 from trtconv.device import cuda
-from trtconv.engines.backend import get_backend, installed_modules
 from trtconv.errors import Error
 from trtconv.graph import edit
 from trtconv.graph.model_file import write_model

@@ -7,12 +7,12 @@ from typing import Any
 import onnx_ir as ir
 
 from trtconv import converter
-from trtconv.engines import network
-from trtconv.engines.backend import get_backend
-from trtconv.engines.plan import require_builder
+from trtconv.building import network
+from trtconv.building.backend import get_backend
+from trtconv.building.plan import require_builder
 from trtconv.errors import Error
 from trtconv.files import PathLike, read_bytes
-from trtconv.graph import edit, nodes, tidy
+from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.model_file import load_model
 from trtconv.runtime import plan_file
 from trtconv.runtime.loading import is_onnx
@@ -48,7 +48,7 @@ def _inspect_onnx(path: PathLike, plugin_libs: Iterable[PathLike], report: dict[
         model = load_model(path)
     report["inputs"], report["outputs"] = _ports(specs_of(model.graph.inputs)), _ports(specs_of(model.graph.outputs))
     report["layers"] = [
-        {"name": node.name, "type": node.op_type, "plugin": not tidy.is_standard(node), "fused": _fused(node)}
+        {"name": node.name, "type": node.op_type, "plugin": not canonicalize.is_standard(node), "fused": _fused(node)}
         for node in edit.walk(model)
     ]
     if settled := model.metadata_props.get(nodes.PRECISION_KEY):

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import foreign, graphs
 from tests.support.graphs import assert_same
-from trtconv.engines import backend
-from trtconv.engines import network as networks
+from trtconv.building import backend
+from trtconv.building import network as networks
 from trtconv.graph.model_file import load_model
 
 SHAPES = "--min-shapes", "image:1x8x6x6", "--opt-shapes", "image:2x8x6x6", "--max-shapes", "image:4x8x6x6"

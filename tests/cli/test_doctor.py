@@ -9,9 +9,9 @@ import pytest
 
 import trtconv as package
 from trtconv import doctor, native
+from trtconv.building import backend
 from trtconv.converter import rewrite
 from trtconv.device import cuda
-from trtconv.engines import backend
 from trtconv.runtime.cpu import CpuModel
 
 SOUND = doctor.Machine((13, 0), "NVIDIA L4", 89, False, {"cuda-bindings": "13.0.3", "tensorrt-cu13-libs": "10.16"})

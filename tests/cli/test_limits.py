@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 from tests.support import graphs
-from trtconv.engines import backend
-from trtconv.graph import soundness
+from trtconv.building import backend
+from trtconv.graph import validate
 
 pytestmark = pytest.mark.usefixtures("trtconv")
 COMMAND = [sys.executable, "-m", "trtconv"]
@@ -52,7 +52,7 @@ def write_nested_functions(depth, calls, innermost="Relu"):
 
 def test_functions_that_multiply_to_billions_of_nodes():
     write_nested_functions(40, 2)
-    assert f"the limit is {soundness.MOST_NODES:,}" in capped("convert", "nested.onnx")
+    assert f"the limit is {validate.MOST_NODES:,}" in capped("convert", "nested.onnx")
 
 
 def test_a_function_that_calls_itself():
@@ -60,7 +60,7 @@ def test_a_function_that_calls_itself():
     assert "calls itself" in capped("convert", "nested.onnx")
 
 
-@pytest.mark.parametrize(("depth", "calls"), [(soundness.DEEPEST_CALLS, 1), (4, 7)])
+@pytest.mark.parametrize(("depth", "calls"), [(validate.DEEPEST_CALLS, 1), (4, 7)])
 def test_deep_or_many_calls_within_the_limits(depth, calls):
     write_nested_functions(depth, calls, "Sin")
     capped("convert", "nested.onnx", status=0)

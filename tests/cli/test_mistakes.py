@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
+from trtconv.building import backend
 from trtconv.device import cuda
-from trtconv.engines import backend
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 COMMANDS = {

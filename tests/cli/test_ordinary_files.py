@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.support import graphs
-from trtconv.engines import backend
+from trtconv.building import backend
 
 # Nothing here has changed from opset 7 on.
 NETWORK = """g (float[n,8,6,6] image) => (float[n,8,6,6] scores) {

@@ -46,7 +46,7 @@ def test_the_engine_reads_and_writes_tensors_in_place_in_a_streams_order(engine)
             results.append(y.clone())
     stream.synchronize()
     assert_same([result.cpu().numpy() for result in results], [want * 2**turn for turn in range(1, 5)])
-    assert not any(slot._device or slot._pinned for slot in engine._pool._idle)
+    assert not any(context._device or context._pinned for context in engine._pool._idle)
 
 
 def test_a_tensor_that_would_need_a_copy_is_refused(engine):

@@ -5,7 +5,7 @@ import torch
 import trtconv
 from samples import engines
 from samples.demo import TOLERANCES, Sample, relative_error
-from trtconv.engines import conv_choice
+from trtconv.building import conv_choice
 from trtconv.runtime.loading import load_runnable
 
 medical3d = pytest.importorskip("samples.medical3d.model", reason="needs MONAI")

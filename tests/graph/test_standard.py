@@ -9,7 +9,7 @@ import torch
 import trtconv
 from tests.support import examples
 from tests.support.graphs import assert_same, onnx_runtime, ours
-from trtconv.graph import edit, nodes, tidy
+from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.model_file import save_model
 
 SAYABLE = (
@@ -40,7 +40,7 @@ def write_node(path, name, **changes):
     node.name = "mine"
     graph.outputs.extend(node.outputs)
     model = ir.Model(graph, ir_version=9)
-    tidy.finish(model)
+    canonicalize.finish(model)
     save_model(model, path)
     return inputs
 

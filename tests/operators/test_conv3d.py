@@ -117,7 +117,7 @@ def test_causal_padding_and_the_epilogue_in_every_kernel(layer, arithmetic):
 
 def test_phase_weights_make_a_plain_convolution():
     x, weight = torch.randn(1, 8, 5, 6).double(), torch.randn(8, 3, 3, 4).double()
-    packed = kernels.pack(weight, CONV_TRANSPOSE.plan([x.shape, weight.shape], {"strides": [2, 3]}).packing)
+    packed = kernels.pack(weight, CONV_TRANSPOSE.resolve([x.shape, weight.shape], {"strides": [2, 3]}).packing)
     phases = functional.conv2d(x, packed.movedim(-1, 1), padding=1).reshape(1, 2, 3, 8, 6, 7)
     assert_close(
         phases.permute(0, 3, 4, 1, 5, 2).reshape(1, 8, 12, 21)[:, :3, :11, :19],

@@ -27,7 +27,7 @@ def on_device(inputs):
 
 
 def graph_count(engine):
-    return sum(len(slot.graphs) for slot in engine._pool._idle)
+    return sum(len(context.graphs) for context in engine._pool._idle)
 
 
 def test_repeated_calls_replay_a_graph_and_give_the_same_bits(path):

@@ -11,9 +11,10 @@ from tests.support import small_engine
 from tests.support.graphs import assert_same
 from tests.support.small_engine import case
 from trtconv import native
-from trtconv.engines.backend import get_backend
+from trtconv.building.backend import get_backend
+from trtconv.defaults import TRITON_IMAGE
 from trtconv.packaging.contents import BuildOptions
-from trtconv.packaging.repository import DEFAULT_IMAGE, write_package
+from trtconv.packaging.repository import write_package
 
 pytestmark = pytest.mark.gpu
 # The command, which writes a last line that says whether it imported PyTorch.
@@ -89,7 +90,7 @@ def test_a_packaged_engine_runs_in_the_plain_tensorrt_sample(path, tmp_path):
     backend, folder = get_backend(), tmp_path / "package"
     if backend.is_rtx:
         pytest.skip("Triton and the sample take TensorRT, not TensorRT-RTX")
-    assert backend.name in write_package(path, folder, BuildOptions(), 64, DEFAULT_IMAGE, ())
+    assert backend.name in write_package(path, folder, BuildOptions(), 64, TRITON_IMAGE, ())
     config = (folder / "models/small/config.pbtxt").read_text()
     assert "max_batch_size: 32" in config
     assert 'name: "x" data_type: TYPE_FP32 dims: [16, -1, -1]' in config

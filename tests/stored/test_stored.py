@@ -7,7 +7,7 @@ import pytest
 import trtconv
 from tests.support import stored
 from tests.support.graphs import assert_same
-from trtconv.engines import backend
+from trtconv.building import backend
 from trtconv.operators import OPERATORS
 from trtconv.runtime.loading import load_runnable
 

@@ -16,7 +16,7 @@ from trtconv.errors import Error
 from trtconv.importing import describe_failure
 from trtconv_torch.exporting import assertions
 from trtconv_torch.exporting.flat import Axes, FlatModel
-from trtconv_torch.exporting.following import ExampleValues
+from trtconv_torch.exporting.follow_example import ExampleValues
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__)
 

@@ -10,8 +10,8 @@ from trtconv import converter
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
 from trtconv.graph import inference
+from trtconv.graph.fusing.conv3d_routing import check_mode
 from trtconv.graph.model_file import save_model
-from trtconv.graph.volumes import check_mode
 from trtconv_torch.exporting import capture, patching, translation
 from trtconv_torch.exporting.flat import FlatModel
 

@@ -1,4 +1,4 @@
-"""The `trtconv` command."""
+"""The `trtconv` command. Each command imports what is heavy only when it runs, so that `--help` is quick."""
 
 import logging
 import os
@@ -10,20 +10,20 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import trtconv
-from trtconv.cli import comparing, looking, making, running, serving
+from trtconv.cli import bench, build, compare, convert, doctor, export, inspect, package, run, serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    making.export,
-    making.convert,
-    making.build,
-    running.run,
-    comparing.compare,
-    running.bench,
-    looking.inspect,
-    looking.doctor,
-    serving.package,
-    serving.serve,
+    export.export,
+    convert.convert,
+    build.build,
+    run.run,
+    compare.compare,
+    bench.bench,
+    inspect.inspect,
+    doctor.doctor,
+    package.package,
+    serve.serve,
 ):
     app.command()(command)
 _LISTS = ("--keep-fp32", "--outputs", "--inputs", "--expected")

@@ -1,13 +1,14 @@
 """The options that several commands have."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trtconv.profiles import join_profiles, parse_shapes
-from trtconv.signature import Profile
+if TYPE_CHECKING:
+    from trtconv.signature import Profile
 
+Runnable = Annotated[Path, typer.Argument(help="An engine, or an ONNX file, which runs on the CPU.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]
 Precision = Annotated[str | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="The engine's arithmetic.")]
 KeepFp32 = Annotated[
@@ -26,6 +27,9 @@ Capacity = Annotated[
     int | None,
     typer.Option(help="The rows that a strided sparse layer has room for. The default is twice the input's."),
 ]
+MaxBatch = Annotated[
+    int, typer.Option(min=1, help="Says that the first axis is a batch, and joins requests up to so many rows.")
+]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the result to this JSON file.")]
 _SHAPES = "NAME:1x3x256x256,..."
 MinShapes = Annotated[
@@ -39,5 +43,7 @@ MaxShapes = Annotated[
 ]
 
 
-def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, Profile]:
+def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, "Profile"]:
+    from trtconv.profiles import join_profiles, parse_shapes
+
     return join_profiles(*(parse_shapes(texts or ()) for texts in (smallest, usual, largest)))

@@ -9,22 +9,21 @@ import onnx_ir as ir
 
 from trtconv import converter
 from trtconv.builder import checked_profiles
+from trtconv.building.progress import progress_bar
 from trtconv.comparison.cases import Case, Sources, load_cases, profiles_for
 from trtconv.comparison.layers import LayerAnalysis
 from trtconv.comparison.repair import find_layers
 from trtconv.comparison.report import Fix, Layer, Report, Verdict
 from trtconv.comparison.runners import EngineRunner, Runner, Simulator
 from trtconv.comparison.verdict import Judge, Metric
+from trtconv.defaults import TOLERANCE
 from trtconv.device import cuda
-from trtconv.engines.progress import progress_bar
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_distinct, check_writable
 from trtconv.graph import edit
-from trtconv.graph.precision import named_nodes
+from trtconv.graph.precision.rules import named_nodes
 from trtconv.importing import import_function
 from trtconv.signature import Profile, format_shape
-
-TOLERANCE = 1e-2
 
 
 def compare(

@@ -8,15 +8,15 @@ import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays
+from trtconv.comparison.decisions import Decisions, name_of, reads
 from trtconv.comparison.differences import difference, rounded
-from trtconv.comparison.flow import Flow, name_of, reads
 from trtconv.comparison.probes import Probe
 from trtconv.comparison.report import Layer
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
 from trtconv.graph import edit, inference
-from trtconv.graph.precision import HALF, LARGEST_HALF, MOVES, nodes_in_fp32
-from trtconv.graph.retype import retype
+from trtconv.graph.precision.retype import retype
+from trtconv.graph.precision.rules import HALF, LARGEST_HALF, MOVES, nodes_in_fp32
 
 # Layers are measured a chunk at a time. One chunk's tensors, in FP32, and its layers are at most this many.
 CHUNK_BYTES = 2**28
@@ -30,8 +30,8 @@ class LayerAnalysis:
     def __init__(self, runner: Runner, model: ir.Model, inputs: Arrays, keep_fp32: Collection[str]) -> None:
         self._runner, self._inputs = runner, inputs
         self._model = inference.at_shapes(model, {name: array.shape for name, array in inputs.items()})
-        self._flow = Flow(self._model)
-        self._depths = {node: depth for depth, node in enumerate(self._flow.layers)}
+        self._decisions = Decisions(self._model)
+        self._depths = {node: depth for depth, node in enumerate(self._decisions.layers)}
         self.notes: list[str] = []
 
         # A part of the model would be typed by other rules than the whole, so the whole decides.
@@ -63,14 +63,17 @@ class LayerAnalysis:
     def _chunks(self) -> Iterator[list[ir.Node]]:
         sizes = {
             value: 4 * math.prod(value.shape.numpy())
-            for value in (*self._model.graph.inputs, *(value for node in self._flow.layers for value in node.outputs))
+            for value in (
+                *self._model.graph.inputs,
+                *(value for node in self._decisions.layers for value in node.outputs),
+            )
             if value.shape is not None and value.shape.is_static()
         }
         largest = max(sizes.values(), default=0)  # Stands in for a size that is not known.
         chunk: list[ir.Node] = []
         held: set[ir.Value] = set()
-        for node in self._flow.layers:
-            own = set(filter(self._flow.holds_floats, (*reads(node), *node.outputs)))
+        for node in self._decisions.layers:
+            own = set(filter(self._decisions.holds_floats, (*reads(node), *node.outputs)))
             if chunk and (len(chunk) == CHUNK_LAYERS or sum(sizes.get(v, largest) for v in held | own) > CHUNK_BYTES):
                 yield chunk
                 chunk, held = [], set()
@@ -80,7 +83,7 @@ class LayerAnalysis:
             yield chunk
 
     def _results(self, node: ir.Node) -> list[str]:
-        return [name_of(value) for value in node.outputs if self._flow.holds_floats(value) and value.name]
+        return [name_of(value) for value in node.outputs if self._decisions.holds_floats(value) and value.name]
 
     def _sources(self, layers: list[ir.Node]) -> tuple[list[ir.Value], set[str]]:
         """The float tensors to feed these layers, and the nodes that compute their indices and masks from such."""
@@ -89,12 +92,14 @@ class LayerAnalysis:
         pending = list(layers)
         while pending:
             for value in reads(pending.pop()):
-                if self._flow.holds_floats(value):
+                if self._decisions.holds_floats(value):
                     fed[value] = None
                 elif (source := value.producer()) is not None and source not in helpers:
                     helpers.add(source)
                     pending.append(source)
-        return list(fed), {name_of(node) for node in helpers if node not in self._depths and node in self._flow.masks}
+        return list(fed), {
+            name_of(node) for node in helpers if node not in self._depths and node in self._decisions.masks
+        }
 
     def _measure(self, chunk: list[ir.Node]) -> list[Layer]:
         computing = [node for node in chunk if not edit.is_op(node, *MOVES)]
@@ -139,7 +144,7 @@ class LayerAnalysis:
             probe.feed(name, f"{name}/exact", [exact[name]])
         for node in layers:
             for index, value in enumerate(node.inputs):
-                if value is None or not self._flow.holds_floats(value):
+                if value is None or not self._decisions.holds_floats(value):
                     continue
                 name, source = name_of(value), f"{value.name}/rounded"
                 if name in self._half_tensors or (node.name, index) in self._half_ports:

@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays
-from trtconv.comparison.flow import name_of
+from trtconv.comparison.decisions import name_of
 from trtconv.comparison.runners import Runner
-from trtconv.graph import edit, rows, tidy
-from trtconv.graph.precision import FLOAT, FLOATS
+from trtconv.graph import canonicalize, edit, sparse_counts
+from trtconv.graph.precision.rules import FLOAT, FLOATS
 
 
 class Probe:
@@ -20,7 +20,7 @@ class Probe:
         self._graph = graph = self._model.graph
         self._nodes = {name_of(node): node for node in graph}
         self._values = {name_of(value): value for value in (*graph.inputs, *(v for n in graph for v in n.outputs))}
-        self._padded = rows.follow_counts(self._model)
+        self._padded = sparse_counts.follow_counts(self._model)
         self._shown: dict[str, str] = {}  # The output under which each tensor is shown.
         self._counts: dict[str, str] = {}  # For each padded tensor, the tensor that counts its rows.
         self._inputs: dict[str, ir.Value] = {}
@@ -69,7 +69,7 @@ class Probe:
 
     def run(self, runner: Runner, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays]) -> list[Arrays]:
         """The shown tensors for each feed."""
-        tidy.finish(self._model)
+        canonicalize.finish(self._model)
         self._graph.inputs[:] = [value for value in self._graph.inputs if value.uses()]
         present = [name_of(node) for node in edit.walk(self._model) if node.name in keep_fp32]
         results = runner.run(self._model, precision, present, feeds).outputs

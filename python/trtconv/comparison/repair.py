@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from trtconv.comparison.flow import name_of, reads
+from trtconv.comparison.decisions import name_of, reads
 from trtconv.comparison.report import Layer
 from trtconv.graph import edit
-from trtconv.graph.precision import FLOATS, MOVES, nodes_in_fp32
+from trtconv.graph.precision.rules import FLOATS, MOVES, nodes_in_fp32
 
 _MOST_PRUNING_TRIALS = 24
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import onnx_ir as ir
 
 from trtconv.builder import compile_model
+from trtconv.building.backend import get_backend
 from trtconv.comparison.cases import Arrays, profiles_for
 from trtconv.comparison.simulation import simulated
 from trtconv.device import cuda
-from trtconv.engines.backend import get_backend
 from trtconv.files import PathLike
 from trtconv.runtime import measure
 from trtconv.runtime.cpu import CpuModel

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from trtconv.graph import edit, tidy
-from trtconv.graph.precision import FLOAT, HALF, MOVES, STORAGE, nodes_in_fp32
-from trtconv.graph.retype import retype
+from trtconv.graph import canonicalize, edit
+from trtconv.graph.precision.retype import retype
+from trtconv.graph.precision.rules import FLOAT, HALF, MOVES, STORAGE, nodes_in_fp32
 
 
 def simulated(model: ir.Model, precision: str, keep_fp32: Collection[str]) -> ir.Model:
@@ -27,7 +27,7 @@ def simulated(model: ir.Model, precision: str, keep_fp32: Collection[str]) -> ir
                 value.type = ir.TensorType(FLOAT)
                 if not edit.is_op(node, *MOVES) and not _is_fused(node):
                     _round(node, value)
-    tidy.finish(copy)
+    canonicalize.finish(copy)
     return copy
 
 

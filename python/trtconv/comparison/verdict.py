@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays, Case
+from trtconv.comparison.decisions import Decisions, name_of
 from trtconv.comparison.differences import difference
-from trtconv.comparison.flow import Flow, name_of
 from trtconv.comparison.probes import Probe
 from trtconv.comparison.report import Check, Flips, Score, Verdict
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
-from trtconv.graph.precision import nodes_in_fp32
+from trtconv.graph.precision.rules import nodes_in_fp32
 from trtconv.importing import describe_failure
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
 
@@ -31,20 +31,20 @@ class Judge:
     ) -> None:
         self._runner, self._model, self._cases = runner, model, cases
         self._tolerance, self._metric = tolerance, metric
-        self._flow = flow = Flow(model)
+        self._decisions = decisions = Decisions(model)
         self._feeds = [case.inputs for case in cases]
         self._reference = runner.run(model, "fp32", (), self._feeds, timed=True)
         self._reference_score = self._score(self._reference.outputs)
 
         outputs = [value for value in model.graph.outputs if not name_of(value).endswith(OVERFLOW_SUFFIX)]
         self._outputs = {name_of(value): value for value in outputs if not name_of(value).endswith(COUNT_SUFFIX)}
-        held = [value for value in outputs if value in flow.masked and flow.holds_floats(value)]
+        held = [value for value in outputs if value in decisions.masked and decisions.holds_floats(value)]
         self._inner = {
             name_of(value): "before_decision"
-            for value in flow.before_decisions
-            if value in flow.masked or not value.is_graph_output()
+            for value in decisions.before_decisions
+            if value in decisions.masked or not value.is_graph_output()
         } | {name_of(value): "decisions_held" for value in held}
-        self._masks = {name_of(node.outputs[0]): name_of(node) for node in flow.masks}
+        self._masks = {name_of(node.outputs[0]): name_of(node) for node in decisions.masks}
         self._exact_probe = Probe(model)
         self._exact_probe.show([*self._inner, *self._masks], counted=True)
         self._exact = self._exact_probe.run(runner, "fp32", (), self._feeds) if self._inner or self._masks else []
@@ -67,7 +67,7 @@ class Judge:
     def _check_outputs(self, found: list[Arrays]) -> list[Check]:
         checks = []
         for name, value in self._outputs.items():
-            steady = value not in self._flow.selected and value not in self._flow.masked
+            steady = value not in self._decisions.selected and value not in self._decisions.masked
             runs = list(zip(self._cases, found, self._reference.outputs, strict=True))
             given = [run for run in runs if name in run[0].expected]
             kinds = {
@@ -75,7 +75,7 @@ class Judge:
                 "expected_fp32": [(case, full[name], case.expected[name]) for case, _, full in given],
                 "expected_fp16": [(case, half[name], case.expected[name]) for case, half, _ in given],
             }
-            scores = value not in self._flow.selected
+            scores = value not in self._decisions.selected
             checks += [self._check(name, kind, pairs, steady, scores) for kind, pairs in kinds.items() if pairs]
         return checks
 

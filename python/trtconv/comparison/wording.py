@@ -1,7 +1,7 @@
 """A report as sentences and rows of text, which the terminal and the page share."""
 
 from trtconv.comparison.report import Check, Layer, Report, Verdict
-from trtconv.graph.precision import LARGEST_HALF
+from trtconv.graph.precision.rules import LARGEST_HALF
 
 Cell = tuple[str, float | None]  # The text, and for a number the value to sort by.
 Row = list[Cell]

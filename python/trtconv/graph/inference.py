@@ -48,7 +48,7 @@ def infer(model: ir.Model, check: bool = True) -> None:
         model.opset_imports[DOMAIN] = 1
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     for node, _ in nodes.our_nodes(model) if check else ():
-        nodes.plan_of(node)
+        nodes.resolve(node)
 
 
 def at_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> ir.Model:
@@ -104,7 +104,7 @@ def _infer_node(operator: Operator, context: Any) -> None:
     present = [proto is not None or not port.optional for proto, port in zip(types, operator.inputs, strict=False)]
     shapes = nodes.input_shapes(operator, [_shape(proto) for proto in types], present)
     try:
-        outputs = operator.plan(shapes, attributes).output_shapes if shapes else None
+        outputs = operator.resolve(shapes, attributes).output_shapes if shapes else None
     except Error:
         outputs = None
     features = [

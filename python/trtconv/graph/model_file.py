@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from trtconv.errors import Error
 from trtconv.files import PathLike, kind_of, read_bytes, replacing
-from trtconv.graph import soundness
+from trtconv.graph import validate
 
 # A protobuf message holds at most 2 GiB. Weights beyond this go into a file beside the model.
 LARGEST_INLINE_BYTES = 2**31 - 2**27
@@ -20,12 +20,12 @@ def load_model(path: PathLike) -> ir.Model:
         proto = onnx.ModelProto.FromString(read_bytes(path))
         if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
             raise DecodeError
-        soundness.check_texts(proto, path)
+        validate.check_texts(proto, path)
         model = ir.serde.deserialize_model(proto)
     except (DecodeError, ir.serde.SerdeError):
         raise Error(f"{path} is not a whole ONNX model. It may be cut short, or a file of another kind.") from None
-    soundness.check_model(model, path)
-    for tensor in soundness.tensors_of(model):
+    validate.check_model(model, path)
+    for tensor in validate.tensors_of(model):
         if isinstance(tensor, ir.ExternalTensor):
             tensor.base_dir = Path(path).absolute().parent
     return model
@@ -48,7 +48,7 @@ def save_model(model: ir.Model, path: PathLike) -> None:
 
 def write_model(model: ir.Model, path: Path) -> None:
     """Writes straight to `path`, and to `path`.data if the weights are too large for one file."""
-    numbers = [tensor for tensor in soundness.tensors_of(model) if tensor.dtype != ir.DataType.STRING]
+    numbers = [tensor for tensor in validate.tensors_of(model) if tensor.dtype != ir.DataType.STRING]
     if sum(tensor.nbytes for tensor in numbers) > LARGEST_INLINE_BYTES:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:

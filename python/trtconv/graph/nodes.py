@@ -10,7 +10,7 @@ from trtconv.errors import Error, located
 from trtconv.graph import edit
 from trtconv.operators import BY_NODE_TYPE
 from trtconv.operators.shapes import Dynamic, Shape
-from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator, Plan, Role
+from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator, ResolvedNode, Role
 
 # In a model's metadata once its nodes have been given a precision and their weights are packed.
 PRECISION_KEY = "trtconv.precision"
@@ -97,7 +97,7 @@ def input_shapes(operator: Operator, shapes: list[Shape | None], present: list[b
     return filled + shapes[len(filled) :]
 
 
-def plan_of(node: ir.Node) -> Plan:
+def resolve(node: ir.Node) -> ResolvedNode:
     """Checks the node against its inputs' shapes."""
     operator = BY_NODE_TYPE[node.op_type]
     with at_layer(node):
@@ -110,4 +110,4 @@ def plan_of(node: ir.Node) -> Plan:
         for port, value in zip(operator.inputs, node.inputs, strict=False):
             if port.role != Role.INDICES and value is not None and value.dtype and not value.dtype.is_floating_point():
                 raise Error(f"{port.name} holds {value.dtype.name}, but must hold floats.")
-        return operator.plan(shapes, own_attributes(node))
+        return operator.resolve(shapes, own_attributes(node))

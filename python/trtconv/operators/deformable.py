@@ -4,10 +4,10 @@ import math
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, with_channels
-from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Planned, Port, Role
+from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Port, Resolution, Role
 
 
-def _plan_deform_conv(a: Arguments) -> Planned:
+def _resolve_deform_conv(a: Arguments) -> Resolution:
     output, derived, packing = convolution.plan_convolution(a, 4, 5)
     convolution.require_groups(a.offset_group, "offset groups", derived["input_channels"], "input")
     require(not (a.joint_mask and a.mask is not None), "a node with a joint mask takes no mask input")
@@ -38,11 +38,11 @@ DEFORM_CONV = Operator(
         "mask_gain": 1.0,
         **convolution.ACTIVATION,
     },
-    _plan_deform_conv,
+    _resolve_deform_conv,
 )
 
 
-def _plan_deform_sample(a: Arguments) -> Planned:
+def _resolve_deform_sample(a: Arguments) -> Resolution:
     require_rank("input", a.input, 4)
     kernel = convolution.required_list(a, "kernel_shape", 2)
     convolution.require_groups(a.group, "groups", fixed("the channel count", a.input[3]), "input")
@@ -66,5 +66,5 @@ DEFORM_SAMPLE = Operator(
     ),
     (Port("output", Role.FEATURES, channels_first=False),),
     {"kernel_shape": (), **convolution.WINDOW, "group": 1, "offset_scale": 1.0, "softmax": 0, "remove_center": 0},
-    _plan_deform_sample,
+    _resolve_deform_sample,
 )

@@ -2,12 +2,12 @@
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import differ, require, require_rank, require_shape, with_channels
-from trtconv.operators.spec import Arguments, Operator, Planned, Port, Role
+from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 NORM = ("mean", "rstd", "gamma", "beta")
 
 
-def _plan_active_pixels(a: Arguments) -> Planned:
+def _resolve_active_pixels(a: Arguments) -> Resolution:
     require_rank("mask", a.mask, 4)
     require_shape("mask", a.mask, with_channels(a.mask, 1))
     return [a.mask, (1,)], {}, None
@@ -18,11 +18,11 @@ ACTIVE_PIXELS = Operator(
     (Port("mask", Role.INDICES),),
     (Port("pixels", Role.INDICES), Port("count", Role.INDICES)),
     {},
-    _plan_active_pixels,
+    _resolve_active_pixels,
 )
 
 
-def _plan_masked_conv(a: Arguments) -> Planned:
+def _resolve_masked_conv(a: Arguments) -> Resolution:
     output, derived, packing = convolution.plan_convolution(a, 4)
     shared = len(a.pixels) == 4 and not differ(a.pixels[0], 1)
     require_shape("mask", a.pixels, (1 if shared else output[0], 1, *output[2:]))
@@ -49,5 +49,5 @@ MASKED_CONV = Operator(
     ),
     convolution.OUTPUT,
     {**convolution.WINDOW, "group": 1, "fill": 0.0, **convolution.ACTIVATION},
-    _plan_masked_conv,
+    _resolve_masked_conv,
 )

@@ -2,7 +2,7 @@
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import require, require_rank, require_shape, with_channels
-from trtconv.operators.spec import Arguments, Operator, Packing, Planned, Port, Role
+from trtconv.operators.spec import Arguments, Operator, Packing, Port, Resolution, Role
 
 _FEATURES, _NEIGHBOURS, _POSITIONS = (
     Port("features", Role.FEATURES),
@@ -11,7 +11,7 @@ _FEATURES, _NEIGHBOURS, _POSITIONS = (
 )
 
 
-def _plan_direct_max_pool(a: Arguments) -> Planned:
+def _resolve_direct_max_pool(a: Arguments) -> Resolution:
     require_rank("in_map", a.in_map, 1)
     require_shape("out_map", a.out_map, a.in_map)
     require_rank("features", a.features, 2)
@@ -28,22 +28,22 @@ DIRECT_MAX_POOL = Operator(
     (Port("in_map", Role.INDICES), Port("out_map", Role.INDICES), _FEATURES, Port("like", Role.INDICES, optional=True)),
     (*convolution.OUTPUT, Port("argmax", Role.INDICES)),
     {"out_rows": 0, "is_sorted": 0, "argmax_rows": 0},
-    _plan_direct_max_pool,
+    _resolve_direct_max_pool,
 )
 
 
-def _plan_flex_pool(a: Arguments) -> Planned:
+def _resolve_flex_pool(a: Arguments) -> Resolution:
     require_rank("features", a.features, 3)
     require_rank("neighbours", a.neighbours, 3)
     require_shape("neighbours", a.neighbours, with_channels(a.features, a.neighbours[1]))
     return [a.features], {}, None
 
 
-FLEX_POOL = Operator("flex_pool", (_FEATURES, _NEIGHBOURS), convolution.OUTPUT, {}, _plan_flex_pool)
+FLEX_POOL = Operator("flex_pool", (_FEATURES, _NEIGHBOURS), convolution.OUTPUT, {}, _resolve_flex_pool)
 
 
-def _plan_flex_conv(a: Arguments) -> Planned:
-    _plan_flex_pool(a)
+def _resolve_flex_conv(a: Arguments) -> Resolution:
+    _resolve_flex_pool(a)
     weight = columns, taps, channels = convolution.fixed_weight(a, 3)
     require_shape("features", a.features, with_channels(a.features, channels))
     require(taps > 1, "the positions need at least one axis")
@@ -58,14 +58,14 @@ FLEX_CONV = Operator(
     (_FEATURES, Port("weight", Role.WEIGHTS), _NEIGHBOURS, _POSITIONS, *convolution.FUSED_INPUTS),
     convolution.OUTPUT,
     {"transposed": 0, **convolution.ACTIVATION},
-    _plan_flex_conv,
+    _resolve_flex_conv,
 )
 
 
-def _plan_knn(a: Arguments) -> Planned:
+def _resolve_knn(a: Arguments) -> Resolution:
     require_rank("positions", a.positions, 3)
     require(a.k >= 1, f"k is {a.k}, but must be at least 1")
     return [with_channels(a.positions, a.k)], {}, None
 
 
-KNN = Operator("knn", (_POSITIONS,), (_NEIGHBOURS,), {"k": 1}, _plan_knn)
+KNN = Operator("knn", (_POSITIONS,), (_NEIGHBOURS,), {"k": 1}, _resolve_knn)

@@ -8,7 +8,7 @@ import math
 from trtconv.errors import quoted
 from trtconv.operators import convolution
 from trtconv.operators.shapes import Shape, fixed, require, require_rank, require_shape, show
-from trtconv.operators.spec import Arguments, Operator, Packing, Planned, Port, Role
+from trtconv.operators.spec import Arguments, Operator, Packing, Port, Resolution, Role
 
 RULES = ("spconv", "minkowski")
 _FEATURES, _COORDINATES, _MAP = (
@@ -27,7 +27,7 @@ def _check_sites(name: str, coordinates: Shape, count: Shape | None, rank: int) 
     require_shape("count", count, (1,))
 
 
-def _plan_voxelize(a: Arguments) -> Planned:
+def _resolve_voxelize(a: Arguments) -> Resolution:
     require_rank("points", a.points, 3)
     require(fixed("the number of features", a.points[2]) >= 3, f"points has shape {show(a.points)}, without x, y and z")
     require_shape("lengths", a.lengths, a.points[:1])
@@ -46,11 +46,11 @@ VOXELIZE = Operator(
     (Port("points", Role.FLOATS), Port("lengths", Role.INDICES, optional=True)),
     (Port("features", Role.FLOATS), _COORDINATES, Port("count", Role.INDICES), _OVERFLOW),
     {"spatial_shape": (), "corner": (0.0, 0.0, 0.0), "voxel_size": (1.0, 1.0, 1.0), "max_points": 0, "capacity": 0},
-    _plan_voxelize,
+    _resolve_voxelize,
 )
 
 
-def _plan_sparse_sites(a: Arguments) -> Planned:
+def _resolve_sparse_sites(a: Arguments) -> Resolution:
     rank = len(convolution.required_list(a, "kernel_shape", 2, 3))
     convolution.complete_window(a, rank)
     convolution.complete_list(a, "spatial_shape", rank, 1)
@@ -67,11 +67,11 @@ SPARSE_SITES = Operator(
     (_COORDINATES, _COUNT, Port("like", Role.INDICES, optional=True)),
     (Port("output", Role.INDICES), Port("output_count", Role.INDICES), _OVERFLOW),
     {"kernel_shape": (), **convolution.WINDOW, "spatial_shape": (), "rule": "spconv", "capacity": 0},
-    _plan_sparse_sites,
+    _resolve_sparse_sites,
 )
 
 
-def _plan_sparse_map(a: Arguments) -> Planned:
+def _resolve_sparse_map(a: Arguments) -> Resolution:
     kernel = convolution.required_list(a, "kernel_shape", 2, 3)
     convolution.complete_window(a, len(kernel))
     _check_sites("inputs", a.inputs, a.input_count, len(kernel))
@@ -90,7 +90,7 @@ SPARSE_MAP = Operator(
     ),
     (_MAP,),
     {"kernel_shape": (), **convolution.WINDOW, "transposed": 0},
-    _plan_sparse_map,
+    _resolve_sparse_map,
 )
 
 
@@ -100,7 +100,7 @@ def _check_gather(a: Arguments) -> None:
     require_shape("count", a.count, (1,))
 
 
-def _plan_sparse_conv(a: Arguments) -> Planned:
+def _resolve_sparse_conv(a: Arguments) -> Resolution:
     _check_gather(a)
     weight = columns, taps, channels = convolution.fixed_weight(a, 3)
     require_shape("features", a.features, (a.features[0], channels))
@@ -115,19 +115,19 @@ SPARSE_CONV = Operator(
     (_FEATURES, _MAP, Port("weight", Role.WEIGHTS), _COUNT, *convolution.FUSED_INPUTS),
     convolution.OUTPUT,
     convolution.ACTIVATION,
-    _plan_sparse_conv,
+    _resolve_sparse_conv,
 )
 
 
-def _plan_sparse_pool(a: Arguments) -> Planned:
+def _resolve_sparse_pool(a: Arguments) -> Resolution:
     _check_gather(a)
     return [(a.map[1], a.features[1])], {}, None
 
 
-SPARSE_POOL = Operator("sparse_pool", (_FEATURES, _MAP, _COUNT), convolution.OUTPUT, {}, _plan_sparse_pool)
+SPARSE_POOL = Operator("sparse_pool", (_FEATURES, _MAP, _COUNT), convolution.OUTPUT, {}, _resolve_sparse_pool)
 
 
-def _plan_to_dense(a: Arguments) -> Planned:
+def _resolve_to_dense(a: Arguments) -> Resolution:
     sizes = convolution.required_list(a, "spatial_shape", 2, 3)
     _check_sites("coordinates", a.coordinates, a.count, len(sizes))
     require_rank("features", a.features, 2)
@@ -141,5 +141,5 @@ TO_DENSE = Operator(
     (_FEATURES, _COORDINATES, _COUNT),
     convolution.OUTPUT,
     {"batch_size": 1, "spatial_shape": ()},
-    _plan_to_dense,
+    _resolve_to_dense,
 )

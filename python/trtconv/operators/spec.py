@@ -51,7 +51,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedNode:
     """What follows from a node's attributes and its inputs' shapes."""
 
     output_shapes: Sequence[Shape]
@@ -62,8 +62,8 @@ class Plan:
 
 # A node's attributes and the shapes of its inputs, by name. A shape is None for an input that is left out.
 Arguments = SimpleNamespace
-# A Plan's output shapes, derived attributes and packing.
-Planned = tuple[Sequence[Shape], dict[str, Any], Packing | None]
+# A ResolvedNode's output shapes, derived attributes and packing.
+Resolution = tuple[Sequence[Shape], dict[str, Any], Packing | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Operator:
     # An int, a float, a str, a tuple of ints or one of floats, which also settles the attribute's kind.
     defaults: Mapping[str, Any]
     # Checks its arguments, and may fill in those whose default depends on the shapes.
-    planner: Callable[[Arguments], Planned]
+    resolver: Callable[[Arguments], Resolution]
 
     @property
     def node_type(self) -> str:
@@ -97,7 +97,7 @@ class Operator:
             raise Error(f"{self.node_type} has no attribute {quoted(sorted(unknown))}.")
         return {name: _like(default, name, attributes.get(name, default)) for name, default in self.defaults.items()}
 
-    def plan(self, shapes: Sequence[Shape | None], attributes: Mapping[str, Any]) -> Plan:
+    def resolve(self, shapes: Sequence[Shape | None], attributes: Mapping[str, Any]) -> ResolvedNode:
         if len(shapes) > len(self.inputs):
             raise Error(f"{self.node_type} takes at most {len(self.inputs)} inputs, not {len(shapes)}.")
         arguments = Arguments(**self.complete(attributes))
@@ -106,8 +106,8 @@ class Operator:
             if shape is None and not port.optional:
                 raise Error(f"the input '{port.name}' is missing.")
             setattr(arguments, port.name, shape)
-        output_shapes, derived, packing = self.planner(arguments)
-        return Plan(output_shapes, {name: getattr(arguments, name) for name in self.defaults}, derived, packing)
+        output_shapes, derived, packing = self.resolver(arguments)
+        return ResolvedNode(output_shapes, {name: getattr(arguments, name) for name in self.defaults}, derived, packing)
 
 
 def item_type(default: tuple[Any, ...]) -> Any:

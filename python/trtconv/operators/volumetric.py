@@ -7,7 +7,7 @@ import numpy as np
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, show, with_channels
-from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Packing, Planned, Port, Role
+from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Packing, Port, Resolution, Role
 
 _INPUTS = (Port("input", Role.FEATURES), Port("weight", Role.WEIGHTS), *convolution.FUSED_INPUTS)
 
@@ -19,7 +19,7 @@ def _depthwise_packing(weight: tuple[int, ...], group: int) -> Packing | None:
     return Packing(weight, (*range(1, len(weight)), 0), (1, *weight[2:], group))
 
 
-def _plan_conv(a: Arguments) -> Planned:
+def _resolve_conv(a: Arguments) -> Resolution:
     output, derived, packing = convolution.plan_convolution(a, 4, 5)
     convolution.check_fusion(a, output)
     depthwise = _depthwise_packing(packing.view, a.group)
@@ -27,7 +27,7 @@ def _plan_conv(a: Arguments) -> Planned:
 
 
 CONV = Operator(
-    "conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _plan_conv
+    "conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _resolve_conv
 )
 
 
@@ -54,7 +54,7 @@ def _phase_packing(
     return Packing((group, channels // group, columns * taps), (0, 2, 1), shape, tuple(picks.ravel().tolist()))
 
 
-def _plan_conv_transpose(a: Arguments) -> Planned:
+def _resolve_conv_transpose(a: Arguments) -> Resolution:
     weight = convolution.fixed_weight(a, 4, 5)
     channels, columns, *kernel = weight
     rank = len(kernel)
@@ -92,11 +92,11 @@ CONV_TRANSPOSE = Operator(
     _INPUTS,
     convolution.OUTPUT,
     {**convolution.WINDOW, "output_padding": (), "group": 1, **convolution.ACTIVATION},
-    _plan_conv_transpose,
+    _resolve_conv_transpose,
 )
 
 
-def _plan_group_norm(a: Arguments) -> Planned:
+def _resolve_group_norm(a: Arguments) -> Resolution:
     require_rank("input", a.input, 3, 4, 5)
     convolution.require_groups(a.groups, "groups", fixed("the channel count", a.input[1]), "input")
     convolution.check_fusion(a, a.input)
@@ -108,11 +108,11 @@ GROUP_NORM = Operator(
     (Port("input", Role.FEATURES), *convolution.FUSED_INPUTS),
     convolution.OUTPUT,
     {"groups": 1, "epsilon": 1e-5, **convolution.ACTIVATION},
-    _plan_group_norm,
+    _resolve_group_norm,
 )
 
 
-def _plan_group_statistics(a: Arguments) -> Planned:
+def _resolve_group_statistics(a: Arguments) -> Resolution:
     require_rank("input", a.input, 3, 4, 5)
     convolution.require_groups(a.groups, "groups", fixed("the channel count", a.input[1]), "input")
     return [(a.input[0], a.groups)] * 2, {}, None
@@ -123,11 +123,11 @@ GROUP_STATISTICS = Operator(
     (Port("input", Role.FEATURES),),
     (Port("mean", Role.FLOATS), Port("rstd", Role.FLOATS)),
     {"groups": 1, "epsilon": 1e-5, "unbiased": 0},
-    _plan_group_statistics,
+    _resolve_group_statistics,
 )
 
 
-def _plan_vol2col(a: Arguments) -> Planned:
+def _resolve_vol2col(a: Arguments) -> Resolution:
     require_rank("input", a.input, 5)
     kernel = convolution.required_list(a, "kernel_shape", 3)
     return (
@@ -142,11 +142,11 @@ VOL2COL = Operator(
     (Port("input", Role.FEATURES),),
     (Port("columns", Role.FEATURES),),
     {"kernel_shape": (), **convolution.WINDOW},
-    _plan_vol2col,
+    _resolve_vol2col,
 )
 
 
-def _plan_col2vol(a: Arguments) -> Planned:
+def _resolve_col2vol(a: Arguments) -> Resolution:
     require_rank("columns", a.columns, 3)
     kernel, size = (convolution.required_list(a, name, 3) for name in ("kernel_shape", "output_size"))
     channels = max(fixed("the channel count", a.columns[1]) // math.prod(kernel), 1)
@@ -159,5 +159,5 @@ def _plan_col2vol(a: Arguments) -> Planned:
 
 
 COL2VOL = Operator(
-    "col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _plan_col2vol
+    "col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _resolve_col2vol
 )

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from trtconv import converter
 from trtconv.builder import checked_profiles
+from trtconv.building.backend import get_backend
+from trtconv.building.network import missing_plugins
 from trtconv.device import cuda
-from trtconv.engines.backend import get_backend
-from trtconv.engines.network import missing_plugins
 from trtconv.errors import Error
 from trtconv.files import read_bytes
 from trtconv.graph import inference, nodes

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtconv import native
+from trtconv.defaults import TRITON_IMAGE
 from trtconv.errors import Error
 from trtconv.graph.model_file import write_model
 from trtconv.packaging.contents import BuildOptions, Contents, of_engine, of_onnx
 from trtconv.packaging.triton_config import model_config
 from trtconv.runtime.loading import is_onnx
 
-DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.10-py3"
 _LIBRARIES = ("trtconv", "trtconv_trt8", "trtconv_trt10", "trtconv_trt11")
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -26,7 +26,7 @@ def write_package(
 ) -> str:
     """Gives advice on what to do next."""
     if not re.fullmatch(r"\w[\w.:/@-]*", image, re.ASCII):
-        raise Error(f"{image!r} is not the name of an image, such as {DEFAULT_IMAGE}.")
+        raise Error(f"{image!r} is not the name of an image, such as {TRITON_IMAGE}.")
     name = model.stem
     if name.startswith(".") or not name.isprintable():
         raise Error(f"{name!r} cannot be a model's name in Triton. Rename the file.")

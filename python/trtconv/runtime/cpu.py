@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.converter import require_portable
 from trtconv.errors import Error, import_extra
-from trtconv.graph import edit, model_file, nodes, tidy
+from trtconv.graph import canonicalize, edit, model_file, nodes
 from trtconv.runtime import rows
 from trtconv.signature import join_inputs, specs_of
 
@@ -70,7 +70,7 @@ class _Program:
     def __init__(self, model: ir.Model, graph: ir.Graph) -> None:
         self._graph = graph
         groups: list[tuple[bool, list[ir.Node]]] = []
-        for standard, found in itertools.groupby(graph, lambda node: all(map(tidy.is_standard, _nested(node)))):
+        for standard, found in itertools.groupby(graph, lambda node: all(map(canonicalize.is_standard, _nested(node)))):
             run = list(found)
             groups += [(True, run)] if standard else [(False, [node]) for node in run]
         self._steps: list[tuple[Step, set[ir.Value]]] = []

@@ -5,14 +5,14 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from trtconv.building.backend import get_backend
 from trtconv.device import cuda
 from trtconv.device.device_array import DeviceView, device_view
-from trtconv.engines.backend import get_backend
 from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, read_bytes
 from trtconv.runtime import plan_file, rows
-from trtconv.runtime.pool import SlotPool
-from trtconv.runtime.slot import Given, Slot
+from trtconv.runtime.execution_context import ExecutionContext, Given
+from trtconv.runtime.pool import ContextPool
 from trtconv.signature import Sizes, join_inputs
 
 
@@ -53,13 +53,13 @@ class Engine:
             # In TensorRT 8 a profile serves one context, so each context needs an engine of its own.
             spare_plan = plan if backend.is_8 and any(spec.profile for spec in inputs.values()) else None
 
-            def make_slot(first: bool) -> Slot:
+            def make_context(first: bool) -> ExecutionContext:
                 own = (
                     engine if first or spare_plan is None else plan_file.deserialise(backend, runtime, spare_plan, name)
                 )
-                return Slot(backend, context, own, inputs, outputs, cuda_graphs)
+                return ExecutionContext(backend, context, own, inputs, outputs, cuda_graphs)
 
-            self._pool = SlotPool(make_slot, contexts)
+            self._pool = ContextPool(make_context, contexts)
         self._has_counts = rows.has_counts(outputs)
         self._checked_shapes: tuple[Sizes, ...] | None = None
 
@@ -98,11 +98,11 @@ class Engine:
         targets = self._output_views(outputs) if outputs else {}
         handle = None if stream is None else cuda.stream_handle(stream)
         with self._context:
-            slot = self._pool.take(shapes)
+            execution = self._pool.take(shapes)
             try:
-                results = slot.run(given, shapes, targets, handle, on_device)
+                results = execution.run(given, shapes, targets, handle, on_device)
             finally:
-                self._pool.give_back(slot)
+                self._pool.give_back(execution)
         if outputs:
             return {name: outputs[name] if name in outputs else results[name] for name in self.outputs}
         return rows.trim_rows(results) if self._has_counts else results

@@ -11,12 +11,12 @@ import numpy as np
 from cuda.bindings import driver
 
 from trtconv.arrays import Array
+from trtconv.building.backend import get_backend
 from trtconv.device import cuda
 from trtconv.device.device_array import DeviceArray, upload
-from trtconv.engines.backend import get_backend
 from trtconv.errors import Error, quoted
 from trtconv.runtime.engine import Engine
-from trtconv.runtime.pool import SlotPool
+from trtconv.runtime.pool import ContextPool
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX, Sizes, TensorSpec, check_names
 
 FORMAT_VERSION = 1
@@ -105,9 +105,9 @@ def _layer_times(engine: Engine, inputs: Mapping[str, DeviceArray]) -> list[dict
     profiler = type("Profiler", (get_backend().trt.IProfiler,), {"report_layer_time": report_layer_time})()
     profiled = copy.copy(engine)  # A context keeps its profiler for good, so it gets one of its own.
     with cuda.Context.current():
-        slot = engine._pool.make(False)
-    slot.execution.profiler, slot.graphs.enabled = profiler, False
-    profiled._pool = SlotPool(lambda _: slot, 1)
+        execution = engine._pool.make(False)
+    execution.execution.profiler, execution.graphs.enabled = profiler, False
+    profiled._pool = ContextPool(lambda _: execution, 1)
     for _ in range(4 * _WARM_UP_CALLS):
         profiled(inputs)
     return [{"name": name, "ms": float(np.median(values))} for name, values in times.items()]

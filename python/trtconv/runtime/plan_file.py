@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from trtconv.building.backend import Backend
 from trtconv.device import cuda
-from trtconv.engines.backend import Backend
 from trtconv.errors import Error
 from trtconv.files import kind_of
 from trtconv.signature import TensorSpec

@@ -1,0 +1,93 @@
+"""A prepared ONNX model as a TensorRT network."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv.building.backend import Backend
+from trtconv.errors import Error
+from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.model_file import write_model
+from trtconv.graph.precision.rules import FLOAT, MOVES
+
+
+def missing_plugins(model: ir.Model, is_known: Callable[[str], bool]) -> list[str]:
+    """Says in our words what the parser would call "Plugin not found", once for each operator."""
+    foreign = [node for node in edit.walk(model) if not canonicalize.is_standard(node) and not nodes.operator_of(node)]
+    return [
+        f"layer '{node.name}' ({op_type}): neither TensorRT nor trtconv has this operator. Give its plugin library "
+        "with --plugin-lib, or cut the graph before it with `trtconv convert --outputs`."
+        for op_type, node in {node.op_type: node for node in reversed(foreign)}.items()
+        if not is_known(op_type)
+    ]
+
+
+def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
+    """The network, and the parser, which owns its weights."""
+    flags = backend.trt.NetworkDefinitionCreationFlag
+    flag = flags.EXPLICIT_BATCH if backend.is_8 else getattr(flags, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = backend.trt.OnnxParser(network, backend.logger)
+    plugins = backend.plugin_names()
+    if missing := missing_plugins(model, lambda name: name in plugins or parser.supports_operator(name)):
+        raise Error("\n\n".join(missing))
+    with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
+        path = Path(folder, "model.onnx")
+        try:
+            write_model(model, path)
+        except OSError as error:
+            raise Error(f"cannot write to {folder}: {error.strerror}. Set TMPDIR to a folder with more room.") from None
+        parsed = parser.parse(path.read_bytes(), str(path))
+    if not parsed:
+        raise Error(_parser_failure(backend, parser, model))
+    return network, parser
+
+
+def _parser_failure(backend: Backend, parser: Any, model: ir.Model) -> str:
+    logged = backend.take_errors()
+    if "trtconv layer" in logged or not parser.num_errors:
+        return f"{backend.name} cannot read the model: {logged}"
+    error = parser.get_error(0)
+    place = "the model"
+    if 0 <= error.node() < len(model.graph):
+        node = model.graph[error.node()]
+        place = f"the layer '{node.name}' ({node.op_type})"
+    return (
+        f"{backend.name} cannot build {place}: {error.desc().strip()}\n"
+        "Change that part of the model, or cut the graph before it with `trtconv convert --outputs`."
+    )
+
+
+def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model) -> None:
+    """TensorRT 8 takes a graph's types as hints, so each layer that the graph has in FP32 must be told so."""
+    float32 = backend.trt.float32
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    producers = {layer.get_output(index).name: layer for layer in layers for index in range(layer.num_outputs)}
+    named = {value.name for node in edit.walk(model) for value in (*edit.inputs_of(node), *node.outputs)}
+    pending = [value.name for node in edit.walk(model) if _is_fp32_arithmetic(node) for value in node.outputs]
+    while pending:
+        layer = producers.pop(pending.pop(), None)
+        if layer is None or layer.type == backend.trt.LayerType.CONSTANT:
+            continue
+        inputs = [tensor for index in range(layer.num_inputs) if (tensor := layer.get_input(index)) is not None]
+        if inputs and inputs[0].dtype in (float32, backend.trt.float16):
+            layer.precision = float32
+        for index in range(layer.num_outputs):
+            if layer.get_output(index).dtype == float32:
+                layer.set_output_type(index, float32)
+        # The parser makes some nodes of several layers, joined by tensors that the graph does not have.
+        pending += [tensor.name for tensor in inputs if tensor.name not in named]
+
+
+def _is_fp32_arithmetic(node: ir.Node) -> bool:
+    if not canonicalize.is_standard(node) or node.op_type in ("Cast", "Shape", "Size", "If", "Loop", "Scan"):
+        return False
+    inputs = [value for value in edit.inputs_of(node) if edit.constant(value) is None]
+    if node.op_type in MOVES and node.outputs[0].dtype != FLOAT:
+        return False
+    return any(value.dtype == FLOAT for value in inputs) and all(
+        value.dtype != ir.DataType.FLOAT16 for value in node.outputs
+    )

@@ -1,0 +1,125 @@
+"""Runs TensorRT's builder on a prepared model."""
+
+import contextlib
+import ctypes
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from trtconv.building import network as networks
+from trtconv.building.backend import Backend
+from trtconv.building.progress import interruptible, make_monitor, progress_bar
+from trtconv.device import cuda
+from trtconv.errors import Error
+from trtconv.files import PathLike, write_bytes
+from trtconv.graph import nodes
+from trtconv.graph.precision.rules import is_quantised
+from trtconv.signature import Profile
+
+
+def require_builder(backend: Backend) -> None:
+    if not backend.is_rtx and not cuda.has_gpu():
+        raise Error(f"{backend.name} builds only on a GPU, and {cuda.absence()}. TensorRT-RTX builds without one.")
+
+
+def build_plan(
+    backend: Backend,
+    model: ir.Model,
+    profiles: Mapping[str, Profile],
+    timing_cache: PathLike | None = None,
+    progress: bool = False,
+    adjust: Callable[[Any], None] = lambda _: None,
+) -> memoryview:
+    """The serialised engine. `adjust` may change the network before it is built."""
+    require_builder(backend)
+    cancelled = threading.Event()
+    context = cuda.Context.current() if cuda.has_gpu() else contextlib.nullcontext()
+
+    def work() -> memoryview:
+        with context:
+            backend.take_errors()
+            builder = backend.trt.Builder(backend.logger)
+            network, _parser = networks.parse(backend, builder, model)
+            adjust(network)
+            config = builder.create_builder_config()
+            _set_precision(backend, config, network, model)
+            _add_profile(builder, config, network, profiles)
+            config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
+            if backend.is_8:
+                _drop_missing_libraries(backend, config)
+            else:
+                config.progress_monitor = _monitor = make_monitor(backend.trt, bar, cancelled)
+            cache = _attach_cache(backend, config, timing_cache)
+            plan = builder.build_serialized_network(network, config)
+            if plan is None:
+                raise Error(f"{backend.name} could not build the engine: {backend.take_errors()}")
+            if timing_cache is not None and cache is not None:
+                write_bytes(timing_cache, memoryview(cache.serialize()))
+            return memoryview(plan)
+
+    with progress_bar(progress) as bar:
+        bar.add_task(f"Building with {backend.name}", total=None)
+        return interruptible(work, cancelled)
+
+
+def _set_precision(backend: Backend, config: Any, network: Any, model: ir.Model) -> None:
+    precision, flags = model.metadata_props[nodes.PRECISION_KEY], backend.trt.BuilderFlag
+    if precision != "tf32" and hasattr(flags, "TF32"):
+        config.clear_flag(flags.TF32)
+    if not backend.is_8:
+        return
+    if is_quantised(model):
+        config.set_flag(flags.INT8)
+    if precision == "fp16":
+        config.set_flag(flags.FP16)
+        if not is_quantised(model):
+            config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
+            networks.pin_fp32_layers(backend, network, model)
+
+
+def _add_profile(builder: Any, config: Any, network: Any, profiles: Mapping[str, Profile]) -> None:
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise Error(
+                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, "
+                "or take the size from another input's shape."
+            )
+    profile = builder.create_optimization_profile()  # Shapes that depend on the data need one even if it is empty.
+    for name, shapes in profiles.items():
+        profile.set_shape(name, *shapes)
+    config.add_optimization_profile(profile)
+
+
+def _drop_missing_libraries(backend: Backend, config: Any) -> None:
+    """TensorRT 8 ends the process if it cannot load the library of a tactic source."""
+
+    def loads(*names: str) -> bool:
+        for name in names:
+            with contextlib.suppress(OSError):
+                return bool(ctypes.CDLL(name))
+        return False
+
+    sources, kinds = config.get_tactic_sources(), backend.trt.TacticSource
+    toolkits = (11,) if backend.trt.__version__.startswith("8.5") else (11, 12)
+    if not loads(*(f"libcublasLt.so.{toolkit}" for toolkit in toolkits)):
+        sources &= ~(1 << int(kinds.CUBLAS) | 1 << int(kinds.CUBLAS_LT))
+    if not loads("libcudnn.so.8"):
+        sources &= ~(1 << int(kinds.CUDNN))
+    config.set_tactic_sources(sources)
+
+
+def _attach_cache(backend: Backend, config: Any, path: PathLike | None) -> Any:
+    if path is None or backend.is_rtx:  # TensorRT-RTX times nothing while it builds.
+        return None
+    stored = Path(path).read_bytes() if Path(path).is_file() else b""
+    for data in (stored, b""):
+        cache = config.create_timing_cache(data)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return config.get_timing_cache()
+        backend.take_errors()
+        warnings.warn(f"the timing cache {path} is not of this GPU and TensorRT, so a new one is begun.", stacklevel=1)
+    return None

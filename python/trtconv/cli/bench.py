@@ -1,0 +1,55 @@
+"""`trtconv bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtconv.cli import options
+from trtconv.cli.tables import print_table
+from trtconv.errors import Error
+from trtconv.files import check_writable, write_json
+
+
+def bench(
+    engine: Annotated[Path, typer.Argument(help="An engine.")],
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file of inputs. The default is random floats and zero integers.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:1x3x256x256,...", help="The default is the usual shapes.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long each measurement takes.")] = 1.0,
+    json: options.Json = None,
+    plugin_libs: options.PluginLibs = None,
+) -> None:
+    """Measure an engine's latency and throughput, with and without copies, and its time by layer."""
+    from trtconv.arrays import load_arrays
+    from trtconv.profiles import parse_shapes
+    from trtconv.runtime import measure
+    from trtconv.runtime.engine import Engine
+    from trtconv.runtime.loading import is_onnx
+
+    if json:
+        check_writable(json)
+    if is_onnx(engine):
+        raise Error(f"{engine} is an ONNX file. Make an engine of it with `trtconv build`.")
+    loaded = Engine(engine, plugin_libs=plugin_libs or ())
+    arrays = (
+        load_arrays(inputs, list(loaded.inputs))
+        if inputs
+        else measure.made_up_inputs(loaded.inputs, parse_shapes(shapes or ()))
+    )
+    report = measure.benchmark(loaded, arrays, seconds)
+    print(f"{report['gpu']}, {report['tensorrt']}")
+    keys = ("p50_ms", "p90_ms", "p99_ms", "calls_per_second")
+    rows = [
+        (kind.replace("_", " "), *(f"{report[kind][key]:.4g}" for key in keys)) for kind in ("on_device", "with_copies")
+    ]
+    print_table(("", "p50 ms", "p90 ms", "p99 ms", "calls/s"), rows)
+    slowest = sorted(report["layers"], key=lambda layer: -layer["ms"])[:15]
+    print_table(
+        ("slowest layers, each timed alone", "ms"), [(layer["name"][:100], f"{layer['ms']:.4f}") for layer in slowest]
+    )
+    if json:
+        write_json(json, report)

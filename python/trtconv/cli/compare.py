@@ -1,0 +1,106 @@
+"""`trtconv compare`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import trtconv
+from trtconv import defaults
+from trtconv.cli import options
+from trtconv.cli.tables import print_table
+from trtconv.errors import Error
+from trtconv.files import check_distinct, check_writable
+
+if TYPE_CHECKING:
+    from trtconv.comparison.report import Report
+    from trtconv.comparison.wording import Row
+
+_LAYERS_SHOWN = 10
+
+
+def compare(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    inputs: Annotated[
+        list[Path], typer.Option("--inputs", metavar="FILE...", help="One or more .npz files of inputs.")
+    ],
+    expected: Annotated[
+        list[Path] | None,
+        typer.Option("--expected", metavar="FILE...", help="For each input file, the outputs saved from PyTorch."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(help="The largest relative error that passes, or the share of a metric that may be lost.")
+    ] = defaults.TOLERANCE,
+    metric: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Your own score, function(outputs, inputs), as the verdict."),
+    ] = None,
+    fix: Annotated[bool, typer.Option("--fix", help="Find a small set of layers to keep in FP32.")] = False,
+    keep_fp32: options.KeepFp32 = None,
+    layers: Annotated[bool, typer.Option(help="Measure each layer, which takes further builds.")] = True,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Simulate on the CPU even if there is a GPU.")] = False,
+    json: options.Json = None,
+    html: Annotated[Path | None, typer.Option("--html", help="Also write the result to this HTML page.")] = None,
+    conv3d: options.Conv3d = "keep",
+    capacity: options.Capacity = None,
+    timing_cache: options.TimingCache = None,
+    plugin_libs: options.PluginLibs = None,
+) -> None:
+    """Compare FP16 with FP32, and rank the layers by the error that they add. The status is 1 past the tolerance."""
+    from trtconv.comparison.page import save_page
+
+    destinations = [path for path in (json, html, timing_cache) if path]
+    if len({path.resolve() for path in destinations}) < len(destinations):
+        raise Error("--json, --html and --timing-cache each need a file of their own.")
+    for destination in destinations:
+        check_writable(destination)
+        for source in (model, *inputs, *(expected or ())):
+            check_distinct(source, destination)
+    report = trtconv.compare(
+        model,
+        inputs,
+        expected=expected or None,
+        tolerance=tolerance,
+        metric=metric,
+        keep_fp32=keep_fp32 or (),
+        fix=fix,
+        layers=layers,
+        simulate=simulate,
+        conv3d=conv3d,
+        capacity=capacity,
+        timing_cache=timing_cache,
+        plugin_libs=plugin_libs or (),
+    )
+    _show(report)
+    if not report.passed and not fix:
+        print("Add --fix to search for layers to keep in FP32.")
+    if json:
+        report.save(json)
+    if html:
+        save_page(report, html)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _table(headings: Sequence[str], rows: list["Row"]) -> None:
+    print_table(headings, [[text for text, _ in row] for row in rows])
+
+
+def _say(line: str) -> None:
+    print("".join(character if character.isprintable() else "?" for character in line))
+
+
+def _show(report: "Report") -> None:
+    from trtconv.comparison import wording
+
+    _say(wording.origin(report))
+    _table(wording.CHECK_HEADINGS, wording.check_rows(report.verdict))
+    _table(wording.MASK_HEADINGS, wording.mask_rows(report.verdict))
+    if shown := report.layers[:_LAYERS_SHOWN]:
+        _say(f"The {len(shown)} of {len(report.layers)} layers that add most, on {report.layers_input}:")
+        _table(wording.LAYER_HEADINGS, list(map(wording.layer_row, shown)))
+    for line in wording.conclusions(report):
+        _say(line)
+    if report.fix:
+        _say(f"  {report.fix.command}")

@@ -1,0 +1,40 @@
+"""`trtconv convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import trtconv
+from trtconv.cli import options
+
+
+def convert(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    output: options.Output,
+    precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
+    tensorrt8: Annotated[bool, typer.Option("--tensorrt8", help="Also rewrite what TensorRT 8 cannot parse.")] = False,
+    conv3d: options.Conv3d = "auto",
+    capacity: options.Capacity = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--outputs", metavar="NAME...", help="Tensors or layers at which to end the graph."),
+    ] = None,
+    standard: Annotated[
+        bool, typer.Option("--standard", help="Go the other way, and write our nodes as standard ONNX.")
+    ] = False,
+) -> None:
+    """Rewrite other tools' ONNX nodes as ours. With --precision, write the file that trtexec builds from."""
+    trtconv.convert(
+        model,
+        output,
+        precision=precision,
+        keep_fp32=keep_fp32 or (),
+        conv3d=conv3d,
+        capacity=capacity,
+        outputs=outputs or (),
+        standard=standard,
+        tensorrt8=tensorrt8,
+    )
+    print(f"Wrote {output}")

@@ -1,0 +1,47 @@
+"""`trtconv export`."""
+
+from typing import Annotated
+
+import typer
+
+from trtconv.cli import options
+from trtconv.errors import Error, import_extra
+from trtconv.files import check_writable
+from trtconv.importing import describe_failure, import_function
+
+
+def export(
+    factory: Annotated[
+        str, typer.Argument(metavar="MODULE:FACTORY", help="A function that returns (model, example inputs).")
+    ],
+    output: options.Output,
+    dynamic: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:0,2,3", help="An input's dynamic axes. May be repeated.")
+    ] = None,
+    conv3d: options.Conv3d = "auto",
+    follow_example: Annotated[
+        bool,
+        typer.Option("--follow-example", help="Where Python branches on a tensor's value, take the example's branch."),
+    ] = False,
+) -> None:
+    """Export a PyTorch model to ONNX with our nodes."""
+    check_writable(output)
+    exporter = import_extra("trtconv_torch", "torch", "exporting a PyTorch model")
+    function = import_function(factory)
+    try:
+        made = function()
+    except Exception as error:
+        raise Error(f"{factory} failed: {describe_failure(error)}") from None
+    if not isinstance(made, tuple | list) or len(made) != 2:
+        raise Error(f"{factory} must return (model, tuple of example inputs), but returned a {type(made).__name__}.")
+    axes = dict(map(_dynamic_axes, dynamic)) if dynamic else None
+    exporter.export(*made, output, dynamic_shapes=axes, conv3d=conv3d, follow_example=follow_example)
+    print(f"Wrote {output}")
+
+
+def _dynamic_axes(text: str) -> tuple[str, list[int]]:
+    name, _, axes = text.rpartition(":")
+    try:
+        return name.strip(), [int(axis) for axis in axes.split(",")]
+    except ValueError:
+        raise Error(f"cannot read --dynamic {text!r}. Write it as name:0,2,3.") from None

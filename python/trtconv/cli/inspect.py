@@ -1,0 +1,40 @@
+"""`trtconv inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtconv.cli import options
+from trtconv.cli.tables import print_table
+from trtconv.files import check_distinct, write_json
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(help="An ONNX file or an engine.")],
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer, not only the plugins.")] = False,
+    json: options.Json = None,
+    plugin_libs: options.PluginLibs = None,
+) -> None:
+    """Show inputs, outputs and profiles, which layers are plugins, what they fused, and what will not build."""
+    from trtconv import inspection
+
+    report = inspection.inspect(model, plugin_libs or ())
+    for kind in ("inputs", "outputs"):
+        rows = [
+            (port["name"], port["dtype"], port["shape"], " / ".join(port["profile"] or ())) for port in report[kind]
+        ]
+        print_table((kind, "type", "shape", "smallest / usual / largest" if any(row[3] for row in rows) else ""), rows)
+    shown = [layer for layer in report["layers"] if layers or layer["plugin"]]
+    print_table(
+        ("layers" if layers else "plugins", "type", "fused"),
+        [(layer["name"], layer["type"], ", ".join(layer["fused"])) for layer in shown],
+    )
+    print(f"{len(report['layers'])} layers, of which {sum(layer['plugin'] for layer in report['layers'])} are plugins.")
+    for line in report["notes"]:
+        print(line)
+    for problem in report["problems"]:
+        print(f"Will not build: {problem}")
+    if json:
+        check_distinct(model, json)
+        write_json(json, report)

@@ -1,0 +1,33 @@
+"""`trtconv package`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtconv import defaults
+from trtconv.cli import options
+
+
+def package(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, from which the container builds, or an engine.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A folder that is new or empty.")],
+    max_batch: options.MaxBatch = 1,
+    image: Annotated[str, typer.Option(help="The Triton image to start from.")] = defaults.TRITON_IMAGE,
+    precision: options.Precision = None,
+    min_shapes: options.MinShapes = None,
+    opt_shapes: options.OptShapes = None,
+    max_shapes: options.MaxShapes = None,
+    keep_fp32: options.KeepFp32 = None,
+    conv3d: options.Conv3d = "auto",
+    capacity: options.Capacity = None,
+    plugin_libs: options.PluginLibs = None,
+) -> None:
+    """Write a Triton model repository with the plugins, a start script, a Dockerfile and a Kubernetes manifest."""
+    from trtconv.packaging import repository
+    from trtconv.packaging.contents import BuildOptions
+
+    shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
+    build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, capacity)
+    advice = repository.write_package(model, output, build, max_batch, image, plugin_libs or ())
+    print(f"Wrote {output}\n\n{advice}")

@@ -1,0 +1,1 @@
+"""Turns standard layers into our nodes, and folds their neighbours into them."""

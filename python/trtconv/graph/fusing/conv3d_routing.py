@@ -1,0 +1,102 @@
+"""Decides which 3D convolutions and normalisations run as plugins, and turns each layer that way."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.errors import Error, quoted
+from trtconv.graph import edit, nodes
+from trtconv.graph.fusing.standard_conv import conv_arguments
+from trtconv.graph.lowering import to_standard
+from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE, GROUP_NORM
+
+MODES = ("auto", "plugin", "native", "keep")
+# A mode, or whether each convolution is to be a plugin, by name. Those that are not named go by the rule.
+Choice = str | Mapping[str, bool]
+_THIN = 4
+
+
+def check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise Error(f"conv3d is {mode!r}, but must be one of {quoted(MODES)}.")
+
+
+def rule_prefers_plugin(node: ir.Node) -> bool:
+    """TensorRT is slow on depthwise layers, and on thin ones unless they are pointwise. On the rest it is good."""
+    weight, group = edit.shape_of(node.inputs[1]) or (), node.attributes.get_int("group", 1)
+    if group > 1:
+        return weight[:2] == (group, 1)
+    return not node.op_type.endswith("Transpose") and min(weight[:2]) <= _THIN and math.prod(weight[2:]) > 1
+
+
+def route_layers(model: ir.Model, choice: Choice) -> None:
+    def wants_plugin(node: ir.Node) -> bool:
+        if isinstance(choice, str):
+            return rule_prefers_plugin(node) if choice == "auto" else choice == "plugin"
+        return choice.get(node.name or "", rule_prefers_plugin(node))
+
+    if choice == "keep":
+        return
+    for node, _ in nodes.our_nodes(model, CONV, CONV_TRANSPOSE, GROUP_NORM):
+        if choice == "native" if node.op_type == GROUP_NORM.node_type else not wants_plugin(node):
+            to_standard.expand(model, node)
+    for node in edit.walk(model, "Conv", "ConvTranspose"):
+        # In 2D, TensorRT needs us only for depthwise transposed layers.
+        arguments = conv_arguments(node, 3) or (conv_arguments(node, 2) if node.op_type == "ConvTranspose" else None)
+        if arguments and wants_plugin(node) and (len(arguments["pads"]) == 6 or rule_prefers_plugin(node)):
+            nodes.replace_node(node, CONV if node.op_type == "Conv" else CONV_TRANSPOSE, **arguments)
+    if choice != "native":
+        for node in edit.walk(model, "InstanceNormalization", "GroupNormalization"):
+            _adopt_norm(node)
+
+
+def _adopt_norm(node: ir.Node) -> None:
+    source, last = edit.inputs_of(node)[0], node
+    shape, scale, bias = edit.shape_of(source), node.inputs[1], node.inputs[2]
+    if shape is None or not isinstance(shape[1], int):
+        return
+    groups = node.attributes.get_int("num_groups", shape[1])
+    # PyTorch writes GroupNorm as an InstanceNorm of the groups, between two Reshapes.
+    before, after = edit.producer(source, "Reshape"), edit.sole_consumer(node.outputs[0])
+    if len(shape) == 3 and before and after and edit.is_op(after, "Reshape") and _undoes(after, before, shape[0]):
+        source, last = edit.inputs_of(before)[0], after
+        shape = edit.shape_of(source) or ()
+    if (
+        len(shape) != 5
+        or not isinstance(shape[1], int)
+        or shape[1] % groups
+        or edit.producer(source, "DequantizeLinear")
+    ):
+        return
+    if edit.shape_of(scale) != (shape[1],):  # One value for each group.
+        arrays = [edit.constant(value) for value in (scale, bias)]
+        if any(array is None for array in arrays):
+            return
+        scale, bias = (
+            edit.Emitter(last).constant(np.repeat(np.asarray(array), shape[1] // groups)) for array in arrays
+        )
+    adopted = nodes.replace_node(
+        last,
+        GROUP_NORM,
+        input=source,
+        scale=scale,
+        bias=bias,
+        groups=groups,
+        epsilon=node.attributes.get_float("epsilon", 1e-5),
+    )
+    adopted.name = node.name
+
+
+def _undoes(after: ir.Node, before: ir.Node, batch: object) -> bool:
+    """Whether the first Reshape keeps the batch, and the second restores the shape."""
+    original, first_size = edit.shape_of(before.inputs[0]), (edit.integers(before, 1, "shape") or [-1])[0]
+    measured = edit.producer(after.inputs[1], "Shape")
+    restores = (
+        measured is not None
+        and measured.inputs[0] is before.inputs[0]
+        and set(edit.attributes_of(measured).items()) <= {("start", 0)}
+    )
+    keeps_batch = first_size == 0 or (original is not None and edit.same_shape(original[:1], (batch,)))
+    return keeps_batch and (restores or edit.same_shape(original, edit.shape_of(after.outputs[0])))

@@ -1,0 +1,1 @@
+"""Rewrites nodes into forms that a particular TensorRT, or another runtime, reads."""

@@ -1,0 +1,1 @@
+"""Specialises a portable model for one precision."""

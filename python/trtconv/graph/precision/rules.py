@@ -1,0 +1,143 @@
+"""Decides which nodes stay in FP32 when a model is built in half precision. docs/precision.md gives the rules."""
+
+import warnings
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.errors import Error, quoted
+from trtconv.graph import canonicalize, edit, nodes
+from trtconv.operators.spec import Role
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+STORAGE = {"fp32": FLOAT, "tf32": FLOAT, "fp16": HALF, "bf16": ir.DataType.BFLOAT16}
+FLOATS = (*STORAGE.values(), ir.DataType.DOUBLE)
+LARGEST_HALF = 65504.0
+# In the metadata of a node that a rewrite made, and that half precision would spoil.
+NEEDS_FP32 = "trtconv.needs_fp32"
+
+# Where the time goes. A chain that is kept in FP32 ends at one of these.
+_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
+# These round nothing.
+MOVES = (
+    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape",
+    "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+)  # fmt: skip
+# The inputs of standard nodes that hold coordinates.
+_COORDINATES = {"GridSample": (1,), "Resize": (1, 2), "RoiAlign": (1,), "NonMaxSuppression": (0,), "Range": (0, 1, 2)}
+_COORDINATE_PORTS = ("offset", "positions", "points")
+
+
+def check_precision(precision: str) -> None:
+    if precision not in STORAGE:
+        raise Error(f"the precision is {precision!r}, but must be one of {quoted(STORAGE)}.")
+
+
+def is_quantised(model: ir.Model) -> bool:
+    return any(edit.walk(model, "QuantizeLinear", "DequantizeLinear"))
+
+
+def named_nodes(model: ir.Model, names: Iterable[str]) -> set[ir.Node]:
+    """The nodes with these names. A name that no node has stands for the module of that name."""
+    everything = list(edit.walk(model))
+    found: set[ir.Node] = set()
+    for name in [names] if isinstance(names, str) else names:
+        prefixes = (f"{name.rstrip('/')}/", f"{name}.")
+        matches = [node for node in everything if node.name == name]
+        matches = matches or [node for node in everything if (node.name or "").startswith(prefixes)]
+        if not matches:
+            raise Error(f"the model has no layer or module '{name}'. `trtconv inspect --layers` lists them.")
+        found.update(matches)
+    return found
+
+
+def nodes_in_fp32(model: ir.Model, precision: str, keep_fp32: Collection[str]) -> set[ir.Node]:
+    kept = named_nodes(model, keep_fp32)
+    if STORAGE[precision] == FLOAT:
+        return set(edit.walk(model))
+    kept.update(node for node in edit.walk(model) if NEEDS_FP32 in node.metadata_props)
+    if is_quantised(model):  # TensorRT chooses the standard layers' precision from the pairs.
+        kept.update(node for node in edit.walk(model) if not nodes.operator_of(node))
+    elif any(_is_heavy(node) and node.outputs[0].dtype == STORAGE[precision] for node in edit.walk(model)):
+        # The file is in mixed precision already, so what it has in FP32 is its author's choice.
+        kept.update(node for node in edit.walk(model) if node.outputs[0].dtype == FLOAT and _rounds(node))
+    if precision == "fp16":
+        kept |= _overflowing(model, kept)
+
+    coordinates = _coordinate_chains(model)
+    counted: set[ir.Node | None] = set()  # Computed from indices, which half precision cannot count to.
+    for node in edit.walk(model):
+        floats = [value for value in edit.inputs_of(node) if value.dtype in FLOATS and edit.constant(value) is None]
+        if _makes_floats_of_integers(node) or (
+            not _is_heavy(node) and any(value.producer() in counted for value in floats)
+        ):
+            counted.add(node)
+        if (
+            node in counted
+            or node.op_type in _COORDINATES.keys() - {"Resize"}
+            or (node in coordinates and _rounds(node))
+        ):
+            kept.add(node)
+        elif not _rounds(node):
+            wide = [value.dtype == FLOAT if value.producer() is None else value.producer() in kept for value in floats]
+            if (any(wide) if node in coordinates else all(wide)) and (floats or node in coordinates):
+                kept.add(node)
+    return kept
+
+
+def _rounds(node: ir.Node) -> bool:
+    return not edit.is_op(node, *MOVES)
+
+
+def _is_heavy(node: ir.Node) -> bool:
+    if edit.is_op(node, "Add"):  # A linear layer's bias.
+        return any(
+            edit.producer(value, "MatMul") and edit.constant(edit.other_input(node, value)) is not None
+            for value in edit.inputs_of(node)
+        )
+    return edit.is_op(node, *_HEAVY) or not canonicalize.is_standard(node)
+
+
+def _makes_floats_of_integers(node: ir.Node) -> bool:
+    if not edit.is_op(node, "Cast", "Range") or node.outputs[0].dtype not in FLOATS:
+        return False
+    return node.op_type == "Range" or edit.inputs_of(node)[0].dtype in (ir.DataType.INT32, ir.DataType.INT64)
+
+
+def _coordinate_chains(model: ir.Model) -> set[ir.Node]:
+    """The light nodes from which offsets, grids and indices are computed."""
+    pending: list[ir.Value | None] = []
+    for node in edit.walk(model):
+        if nodes.operator_of(node):
+            pending += [nodes.get_input(node, port) for port in _COORDINATE_PORTS]
+        elif edit.is_op(node, "Cast") and node.outputs[0].dtype in (ir.DataType.INT32, ir.DataType.INT64):
+            pending += node.inputs
+        elif node.domain == edit.STANDARD:
+            pending += [edit.input_at(node, index) for index in _COORDINATES.get(node.op_type, ())]
+    chains: set[ir.Node] = set()
+    while pending:
+        value = pending.pop()
+        source = value.producer() if value is not None and value.dtype in FLOATS else None
+        if source is not None and source not in chains and not _is_heavy(source):
+            chains.add(source)
+            pending += source.inputs
+    return chains
+
+
+def _overflowing(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
+    found = set()
+    for node in edit.walk(model):
+        operator = nodes.operator_of(node)
+        for index, value in enumerate(node.inputs):
+            if node in kept or node in found or value is None or value.dtype not in (FLOAT, ir.DataType.DOUBLE):
+                continue
+            array = edit.constant(value)
+            if array is None or (operator and operator.inputs[index].role in (Role.FLOATS, Role.POSITIONS)):
+                continue
+            largest = np.max(np.abs(array), where=np.isfinite(array), initial=0)
+            if largest > LARGEST_HALF:
+                found.add(node)
+                message = f"layer '{node.name}' stays in FP32: it has a constant of {largest:.3g}, beyond FP16's 65504."
+                warnings.warn(message, stacklevel=1)
+    return found
