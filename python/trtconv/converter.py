@@ -6,13 +6,12 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable
-from trtconv.graph import canonicalize, inference, nodes, sparse_counts
-from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
-from trtconv.graph.importing import axes, cutting, foreign
+from trtconv.graph import canonicalize, inference, nodes, pipeline
+from trtconv.graph.fusing import conv3d_routing
+from trtconv.graph.importing import cutting
 from trtconv.graph.lowering import to_standard
+from trtconv.graph.lowering.prepare import prepare as prepare
 from trtconv.graph.model_file import load_model, save_model
-from trtconv.graph.precision.rules import check_precision
-from trtconv.graph.precision.specialise import specialise
 
 
 def convert(
@@ -71,32 +70,11 @@ def rewrite(model: ir.Model, conv3d: conv3d_routing.Choice, capacity: int | None
         if capacity is not None or conv3d in ("plugin", "native"):
             require_portable(model)
         return
-    canonicalize.normalise(model)
-    axes.name_dynamic_axes(model)
-    axes.drop_stale_shapes(model)
-    inference.infer(model, check=False)
-    if foreign.adopt_foreign_nodes(model):
-        axes.drop_stale_shapes(model)  # Inference sees further now.
-    if capacity is not None:
-        sparse_counts.set_capacity(model, capacity)
-    inference.infer(model, check=False)
-    canonicalize.fold_constants(model)
-    canonicalize.drop_zero_biases(model)
-    inference.infer(model)
-    masking.adopt_masked_convolutions(model)
-    canonicalize.merge_duplicates(model)
-    modulation.fold_modulation(model)
-    route_volumes(model, conv3d)
-    sparse_counts.expose_counts(model)
-    canonicalize.finish(model)
+    pipeline.run(model, pipeline.portable_passes(conv3d, capacity))
 
 
 def route_volumes(model: ir.Model, conv3d: conv3d_routing.Choice) -> None:
-    conv3d_routing.route_layers(model, conv3d)
-    padding.add_before_padding(model)
-    inference.infer(model)
-    epilogue.fold_epilogues(model)
-    canonicalize.finish(model)
+    pipeline.run(model, pipeline.routing_passes(conv3d))
 
 
 def _make_standard(model: ir.Model) -> None:
@@ -106,19 +84,6 @@ def _make_standard(model: ir.Model) -> None:
     to_standard.expand_all(model)
     canonicalize.finish(model)
     inference.infer(model)
-
-
-def prepare(model: ir.Model, precision: str | None, keep_fp32: Collection[str] = (), tensorrt8: bool = False) -> None:
-    """Turns the portable form into what TensorRT's parser gets."""
-    if precision is not None:
-        check_precision(precision)
-    settled = model.metadata_props.get(nodes.PRECISION_KEY)
-    if settled and (keep_fp32 or precision not in (None, settled)):
-        raise Error(f"the file was converted for {settled} already. Start from the file that it was made from.")
-    if tensorrt8:
-        tensorrt8.lower_for_tensorrt8(model)
-    if precision is not None and not settled:
-        specialise(model, precision, keep_fp32)
 
 
 def require_portable(model: ir.Model) -> None:

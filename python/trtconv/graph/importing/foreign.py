@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, inference, nodes
 from trtconv.graph.fusing import masking
-from trtconv.graph.importing import attention, foreign_deform
+from trtconv.graph.importing import attention, axes, foreign_deform
 
 REWRITES: dict[str, Callable[[ir.Node], None]] = {
     "DeformConv": foreign_deform.from_standard,
@@ -21,15 +21,15 @@ REWRITES: dict[str, Callable[[ir.Node], None]] = {
 _ATTENTION = "MMCVMultiScaleDeformableAttention"
 
 
-def adopt_foreign_nodes(model: ir.Model) -> bool:
-    """Says whether there were any."""
+def adopt_foreign_nodes(model: ir.Model) -> None:
     found = {node.op_type for node in edit.walk(model)} & {*REWRITES, _ATTENTION}
     _rewrite(model, REWRITES)
     if _ATTENTION in found:
         canonicalize.raise_opset(model, attention.OPSET)
         inference.infer(model, check=False)  # Its inputs may come from the nodes above.
         _rewrite(model, {_ATTENTION: attention.from_mmdeploy})
-    return bool(found)
+    if found:
+        axes.drop_stale_shapes(model)  # Inference sees further now.
 
 
 def _rewrite(model: ir.Model, rewrites: dict[str, Callable[[ir.Node], None]]) -> None:

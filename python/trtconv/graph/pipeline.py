@@ -1,0 +1,52 @@
+"""The passes that make any ONNX graph portable, in order. `lowering.prepare` takes it from there to a TensorRT."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from trtconv.graph import canonicalize, inference, sparse_counts
+from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
+from trtconv.graph.importing import axes, foreign
+
+Pass = Callable[[ir.Model], object]
+_infer_unchecked = partial(inference.infer, check=False)
+
+
+def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list[Pass]:
+    return [
+        # Importing.
+        canonicalize.normalise,
+        axes.name_dynamic_axes,
+        axes.drop_stale_shapes,
+        _infer_unchecked,
+        foreign.adopt_foreign_nodes,
+        *([partial(sparse_counts.set_capacity, capacity=capacity)] if capacity is not None else []),
+        _infer_unchecked,
+        canonicalize.fold_constants,
+        canonicalize.drop_zero_biases,
+        inference.infer,
+        # Fusing.
+        masking.adopt_masked_convolutions,
+        canonicalize.merge_duplicates,
+        modulation.fold_modulation,
+        *routing_passes(conv3d),
+        sparse_counts.expose_counts,
+        canonicalize.finish,
+    ]
+
+
+def routing_passes(conv3d: conv3d_routing.Choice) -> list[Pass]:
+    """These run again when a build has timed its 3D convolutions."""
+    return [
+        partial(conv3d_routing.route_layers, choice=conv3d),
+        padding.add_before_padding,
+        inference.infer,
+        epilogue.fold_epilogues,
+        canonicalize.finish,
+    ]
+
+
+def run(model: ir.Model, passes: Sequence[Pass]) -> None:
+    for step in passes:
+        step(model)
