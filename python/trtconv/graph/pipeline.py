@@ -21,7 +21,7 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         axes.drop_stale_shapes,
         _infer_unchecked,
         foreign.adopt_foreign_nodes,
-        *([partial(sparse_counts.set_capacity, capacity=capacity)] if capacity is not None else []),
+        *([partial(sparse_counts.set_capacity, rows=capacity)] if capacity is not None else []),
         _infer_unchecked,
         canonicalize.fold_constants,
         canonicalize.drop_zero_biases,
