@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trtconv import converter
+from trtconv import converter, limits
 from trtconv.building import conv_choice
 from trtconv.building.backend import Backend, get_backend
 from trtconv.building.plan import build_plan
@@ -62,10 +62,11 @@ def build(
 
 def checked_profiles(model: ir.Model, shapes: Mapping[str, Any] | None) -> dict[str, Profile]:
     profiles = resolve_profiles(shapes, specs_of(model.graph.inputs))
-    if profiles and nodes.PRECISION_KEY not in model.metadata_props:
-        for index in range(3):
-            point = {name: profile[index] for name, profile in profiles.items()}
-            with located("with " + ", ".join(f"{name}:{format_shape(shape)}" for name, shape in point.items())):
+    for index in range(3) if profiles else ():
+        point = {name: profile[index] for name, profile in profiles.items()}
+        with located("with " + ", ".join(f"{name}:{format_shape(shape)}" for name, shape in point.items())):
+            limits.check(limits.of_model(model), point)  # Sizes between the three are refused when they arrive.
+            if nodes.PRECISION_KEY not in model.metadata_props:
                 inference.at_shapes(model, point)
     return profiles
 

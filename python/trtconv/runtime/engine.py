@@ -1,10 +1,12 @@
 """`Engine`: a TensorRT engine as a function of named arrays."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cuda.bindings import driver
 
+from trtconv import limits
 from trtconv.building.backend import get_backend
 from trtconv.device import cuda
 from trtconv.device.device_array import DeviceView, device_view
@@ -13,7 +15,7 @@ from trtconv.files import PathLike, read_bytes
 from trtconv.runtime import plan_file, rows
 from trtconv.runtime.execution_context import ExecutionContext, Given
 from trtconv.runtime.pool import ContextPool
-from trtconv.signature import Sizes, join_inputs
+from trtconv.signature import Sizes, TensorSpec, join_inputs
 
 
 class Engine:
@@ -28,6 +30,7 @@ class Engine:
 
     Attributes:
         inputs, outputs: By name, each tensor's `dtype`, its `shape` with -1 on dynamic axes, and its `profile`.
+        limits: The conditions on the inputs' sizes that the export recorded. A call outside them is an Error.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Engine:
             runtime = backend.trt.Runtime(backend.logger)
             self._engine = engine = plan_file.deserialise(backend, runtime, plan, name)
             self.inputs, self.outputs = inputs, outputs = plan_file.read_specs(backend, engine)
+            self.limits = limits.of_engine(engine.name)
             # In TensorRT 8 a profile serves one context, so each context needs an engine of its own.
             spare_plan = plan if backend.is_8 and any(spec.profile for spec in inputs.values()) else None
 
@@ -61,7 +65,7 @@ class Engine:
 
             self._pool = ContextPool(make_context, contexts)
         self._has_counts = rows.has_counts(outputs)
-        self._checked_shapes: tuple[Sizes, ...] | None = None
+        self._check_shapes = functools.lru_cache(256)(functools.partial(_check_shapes, inputs, self.limits))
 
     def __call__(
         self,
@@ -91,10 +95,7 @@ class Engine:
             on_device = on_device or view is not None
             given.append(spec.accept(inputs[name]) if view is None else view)
         shapes = tuple([item.shape for item in given])
-        if shapes != self._checked_shapes:
-            for spec, shape in zip(self.inputs.values(), shapes, strict=True):
-                spec.check_shape(shape)
-            self._checked_shapes = shapes
+        self._check_shapes(shapes)
         targets = self._output_views(outputs) if outputs else {}
         handle = None if stream is None else cuda.stream_handle(stream)
         with self._context:
@@ -125,3 +126,9 @@ class Engine:
                 driver.CUresult.CUDA_SUCCESS,
                 driver.CUresult.CUDA_ERROR_NOT_READY,
             )
+
+
+def _check_shapes(inputs: Mapping[str, TensorSpec], known: Iterable[limits.Limit], shapes: tuple[Sizes, ...]) -> None:
+    for spec, shape in zip(inputs.values(), shapes, strict=True):
+        spec.check_shape(shape)
+    limits.check(known, dict(zip(inputs, shapes, strict=True)))
