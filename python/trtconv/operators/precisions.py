@@ -1,0 +1,21 @@
+"""The table of precisions. plugins/core/precision.h is its twin."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    """An arithmetic, by the type in which it stores features and weights. Accumulators are always FP32."""
+
+    dtype: str  # As NumPy, PyTorch and ONNX's schemas name it, except that ONNX says "float" for "float32".
+    onnx_type: int
+    tensorrt_type: str  # A member of tensorrt.DataType.
+    first_tensorrt: int = 8  # The first major version that has it.
+
+
+PRECISIONS = {
+    "fp32": Precision("float32", 1, "FLOAT"),
+    "tf32": Precision("float32", 1, "FLOAT"),
+    "fp16": Precision("float16", 10, "HALF"),
+    "bf16": Precision("bfloat16", 16, "BF16", first_tensorrt=10),
+}
