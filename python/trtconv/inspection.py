@@ -1,24 +1,27 @@
 """`inspect`: what an ONNX file or an engine holds."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
-from trtconv import converter
+from trtconv import converter, limits
 from trtconv.building import network
 from trtconv.building.backend import get_backend
-from trtconv.building.plan import require_builder
 from trtconv.errors import Error
 from trtconv.files import PathLike, read_bytes
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.fusing import reasons
+from trtconv.graph.lowering import quirks
 from trtconv.graph.model_file import load_model
 from trtconv.runtime import plan_file
 from trtconv.runtime.loading import is_onnx
 from trtconv.signature import TensorSpec, format_shape, specs_of
 
 FORMAT_VERSION = 1
+_COMPILER_SUFFIX = re.compile(r"_myl\d+_\d+$")
 
 
 def inspect(path: PathLike, plugin_libs: Iterable[PathLike]) -> dict[str, Any]:
@@ -47,9 +50,15 @@ def _inspect_onnx(path: PathLike, plugin_libs: Iterable[PathLike], report: dict[
         report["problems"].append(str(error))
         model = load_model(path)
     report["inputs"], report["outputs"] = _ports(specs_of(model.graph.inputs)), _ports(specs_of(model.graph.outputs))
+    report["limits"] = [str(limit) for limit in limits.of_model(model)]
     report["layers"] = [
         {"name": node.name, "type": node.op_type, "plugin": not canonicalize.is_standard(node), "fused": _fused(node)}
         for node in edit.walk(model)
+    ]
+    report["not_fused"] = [
+        {"layer": node.name, "fold": fold, "reason": reason}
+        for node in edit.walk(model)
+        for fold, reason in reasons.of(node).items()
     ]
     if settled := model.metadata_props.get(nodes.PRECISION_KEY):
         report["notes"].append(f"It was converted for {settled}.")
@@ -66,21 +75,21 @@ def _fused(node: ir.Node) -> list[str]:
     labels = {"joint_mask": "offset split", "mask_sigmoid": "mask sigmoid"}
     fused = [label for name, label in labels.items() if attributes.get(name)]
     fused += [name for name in ("scale", "bias", "residual") if name in present]
-    return fused + [attributes["activation"]] * (attributes.get("activation", "none") != "none")
+    activation = attributes.get("activation", "none")
+    return fused if activation == "none" else [*fused, activation]
 
 
 def _try_parser(model: ir.Model, precision: str, plugin_libs: Iterable[PathLike], report: dict[str, Any]) -> None:
     try:
         backend = get_backend(plugin_libs)
-        require_builder(backend)
+        backend.require_builder()
     except Error as error:
         report["notes"].append(f"Standard layers were not checked, since {error}")
-        report["problems"] += network.missing_plugins(model, lambda _: False)
+        report["problems"] += network.missing_plugins(model, lambda _: False) + quirks.obstacles(model, quirks.ANY)
         return
-    builder = backend.trt.Builder(backend.logger)
     try:
-        converter.prepare(model, precision, tensorrt8=backend.is_8)
-        network.parse(backend, builder, model)
+        converter.prepare(model, precision, target=backend.target)
+        backend.with_builder(lambda builder: bool(network.parse(backend, builder, model)))
         report["notes"].append(f"The parser of {backend.name} accepts it.")
     except Error as error:
         report["problems"] += str(error).split("\n\n")
@@ -90,18 +99,29 @@ def _inspect_engine(path: PathLike, plugin_libs: Iterable[PathLike], report: dic
     plan = read_bytes(path)
     plan_file.require_loadable(plan, str(path))
     backend = get_backend(plugin_libs)
-    runtime = backend.trt.Runtime(backend.logger)
-    engine = plan_file.deserialise(backend, runtime, plan, str(path))
+    engine = plan_file.deserialise(backend, backend.runtime(), plan, str(path))
     report["inputs"], report["outputs"] = map(_ports, plan_file.read_specs(backend, engine))
+    report["limits"], report["not_fused"] = [str(limit) for limit in limits.of_engine(engine.name)], []
     inspector = engine.create_engine_inspector()
-    report["layers"] = []
-    for entry in json.loads(inspector.get_engine_information(backend.trt.LayerInformationFormat.JSON))["Layers"]:
+    report["layers"] = engine_layers(inspector.get_engine_information(backend.trt.LayerInformationFormat.JSON))
+
+
+def engine_layers(information: str) -> list[dict[str, Any]]:
+    """From the engine inspector's JSON. TensorRT 11 and RTX call a plugin a custom layer, and add to its name."""
+    layers = []
+    for entry in json.loads(information)["Layers"]:
         entry = {"Name": entry} if isinstance(entry, str) else entry  # An engine built without details has only names.
-        name, *fused = entry["Name"].split(" + ")
+        name, *fused = _COMPILER_SUFFIX.sub("", entry["Name"]).split(" + ")
         kind = entry.get("LayerType", "")
-        layer = {"name": name, "type": entry.get("PluginType", kind), "plugin": "Plugin" in kind, "fused": fused}
+        is_plugin = "plugin" in kind.lower() or kind == "custom_layer"
+        layer = {"name": name, "type": entry.get("PluginType", kind), "plugin": is_plugin, "fused": fused}
         for side in ("Inputs", "Outputs"):
             layer[side.lower()] = [
-                {"name": tensor["Name"], "format": tensor.get("Format/Datatype", "")} for tensor in entry.get(side, ())
+                {"name": tensor["Name"], "format": _format(tensor)} for tensor in entry.get(side, ())
             ]
-        report["layers"].append(layer)
+        layers.append(layer)
+    return layers
+
+
+def _format(tensor: Mapping[str, Any]) -> str:
+    return " ".join(tensor[key] for key in ("Format/Datatype", "Format", "Datatype") if tensor.get(key))

@@ -11,7 +11,7 @@ from tests.support.graphs import assert_same, onnx_runtime
 WEIGHTS = {
     "row": (5,), "channel": (6,), "plane": (7, 5), "grid": (2, 3, 3, 2), "axes": np.array([1, -1]),
     "scales": np.float32([2, 3]), "sizes": np.array([4, 9]), "pads": np.array([1, 0, 2, 3]),
-    "cells": np.array([[1], [0]]), "step": np.float32(0.1), "zero": np.int8(0),
+    "cells": np.array([[1], [0]]), "step": np.float32(0.1), "zero": np.int8(0), "last": np.array([3]),
 }  # fmt: skip
 UNKNOWN_TO_8 = {"CastLike", "Gelu", "Mish", *(f"{kind}Normalization" for kind in ("Group", "Instance", "Layer", "RMS"))}
 REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -29,7 +29,7 @@ def lowered(tmp_path, body, opset, shape="n,6,h,5"):
     [
         *((18, f"a = Abs(x) y = Reduce{kind}<keepdims=0>(a, axes)") for kind in REDUCTIONS),
         (18, "y = ReduceMax(x)"),
-        (18, "y = ReduceMax<noop_with_empty_axes=1>(x)"),
+        *((18, f"y = Reduce{kind}<noop_with_empty_axes=1>(x)") for kind in ("L1", "L2", "Max", "SumSquare")),
         (13, "y = ReduceMean<axes=[2]>(x)"),
         (18, "a, b, c = Split<axis=2, num_outputs=3>(x) y = Concat<axis=2>(c, a, b)"),
         (18, "a, y = Split<axis=-1, num_outputs=2>(x)"),
@@ -54,6 +54,8 @@ def lowered(tmp_path, body, opset, shape="n,6,h,5"):
         (11, "y = InstanceNormalization<epsilon=0.5>(x, channel, channel)"),
         (21, "y = GroupNormalization<num_groups=2>(x, channel, channel)"),
         (23, "y = RMSNormalization(x, row)"),
+        (20, "r = Relu(x) a = Div(x, r) i = IsInf<detect_positive=0>(a) y = Cast<to=1>(i)"),
+        (21, "q = QuantizeLinear<output_dtype=3>(x, step, zero) y = DequantizeLinear(q, step, zero)"),
     ],
 )
 def test_rule(opset, body, tmp_path):
@@ -73,8 +75,13 @@ def test_rule(opset, body, tmp_path):
         "y = AveragePool<kernel_shape=[2,2], dilations=[2,1]>(x)",
         'y = ScatterND<reduction="add">(x, cells, x)',
         "s = Shape<end=1>(x) y = ReduceMax(x, s)",
+        'y = Pad<mode="wrap">(x, pads, , axes)',
+        'y = Resize<axes=[2,3], coordinate_transformation_mode="half_pixel_symmetric">(x, , scales)',
+        'y = Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(x, , , sizes)',
+        "r = ReduceMax(x, last) y = DFT(r)",
+        "i = Cast<to=6>(x) n = BitwiseNot(i) f = Cast<to=1>(n) y = Neg(f)",
     ],
 )
 def test_what_it_would_misread_is_refused(body, tmp_path):
-    with pytest.raises(trtconv.Error, match=r"layer '\w+_y' .*TensorRT 8 cannot build"):
-        lowered(tmp_path, body, 19)
+    with pytest.raises(trtconv.Error, match=r"layer '\w+_[yn]' .*TensorRT 8 cannot build"):
+        lowered(tmp_path, body, 20)

@@ -150,7 +150,7 @@ def _measure(
             model = single_layer(node, operator, STORAGE[precision])
             conv3d_routing.route_layers(model, way)
             inference.infer(model)
-            converter.prepare(model, precision, tensorrt8=backend.is_8)
+            converter.prepare(model, precision, target=backend.target)
             files.append(folder / f"{key}.{way}.onnx")
             write_model(model, files[-1])
     cap = float(os.environ.get("TRTCONV_LAYER_SECONDS") or 30)

@@ -32,8 +32,7 @@ def _time(backend: Backend, path: str, timing_cache: str | None) -> float:
                 tensor.allowed_formats = 1 << int(formats.DHWC8 if len(tensor.shape) == 5 else formats.HWC8)
 
     plan = build_plan(backend, load_model(path), {}, timing_cache, adjust=as_inside_a_network)
-    runtime = backend.trt.Runtime(backend.logger)
-    engine = runtime.deserialize_cuda_engine(plan)
+    engine = backend.runtime().deserialize_cuda_engine(plan)
     execution = engine.create_execution_context() if engine else None
     if execution is None:
         raise Error(backend.take_errors())
@@ -70,7 +69,8 @@ def main(ordinal: str, timing_cache: str, *paths: str) -> None:
     os.dup2(2, 1)  # Whatever a library prints stays out of the results.
     backend = get_backend()
     with cuda.Context.primary(int(ordinal)):
-        _keeps_its_kernels_loaded = backend.trt.Builder(backend.logger)
+        backend.builders.keep_for(backend)
+        backend.with_builder(lambda _: None)  # Loading its kernels is no part of the first layer's time.
         print(0, file=results)
         for path in paths:
             try:

@@ -1,5 +1,6 @@
 """A prepared ONNX model as a TensorRT network."""
 
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 import onnx_ir as ir
 
 from trtconv.building.backend import Backend
+from trtconv.building.logger import tidy
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.lowering import quirks
 from trtconv.graph.model_file import write_model
 from trtconv.graph.precision.rules import FLOAT, MOVES
 
@@ -19,7 +22,7 @@ def missing_plugins(model: ir.Model, is_known: Callable[[str], bool]) -> list[st
     foreign = [node for node in edit.walk(model) if not canonicalize.is_standard(node) and not nodes.operator_of(node)]
     return [
         f"layer '{node.name}' ({op_type}): neither TensorRT nor trtconv has this operator. Give its plugin library "
-        "with --plugin-lib, or cut the graph before it with `trtconv convert --outputs`."
+        f"with --plugin-lib, or {quirks.CUT}."
         for op_type, node in {node.op_type: node for node in reversed(foreign)}.items()
         if not is_known(op_type)
     ]
@@ -29,20 +32,29 @@ def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
     """The network, and the parser, which owns its weights."""
     flags = backend.trt.NetworkDefinitionCreationFlag
     flag = flags.EXPLICIT_BATCH if backend.is_8 else getattr(flags, "STRONGLY_TYPED", None)
-    network = builder.create_network(0 if flag is None else 1 << int(flag))
-    parser = backend.trt.OnnxParser(network, backend.logger)
-    plugins = backend.plugin_names()
-    if missing := missing_plugins(model, lambda name: name in plugins or parser.supports_operator(name)):
-        raise Error("\n\n".join(missing))
+    with backend.lock:
+        network = builder.create_network(0 if flag is None else 1 << int(flag))
+        parser = backend.trt.OnnxParser(network, backend.logger)
+        plugins = backend.plugin_names()
+    problems = missing_plugins(model, lambda name: name in plugins or parser.supports_operator(name))
+    if problems := problems + quirks.obstacles(model, backend.target, plugins.__contains__):
+        raise Error("\n\n".join(problems))
     with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
         path = Path(folder, "model.onnx")
         try:
             write_model(model, path)
         except OSError as error:
             raise Error(f"cannot write to {folder}: {error.strerror}. Set TMPDIR to a folder with more room.") from None
-        parsed = parser.parse(path.read_bytes(), str(path))
+        with backend.lock:
+            parsed = parser.parse(path.read_bytes(), str(path))
     if not parsed:
         raise Error(_parser_failure(backend, parser, model))
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise Error(
+                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, "
+                "or take the size from another input's shape."
+            )
     return network, parser
 
 
@@ -50,15 +62,15 @@ def _parser_failure(backend: Backend, parser: Any, model: ir.Model) -> str:
     logged = backend.take_errors()
     if "trtconv layer" in logged or not parser.num_errors:
         return f"{backend.name} cannot read the model: {logged}"
-    error = parser.get_error(0)
-    place = "the model"
+    error, place = parser.get_error(0), "the model"
+    # The description may start with the C++ of a failed assertion, and may be nothing else.
+    cause = re.sub(r'^Assertion failed: .*?: |^.*&& "|"$', "", tidy(error.desc()))
     if 0 <= error.node() < len(model.graph):
         node = model.graph[error.node()]
         place = f"the layer '{node.name}' ({node.op_type})"
-    return (
-        f"{backend.name} cannot build {place}: {error.desc().strip()}\n"
-        "Change that part of the model, or cut the graph before it with `trtconv convert --outputs`."
-    )
+        if cause == "false" or "Plugin not found" in cause:
+            cause = "it does not have this operator."
+    return f"{backend.name} cannot build {place}: {cause}\nChange that part of the model, or {quirks.CUT}."
 
 
 def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model) -> None:
@@ -66,20 +78,20 @@ def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model) -> None:
     float32 = backend.trt.float32
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {layer.get_output(index).name: layer for layer in layers for index in range(layer.num_outputs)}
-    named = {value.name for node in edit.walk(model) for value in (*edit.inputs_of(node), *node.outputs)}
+    computed = {value.name for node in edit.walk(model) for value in node.outputs}
     pending = [value.name for node in edit.walk(model) if _is_fp32_arithmetic(node) for value in node.outputs]
     while pending:
         layer = producers.pop(pending.pop(), None)
-        if layer is None or layer.type == backend.trt.LayerType.CONSTANT:
+        if layer is None:
             continue
         inputs = [tensor for index in range(layer.num_inputs) if (tensor := layer.get_input(index)) is not None]
-        if inputs and inputs[0].dtype in (float32, backend.trt.float16):
+        if inputs[0].dtype in (float32, backend.trt.float16) if inputs else layer.get_output(0).dtype == float32:
             layer.precision = float32
         for index in range(layer.num_outputs):
             if layer.get_output(index).dtype == float32:
                 layer.set_output_type(index, float32)
-        # The parser makes some nodes of several layers, joined by tensors that the graph does not have.
-        pending += [tensor.name for tensor in inputs if tensor.name not in named]
+        # Its constants, which may be positions, and the other layers that the parser made of the same node.
+        pending += [tensor.name for tensor in inputs if tensor.name not in computed]
 
 
 def _is_fp32_arithmetic(node: ir.Node) -> bool:

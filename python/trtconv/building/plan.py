@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,20 +11,16 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trtconv import limits
 from trtconv.building import network as networks
 from trtconv.building.backend import Backend
-from trtconv.building.progress import interruptible, make_monitor, progress_bar
+from trtconv.building.progress import BuildLog, interruptible, make_monitor, progress_bar
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import PathLike, write_bytes
 from trtconv.graph import nodes
 from trtconv.graph.precision.rules import is_quantised
 from trtconv.signature import Profile
-
-
-def require_builder(backend: Backend) -> None:
-    if not backend.is_rtx and not cuda.has_gpu():
-        raise Error(f"{backend.name} builds only on a GPU, and {cuda.absence()}. TensorRT-RTX builds without one.")
 
 
 def build_plan(
@@ -35,35 +32,41 @@ def build_plan(
     adjust: Callable[[Any], None] = lambda _: None,
 ) -> memoryview:
     """The serialised engine. `adjust` may change the network before it is built."""
-    require_builder(backend)
+    backend.require_builder()
     cancelled = threading.Event()
     context = cuda.Context.current() if cuda.has_gpu() else contextlib.nullcontext()
 
+    def build(builder: Any) -> memoryview:
+        network, _parser = networks.parse(backend, builder, model)
+        if found := limits.of_model(model):
+            network.name = limits.network_name(found)
+        adjust(network)
+        config = builder.create_builder_config()
+        _set_precision(backend, config, network, model)
+        _add_profile(builder, config, profiles)
+        config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
+        if backend.is_8:
+            _drop_missing_libraries(backend, config)
+        else:
+            config.progress_monitor = _monitor = make_monitor(backend.trt, bar, cancelled)
+        cache = _attach_cache(backend, config, timing_cache)
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise Error(f"{backend.name} could not build the engine: {backend.take_errors()}")
+        if timing_cache is not None and cache is not None:
+            write_bytes(timing_cache, memoryview(cache.serialize()))
+        return memoryview(plan)
+
     def work() -> memoryview:
-        with context:
-            backend.take_errors()
-            builder = backend.trt.Builder(backend.logger)
-            network, _parser = networks.parse(backend, builder, model)
-            adjust(network)
-            config = builder.create_builder_config()
-            _set_precision(backend, config, network, model)
-            _add_profile(builder, config, network, profiles)
-            config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
-            if backend.is_8:
-                _drop_missing_libraries(backend, config)
-            else:
-                config.progress_monitor = _monitor = make_monitor(backend.trt, bar, cancelled)
-            cache = _attach_cache(backend, config, timing_cache)
-            plan = builder.build_serialized_network(network, config)
-            if plan is None:
-                raise Error(f"{backend.name} could not build the engine: {backend.take_errors()}")
-            if timing_cache is not None and cache is not None:
-                write_bytes(timing_cache, memoryview(cache.serialize()))
-            return memoryview(plan)
+        with context, backend.log.building(log.hear):
+            return backend.with_builder(build)
 
     with progress_bar(progress) as bar:
-        bar.add_task(f"Building with {backend.name}", total=None)
-        return interruptible(work, cancelled)
+        log = BuildLog(bar, f"Building with {backend.name}", progress)
+        plan = interruptible(work, cancelled)
+    if progress:
+        print(log.memory(plan.nbytes), file=sys.stderr)
+    return plan
 
 
 def _set_precision(backend: Backend, config: Any, network: Any, model: ir.Model) -> None:
@@ -81,13 +84,7 @@ def _set_precision(backend: Backend, config: Any, network: Any, model: ir.Model)
             networks.pin_fp32_layers(backend, network, model)
 
 
-def _add_profile(builder: Any, config: Any, network: Any, profiles: Mapping[str, Profile]) -> None:
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        if tensor.is_shape_tensor:
-            raise Error(
-                f"the values of the input '{tensor.name}' decide a tensor's shape. Make it a constant, "
-                "or take the size from another input's shape."
-            )
+def _add_profile(builder: Any, config: Any, profiles: Mapping[str, Profile]) -> None:
     profile = builder.create_optimization_profile()  # Shapes that depend on the data need one even if it is empty.
     for name, shapes in profiles.items():
         profile.set_shape(name, *shapes)

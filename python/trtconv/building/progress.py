@@ -1,15 +1,22 @@
-"""A progress bar for a build, which Ctrl-C can interrupt."""
+"""What a build shows while it runs, and how Ctrl-C interrupts it."""
 
+import re
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 Result = TypeVar("Result")
+_TIMING = re.compile(r"-+ Timing Runner: (.*)")
+_MEMORY = re.compile(r"Total (Activation|Device Persistent|Weights) Memory: (\d+)")
+_SECONDS_BETWEEN_LINES = 30
 
 
 def progress_bar(visible: bool) -> Progress:
@@ -17,6 +24,34 @@ def progress_bar(visible: bool) -> Progress:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     return Progress(*columns, console=console, transient=True, disable=not (visible and console.is_terminal))
+
+
+class BuildLog:
+    """Follows a build by its log, which is all that TensorRT 8 offers. Off a terminal it prints a line now and then."""
+
+    def __init__(self, bar: Progress, title: str, visible: bool) -> None:
+        self._bar, self._title, self._prints = bar, title, visible and bar.disable
+        self._task = bar.add_task(title, total=None)
+        self._start = self._printed = time.monotonic()
+        self._memory: dict[str, int] = {}
+
+    def hear(self, message: str) -> None:
+        if found := _MEMORY.match(message):
+            self._memory[found[1]] = int(found[2])
+        elif found := _TIMING.match(message):
+            text, now = f"{self._title}: timing {found[1][:60]}", time.monotonic()
+            self._bar.update(self._task, description=escape(text))
+            if self._prints and now - self._printed >= _SECONDS_BETWEEN_LINES:
+                self._printed = now
+                print(f"{text} ({now - self._start:.0f} s)", file=sys.stderr, flush=True)
+
+    def memory(self, plan_bytes: int) -> str:
+        """What the engine needs on the GPU. The plan's size bounds its weights where TensorRT does not give them."""
+        text = f"The engine needs about {decimal(self._memory.get('Weights', plan_bytes))} of GPU memory for weights"
+        if "Activation" not in self._memory:
+            return f"{text}. TensorRT settles its activations when it is loaded."
+        each = self._memory["Activation"] + self._memory.get("Device Persistent", 0)
+        return f"{text}, and {decimal(each)} for each execution context besides its inputs and outputs."
 
 
 def make_monitor(trt: Any, bar: Progress, cancelled: threading.Event) -> Any:

@@ -31,6 +31,10 @@ def inspect(
         [(layer["name"], layer["type"], ", ".join(layer["fused"])) for layer in shown],
     )
     print(f"{len(report['layers'])} layers, of which {sum(layer['plugin'] for layer in report['layers'])} are plugins.")
+    for entry in report["not_fused"]:
+        print(f"Not fused: {entry['layer']}, {entry['fold']}: {entry['reason']}")
+    if report["limits"]:
+        print("Shape limits:", *report["limits"], sep="\n  ")
     for line in report["notes"]:
         print(line)
     for problem in report["problems"]:

@@ -40,6 +40,14 @@ def has_gpu() -> bool:
     return absence() is None
 
 
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs."""
+    if absence() == NO_DRIVER:
+        return None
+    number = driver.cuDriverGetVersion()[1] or 0
+    return number // 1000, number % 1000 // 10
+
+
 def _require_gpu() -> None:
     """It also starts the driver, without which no other call works."""
     if reason := absence():
@@ -64,6 +72,9 @@ class Context:
     def primary(cls, ordinal: int) -> "Context":
         _require_gpu()
         return cls(check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(ordinal)))))
+
+    def __int__(self) -> int:
+        return int(self._handle)
 
     def ordinal(self) -> int:
         with self:

@@ -16,7 +16,7 @@ from trtconv.errors import Error
 from trtconv.signature import Sizes, TensorSpec, format_shape
 
 Given = Array | DeviceView
-_ALIGNMENT = 16
+_ALIGNMENT = 256  # What TensorRT asks of a tensor's address. An array that starts elsewhere is copied.
 
 
 class ExecutionContext:
@@ -31,7 +31,8 @@ class ExecutionContext:
     ) -> None:
         self._backend, self._context, self._engine = backend, context, engine
         self._inputs, self._outputs = inputs, outputs
-        self.execution = engine.create_execution_context()
+        with backend.lock:
+            self.execution = engine.create_execution_context()
         if self.execution is None:
             raise Error(f"{backend.name} cannot run this engine here: {backend.take_errors()}")
         self.stream = cuda.new_stream(context, self, blocking=True)
@@ -79,6 +80,11 @@ class ExecutionContext:
             enqueued = self.graphs.launch(tuple(addresses), lambda on: self._enqueue(addresses, on), stream)
         if not enqueued:
             raise Error(f"{self._backend.name} could not run the engine: {self._backend.take_errors()}")
+
+        for name, view in given_outputs.items():
+            if view.address % _ALIGNMENT:
+                size = math.prod(view.shape) * self._outputs[name].dtype.itemsize
+                cuda.check(driver.cuMemcpyDtoDAsync(view.address, self._device[name].address, size, stream))
 
         shapes = self.output_shapes if self._allocator is None else self.output_shapes | self._allocator.shapes
         results: dict[str, Any] = {}
@@ -132,9 +138,9 @@ class ExecutionContext:
         self.shapes = shapes
 
     def _enqueue(self, addresses: list[int], stream: int) -> bool:
-        for name, address in zip((*self._inputs, *self._outputs), addresses, strict=True):
-            self.execution.set_tensor_address(name, address)
-        return bool(self.execution.execute_async_v3(stream))
+        names = (*self._inputs, *self._outputs)
+        placed = all(self.execution.set_tensor_address(*pair) for pair in zip(names, addresses, strict=True))
+        return placed and bool(self.execution.execute_async_v3(stream))
 
     def _buffer(self, buffers: dict[str, Any], kind: type, name: str, size: int) -> Any:
         if name not in buffers or buffers[name].size < size:
@@ -169,9 +175,10 @@ class ExecutionContext:
                 f"the array for '{name}' has shape {format_shape(view.shape)}, "
                 f"but the output has {format_shape(self.output_shapes[name])}."
             )
-        if view.address % _ALIGNMENT:
-            raise Error(f"the array for '{name}' must start at a multiple of {_ALIGNMENT} bytes.")
-        return view.address or int(self._buffer(self._device, cuda.DeviceMemory, name, 0).address)
+        if view.address and view.address % _ALIGNMENT == 0:
+            return view.address
+        size = math.prod(view.shape) * self._outputs[name].dtype.itemsize
+        return int(self._buffer(self._device, cuda.DeviceMemory, name, size).address)
 
     def _download(self, name: str, block: cuda.DeviceMemory, shape: Sizes, stream: int) -> Array:
         dtype = self._outputs[name].dtype

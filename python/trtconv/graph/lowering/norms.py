@@ -1,36 +1,52 @@
-"""ONNX's normalisation nodes as plain arithmetic."""
+"""ONNX's normalisation nodes in forms that older parsers know."""
 
+import numpy as np
 import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import edit
-from trtconv.graph.precision.rules import NEEDS_FP32
+from trtconv.graph.lowering.site import Site, input_shape
+from trtconv.graph.precision.rules import FLOAT
 
 
-def expand_norm(node: ir.Node, emit: edit.Emitter) -> None:
-    """The reductions take their axes as an attribute, as they do up to opset 17."""
-    x, shape = edit.inputs_of(node)[0], edit.shape_of(node.inputs[0])
-    if shape is None or any(output.uses() for output in node.outputs[1:]):
-        raise Error("a normalisation needs an input of known rank, and its statistics cannot be used elsewhere.")
-    scale, bias = node.inputs[1], edit.input_at(node, 2)
+def expand_norm(node: ir.Node, emit: Site) -> None:
+    """As plain arithmetic. The statistics are in FP32, since a square overflows FP16 from 256 on."""
+    x, rank = edit.inputs_of(node)[0], len(input_shape(node))
+    if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+        raise Error("TensorRT cannot give a normalisation's statistics. Compute them with nodes of their own.")
     grouped = node.op_type == "GroupNormalization"
-    by_channel = grouped or node.op_type == "InstanceNormalization"
-    emit.metadata = {NEEDS_FP32: "1"}  # A square overflows FP16 from 256 on.
-
-    value = emit("Reshape", x, [0, node.attributes.get_int("num_groups"), -1]) if grouped else x
-    first_axis = 2 if by_channel else node.attributes.get_int("axis", -1) % len(shape)
-    axes = list(range(first_axis, 3 if grouped else len(shape)))
+    first_axis = 2 if _is_by_channel(node) else node.attributes.get_int("axis", -1) % rank
+    axes = range(first_axis, 3 if grouped else rank)
+    emit.keep_fp32()
+    value = emit.cast(x, FLOAT)
+    value = emit("Reshape", value, [0, node.attributes.get_int("num_groups"), -1]) if grouped else value
     if node.op_type != "RMSNormalization":
-        value = emit("Sub", value, emit("ReduceMean", value, axes=axes))
-    variance = emit("ReduceMean", emit("Mul", value, value), axes=axes)
+        value = emit("Sub", value, emit.over_axes("ReduceMean", value, axes))
+    variance = emit.over_axes("ReduceMean", emit("Mul", value, value), axes)
     value = emit("Div", value, emit("Sqrt", emit("Add", variance, node.attributes.get_float("epsilon", 1e-5))))
+    _scale_and_shift(node, emit, emit.cast(value, node.outputs[0].dtype or x.dtype or FLOAT))
 
-    # Before opset 21, a group norm's scale and bias have one value for each group.
-    by_group = grouped and edit.shape_of(scale) == (node.attributes.get_int("num_groups"),)
+
+def group_norm_as_instance_norm(node: ir.Node, emit: Site) -> None:
+    """The form that PyTorch writes, which keeps TensorRT's own normalisation layer."""
+    x, groups = edit.inputs_of(node)[0], node.attributes["num_groups"].as_int()
+    ones, zeros = (emit.constant(np.full(groups, number), x.dtype or FLOAT) for number in (1, 0))
+    grouped, epsilon = emit("Reshape", x, [0, groups, -1]), node.attributes.get_float("epsilon", 1e-5)
+    _scale_and_shift(node, emit, emit("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon))
+
+
+def _is_by_channel(node: ir.Node) -> bool:
+    return node.op_type in ("GroupNormalization", "InstanceNormalization")
+
+
+def _scale_and_shift(node: ir.Node, emit: Site, value: ir.Value) -> None:
+    """Before opset 21, a group norm's scale and bias have one value for each group."""
+    x, grouped = node.inputs[0], node.op_type == "GroupNormalization"
+    by_group = grouped and edit.shape_of(node.inputs[1]) == (node.attributes.get_int("num_groups"),)
     if grouped and not by_group:
         value = emit("Reshape", value, emit("Shape", x))
-    for op_type, operand in (("Mul", scale), ("Add", bias)):
+    spread = [1, -1] + [1] * (1 if by_group else len(input_shape(node)) - 2)
+    for op_type, operand in (("Mul", node.inputs[1]), ("Add", edit.input_at(node, 2))):
         if operand is not None:
-            spread = [1, -1] + [1] * (1 if by_group else len(shape) - 2)
-            value = emit(op_type, value, emit("Reshape", operand, spread) if by_channel else operand)
+            value = emit(op_type, value, emit("Reshape", operand, spread) if _is_by_channel(node) else operand)
     edit.substitute(node.outputs[0], emit("Reshape", value, emit("Shape", x)) if by_group else value)

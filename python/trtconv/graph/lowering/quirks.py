@@ -1,0 +1,183 @@
+"""Where a TensorRT misreads or refuses valid ONNX, and what is done about it.
+
+The findings are from the parser's source (onnx-tensorrt 8.5, 10.0 and 10.15, and its changelog for the releases
+between), from reports to NVIDIA, and from builds with TensorRT 8.5 and TensorRT-RTX 1.7.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.lowering import norms, rewrites, rtx, sampling, uint8
+from trtconv.graph.lowering.site import Site, rank_of
+from trtconv.graph.precision.rules import FLOAT
+
+# What a graph is prepared for. A file for ANY may go to 10 or 11, so it gets the rewrites of both.
+TRT8, TRT10, TRT11, RTX, ANY = "trt8", "trt10", "trt11", "rtx", "any"
+_ALL = (TRT8, TRT10, TRT11, RTX)
+_SEEN = (TRT8, TRT10, RTX)  # TensorRT 11 is left to refuse for itself what could not be checked against it.
+_OURS = ("our nodes",)
+_BF16 = ir.DataType.BFLOAT16
+_LARGEST_K = 3840
+CUT = "cut the graph before it with `trtconv convert --outputs`"
+Test = Callable[[ir.Node, Site], bool]
+
+
+@dataclass(frozen=True)
+class Quirk:
+    op_types: tuple[str, ...]
+    targets: tuple[str, ...]  # All of them, where the rewrite costs nothing.
+    finding: str
+    applies: Test
+    rewrite: Callable[[ir.Node, Site], object] | None = None
+    way_out: str = ""  # For the user, where there is no rewrite.
+    plugin: str = ""  # The parser does take the node if this plugin is loaded.
+
+
+def _always(_: ir.Node, __: Site) -> bool:
+    return True
+
+
+def _has(name: str, *values: object) -> Test:
+    return lambda node, _: name in node.attributes and (not values or node.attributes[name].value in values)
+
+
+def _lacks(name: str) -> Test:
+    return lambda node, _: name not in node.attributes
+
+
+def _holds(dtype: ir.DataType) -> Test:
+    return lambda node, _: edit.inputs_of(node)[0].dtype == dtype
+
+
+def _state(**attributes: int) -> Callable[[ir.Node, Site], None]:
+    return lambda node, _: edit.set_attributes(node, **attributes)
+
+
+def _is_plain_resize(node: ir.Node, _: Site) -> bool:
+    return "axes" in node.attributes and node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+
+
+def _has_large_k(node: ir.Node, _: Site) -> bool:
+    k = node.attributes.get_int("k") or (edit.integers(node, 1, "") or [0])[0]
+    return k > _LARGEST_K
+
+
+_REDUCTIONS = tuple(
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+)
+_ACCUMULATES = _has("reduction", "add", "mul", "max", "min")
+_WITHOUT_BF16 = (
+    "ConvTranspose", "GlobalLpPool", "GridSample", "HardSwish", "InstanceNormalization", "IsInf", "LpNormalization",
+    "LpPool", "Mish", "NonMaxSuppression", "RoiAlign", "Shrink",
+)  # fmt: skip
+
+# fmt: off
+QUIRKS = (
+    # Misread in silence.
+    Quirk(("GridSample",), _ALL, "Up to 11.1, opset 20's modes 'linear' and 'cubic' are sampled as nearest.",
+          _has("mode", "linear", "cubic"), rewrites.respell_grid_sample),
+    Quirk(("Trilu",), _ALL, "Without `upper`, the parser takes the lower triangle. ONNX takes the upper.",
+          _lacks("upper"), _state(upper=1)),
+    Quirk(("RoiAlign",), _ALL, "Without `sampling_ratio`, the parser takes 1. ONNX takes 0, which adapts to the box.",
+          _lacks("sampling_ratio"), _state(sampling_ratio=0)),
+    Quirk(_REDUCTIONS, _ALL, "With `noop_with_empty_axes`, the parser also skips the square, Abs or Log.",
+          rewrites.reduces_nothing, rewrites.reduce_one_element),
+    Quirk(("ReduceLogSumExp",), _ALL, "The parser takes Exp first, which overflows from 89 on, and in FP16 from 12.",
+          lambda node, _: edit.integers(node, 1, "axes") is not None, rewrites.stable_log_sum_exp),
+    Quirk(("GroupNormalization",), (TRT10, TRT11, RTX), "Up to 10.8, opset 21's scale is taken to be for each group.",
+          lambda _, site: site.opset >= 21, norms.group_norm_as_instance_norm),
+    # Refused, but the same can be said in another way.
+    Quirk(("ScatterND",), _ALL, "Up to 10.8, any `reduction` is refused, even 'none'.",
+          _has("reduction", "none"), lambda node, _: node.attributes.pop("reduction")),
+    Quirk(("Pow",), _ALL, "Up to 10.7, an integer exponent is refused.",
+          rewrites.has_integer_exponent, rewrites.cast_exponent),
+    Quirk(("Resize",), _ALL, "8 ignores `axes`, and 10.0 refuses them with computed scales.",
+          _is_plain_resize, rewrites.resize_every_axis),
+    Quirk(("ReduceMax", "ReduceMin"), _ALL, "Booleans are refused.",
+          _holds(ir.DataType.BOOL), partial(rewrites.compute_in, narrow=ir.DataType.BOOL, wide=ir.DataType.INT32)),
+    Quirk(uint8.OP_TYPES, _ALL, "UINT8 is refused, except in a Cast at the network's edge.",
+          uint8.needs_widening, uint8.widen),
+    Quirk(_WITHOUT_BF16, _ALL, "A strongly typed network has no BF16 for these, in some releases or in all.",
+          _holds(_BF16), partial(rewrites.compute_in, narrow=_BF16, wide=FLOAT)),
+    Quirk(("RMSNormalization",), _ALL, "It comes in 10.15.", _always, norms.expand_norm),
+    Quirk(("IsInf",), (TRT8,), "It comes in 8.6.", _always, rewrites.expand_is_inf),
+    Quirk(("AffineGrid",), _ALL, "No parser has it.", sampling.has_known_axes, sampling.expand_affine_grid),
+    Quirk(("GridSample",), (TRT8, TRT10, TRT11), "8.5 and 10.6 sample only images, not volumes.",
+          sampling.is_volume_sample, sampling.expand_volume_sample),
+    Quirk(("RoiAlign",), (RTX,), "The parser asks for a stock plugin that TensorRT-RTX does not have.",
+          sampling.has_fixed_samples, sampling.expand_roi_align),
+    # TensorRT-RTX fails an internal check on these. TensorRT 11 seems to compile plugins in the same way.
+    Quirk(("Concat",), (TRT11, RTX), "Channels-last volumes of plugins cannot be joined, as a U-Net's skips are.",
+          rtx.joins_plugin_volumes, rtx.join_channels_last),
+    Quirk(_OURS, (TRT11, RTX), "A plugin cannot be inside a Loop or Scan.",
+          rtx.is_optional_in_loop, rtx.use_native_layer),
+    Quirk(_OURS, (TRT11, RTX), "A plugin cannot be inside an If.", rtx.is_in_branch, rtx.hoist),
+    # Refused, and there is no other way to say it.
+    Quirk(_OURS, (RTX,), "a plugin inside a Loop or Scan", rtx.is_in_loop,
+          way_out="Unroll the loop, or use TensorRT 10."),
+    Quirk(("NonMaxSuppression",), (RTX,), "non-maximum suppression", _always,
+          way_out=f"Use TensorRT 10 or 11, or {CUT} and suppress on the host."),
+    Quirk(("NonZero",), (RTX,), "an output whose size depends on the data", _always, plugin="NonZero",
+          way_out=f"Write x[mask] with torch.where or topk, use TensorRT 10 or 11, or {CUT}."),
+    Quirk(("RoiAlign",), (RTX,), "it with sampling_ratio=0 or mode='max'",
+          lambda node, site: not sampling.has_fixed_samples(node, site),
+          way_out="Average with a sampling_ratio such as 2, or use TensorRT 10 or 11."),
+    Quirk(("ScatterND",), _SEEN, "a scatter with a reduction", _ACCUMULATES,
+          way_out="On TensorRT 10 or later, use torch.scatter_add or scatter_reduce, which export as ScatterElements."),
+    Quirk(("ScatterElements",), (TRT8, RTX), "a scatter with a reduction", _ACCUMULATES, plugin="ScatterElements",
+          way_out="Use TensorRT 10 or 11."),
+    Quirk(("TopK",), _SEEN, f"it with k above {_LARGEST_K}", _has_large_k,
+          way_out=f"Select fewer, or {CUT}."),
+    Quirk(("Resize",), _SEEN, "it with antialiasing", _has("antialias", 1),
+          way_out="Resize with antialias=False, or before the engine."),
+    Quirk(("AveragePool", "LpPool", "MaxPool"), _SEEN, "a dilated pool",
+          lambda node, _: bool(set(node.attributes.get_ints("dilations", ())) - {1}),
+          way_out="Pool over strided slices instead."),
+    Quirk(("MaxPool",), _SEEN, "a pool that gives its indices",
+          lambda node, _: any(value.uses() or value.is_graph_output() for value in node.outputs[1:]),
+          way_out="Do without return_indices and MaxUnpool."),
+    Quirk(("GridSample",), _SEEN, "cubic sampling of a volume",
+          lambda node, site: rank_of(node.inputs[0]) == 5 and not sampling.is_volume_sample(node, site),
+          way_out="Sample linearly."),
+)
+# fmt: on
+
+
+def matches(model: ir.Model, target: str, quirks: tuple[Quirk, ...] = QUIRKS) -> Iterator[tuple[Quirk, ir.Node]]:
+    """The nodes that this target would misread or refuse. The caller may rewrite each."""
+    wanted = (TRT10, TRT11) if target == ANY else (target,)
+    for quirk in quirks:
+        if not set(wanted) & set(quirk.targets):
+            continue
+        for node in edit.walk(model) if quirk.op_types == _OURS else edit.walk(model, *quirk.op_types):
+            if (quirk.op_types != _OURS or nodes.operator_of(node)) and quirk.applies(node, Site(model, node)):
+                yield quirk, node
+
+
+def mend(model: ir.Model, target: str) -> None:
+    changed = False
+    for quirk, node in matches(model, target, tuple(quirk for quirk in QUIRKS if quirk.rewrite)):
+        assert quirk.rewrite is not None
+        with nodes.at_layer(node):
+            quirk.rewrite(node, Site(model, node))
+        changed = True
+    if changed:
+        canonicalize.finish(model)
+
+
+def obstacles(model: ir.Model, target: str, has_plugin: Callable[[str], bool] = lambda _: False) -> list[str]:
+    """What the target cannot build, once for each finding, with a way out."""
+    name = {TRT8: "TensorRT 8", RTX: "TensorRT-RTX"}.get(target, "TensorRT")
+    found: dict[Quirk, list[ir.Node]] = {}
+    for quirk, node in matches(model, target, tuple(quirk for quirk in QUIRKS if quirk.way_out)):
+        if not (quirk.plugin and has_plugin(quirk.plugin)):
+            found.setdefault(quirk, []).append(node)
+    return [
+        f"layer '{node.name}' ({node.op_type}){f' and {len(others)} like it' * bool(others)}: "
+        f"{name} cannot build {quirk.finding}. {quirk.way_out}"
+        for quirk, (node, *others) in found.items()
+    ]

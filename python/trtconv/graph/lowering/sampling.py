@@ -1,0 +1,123 @@
+"""Sampling nodes that a TensorRT lacks, as gathers. Their positions stay in FP32."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.graph import edit
+from trtconv.graph.lowering.site import Site, rank_of
+from trtconv.graph.precision.rules import FLOAT
+
+_INT64 = ir.DataType.INT64
+Tap = tuple[ir.Value, ir.Value]  # A whole position on one axis, and its weight.
+
+
+def _size(emit: Site, x: ir.Value, axis: int) -> ir.Value:
+    return emit("Gather", emit("Shape", x), axis)
+
+
+def _clamp(emit: Site, position: ir.Value, size: ir.Value) -> ir.Value:
+    return emit("Min", emit("Max", position, 0.0), emit("Sub", size, 1.0))
+
+
+def _linear_taps(emit: Site, position: ir.Value) -> list[Tap]:
+    low = emit("Floor", position)
+    share = emit("Sub", position, low)
+    return [(low, emit("Sub", 1.0, share)), (emit("Add", low, 1.0), share)]
+
+
+def _sum_taps(emit: Site, x: ir.Value, rank: int, image: ir.Value, taps: Sequence[Sequence[Tap]]) -> ir.Value:
+    """`taps` has those of each spatial axis. A tap outside `x` adds nothing. The result has its channels second."""
+    moved = emit("Transpose", x, perm=[0, *range(2, rank), 1])
+    rows = emit("Flatten", moved, axis=rank - 1)
+    inside: list[list[Tap]] = []
+    for axis, choices in enumerate(taps, 2):
+        size = emit.cast(_size(emit, x, axis), FLOAT)
+        inside.append([])
+        for position, weight in choices:
+            clamped = _clamp(emit, position, size)
+            kept = emit("Mul", weight, emit.cast(emit("Equal", clamped, position), FLOAT))
+            inside[-1].append((emit.cast(clamped, _INT64), kept))
+    terms = []
+    for corner in itertools.product(*inside):
+        row = image
+        for axis, (index, _) in enumerate(corner, 2):
+            row = emit("Add", emit("Mul", row, _size(emit, x, axis)), index)
+        weight = functools.reduce(functools.partial(emit, "Mul"), [weight for _, weight in corner])
+        values = emit.cast(emit("Gather", rows, row), FLOAT)
+        terms.append(emit("Mul", values, emit.over_axes("Unsqueeze", weight, [rank - 1])))
+    total = functools.reduce(functools.partial(emit, "Add"), terms)
+    return emit.cast(emit("Transpose", total, perm=[0, rank - 1, *range(1, rank - 1)]), x.dtype or FLOAT)
+
+
+def is_volume_sample(node: ir.Node, _: Site) -> bool:
+    return 5 in map(rank_of, node.inputs) and "cubic" not in node.attributes.get_string("mode", "linear")
+
+
+def expand_volume_sample(node: ir.Node, emit: Site) -> None:
+    (x, grid), taps = edit.inputs_of(node), []
+    padding, aligned = node.attributes.get_string("padding_mode", "zeros"), node.attributes.get_int("align_corners", 0)
+    emit.keep_fp32()
+    for axis in (2, 3, 4):
+        size = emit.cast(_size(emit, x, axis), FLOAT)
+        span = emit("Sub", size, 1.0) if aligned else size
+        share = emit("Mul", emit("Add", emit("Gather", emit.cast(grid, FLOAT), 4 - axis, axis=4), 1.0), 0.5)
+        if padding == "reflection":  # A triangle wave, which is the identity from 0 to 1.
+            share = emit("Abs", emit("Sub", share, emit("Mul", emit("Round", emit("Mul", share, 0.5)), 2.0)))
+        position = emit("Mul", share, span) if aligned else emit("Sub", emit("Mul", share, span), 0.5)
+        position = position if padding == "zeros" else _clamp(emit, position, size)
+        if node.attributes.get_string("mode", "linear") == "nearest":
+            taps.append([(emit("Round", position), emit.constant(1, FLOAT))])
+        else:
+            taps.append(_linear_taps(emit, position))
+    image = emit("Reshape", emit("Range", 0, _size(emit, x, 0), 1), [-1, 1, 1, 1])
+    edit.substitute(node.outputs[0], _sum_taps(emit, x, 5, image, taps))
+
+
+def has_fixed_samples(node: ir.Node, _: Site) -> bool:
+    return node.attributes.get_int("sampling_ratio", 0) > 0 and node.attributes.get_string("mode", "avg") == "avg"
+
+
+def expand_roi_align(node: ir.Node, emit: Site) -> None:
+    (x, boxes, image), ratio, taps = edit.inputs_of(node), node.attributes["sampling_ratio"].as_int(), []
+    mode = node.attributes.get_string("coordinate_transformation_mode", "half_pixel" if emit.opset >= 16 else "")
+    emit.keep_fp32()
+    boxes = emit("Mul", emit.cast(boxes, FLOAT), node.attributes.get_float("spatial_scale", 1.0))
+    for axis, name in ((2, "output_height"), (3, "output_width")):
+        start, end = (emit("Reshape", emit("Gather", boxes, edge - axis, axis=1), [-1, 1, 1]) for edge in (3, 5))
+        length = emit("Sub", end, start)
+        start, length = (emit("Sub", start, 0.5), length) if mode == "half_pixel" else (start, emit("Max", length, 1.0))
+        count = node.attributes.get_int(name, 1) * ratio
+        steps = ((np.arange(count, dtype=np.float32) + 0.5) / count).reshape((-1, 1) if axis == 2 else (1, -1))
+        position, size = emit("Add", start, emit("Mul", length, steps)), emit.cast(_size(emit, x, axis), FLOAT)
+        near = emit.cast(emit("Not", emit("Or", emit("Less", position, -1.0), emit("Greater", position, size))), FLOAT)
+        clamped = _linear_taps(emit, _clamp(emit, position, size))
+        taps.append([(whole, emit("Mul", weight, near)) for whole, weight in clamped])
+    samples = _sum_taps(emit, x, 4, emit("Reshape", emit.cast(image, _INT64), [-1, 1, 1]), taps)
+    edit.substitute(node.outputs[0], emit("AveragePool", samples, kernel_shape=[ratio] * 2, strides=[ratio] * 2))
+
+
+def has_known_axes(node: ir.Node, _: Site) -> bool:
+    return edit.shape_of(node.inputs[1]) in ((4,), (5,))
+
+
+def expand_affine_grid(node: ir.Node, emit: Site) -> None:
+    theta, sizes = edit.inputs_of(node)
+    axes, aligned = (2 if edit.shape_of(sizes) == (4,) else 3), node.attributes.get_int("align_corners", 0)
+    emit.keep_fp32()
+
+    def column(index: int) -> ir.Value:
+        return emit("Reshape", emit("Gather", emit.cast(theta, FLOAT), index, axis=2), [-1, *[1] * axes, axes])
+
+    grid = column(axes)
+    for axis in range(axes):
+        size = emit("Gather", sizes, axis + 2)
+        count, last = emit.cast(size, FLOAT), emit.cast(emit("Sub", size, 1), FLOAT)
+        twice = emit("Sub", emit("Mul", emit.cast(emit("Range", 0, size, 1), FLOAT), 2.0), last)
+        steps = emit("Div", twice, emit("Max", last, 1.0) if aligned else count)
+        steps = emit("Reshape", steps, [-1] + [1] * (axes - axis))
+        grid = emit("Add", grid, emit("Mul", steps, column(axes - 1 - axis)))
+    edit.substitute(node.outputs[0], emit.cast(grid, theta.dtype or FLOAT))

@@ -1,0 +1,244 @@
+"""What TensorRT's parsers misread or refuse. ONNX Runtime judges each rewrite, and TensorRT-RTX builds it."""
+
+import os
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import trtconv
+from tests.support import graphs
+from tests.support.graphs import assert_same, onnx_runtime
+from trtconv import converter, inspection
+from trtconv.building import backend, network
+from trtconv.building.plan import build_plan
+from trtconv.graph import edit, nodes
+from trtconv.graph.lowering import quirks
+from trtconv.graph.lowering.prepare import prepare
+from trtconv.graph.model_file import load_model, write_model
+
+needs_rtx = pytest.mark.skipif(backend.installed_modules() != ["tensorrt_rtx"], reason="for TensorRT-RTX alone")
+TARGETS = (quirks.TRT8, quirks.TRT10, quirks.TRT11, quirks.RTX, quirks.ANY)
+WEIGHTS = {
+    "grid": (2, 3, 3, 2), "grid3": (2, 3, 2, 4, 3), "channel": (4,), "row": (6,), "up": (4, 2, 2, 2), "w": (4, 4, 3, 3),
+    "w3": (4, 1, 3, 3, 3), "offset": (2, 18, 5, 6), "two": np.array(2), "axes": np.array([1, -1]),
+    "cells": np.array([[1], [0]]), "scales": np.float32([2, 3]), "hundred": np.float32(100), "byte": np.uint8(200),
+    "boxes": np.float32([[0.5, 1, 4, 3.5], [-3, -2, 9, 9], [2, 2, 2.2, 2.1]]), "images": np.array([1, 0, 1]),
+    "size": np.array([2, 1, 3, 4]), "size3": np.array([2, 1, 2, 3, 4]), "many": np.array([4000]),
+    "yes": np.array(True), "half": np.array([2, 4, 2, 3]), "index": np.zeros((2, 4, 5, 6), np.int64),
+}  # fmt: skip
+IMAGE, VOLUME, BYTES = "float[2,4,5,6] x", "float[2,4,3,4,5] x", "uint8[2,4,5,6] x"
+DEFORM = "DeformConv<pads=[1,1,1,1]>({}, w, offset)"
+DEPTHWISE = "Conv<group=4, pads=[1,1,1,1,1,1]>({}, w3)"
+
+
+def branch(body):
+    other = "b () => (float[2,4,5,6] q) { q = Neg(x) }"
+    return f"If<then_branch = a () => (float[2,4,5,6] p) {{ {body} }}, else_branch = {other}>(c)"
+
+
+def loop(shape, layer):
+    ports = f"(int64 i, bool c, float[{shape}] h) => (bool d, float[{shape}] p)"
+    return f"y = Loop<body = a {ports} {{ d = Identity(c) p = {layer.format('h')} }}>(two, yes, x)"
+
+
+# By name: the opset, the inputs, the output's type, and the nodes.
+REWRITTEN = {
+    "bilinear": (20, IMAGE, "float", 'y = GridSample<mode="linear">(x, grid)'),
+    "triangle": (14, IMAGE, "float", "y = Trilu(x)"),
+    "no axes": (18, IMAGE, "float", "y = ReduceSumSquare<noop_with_empty_axes=1>(x)"),
+    "log-sum-exp": (18, IMAGE, "float", "a = Mul(x, hundred) y = ReduceLogSumExp<keepdims=0>(a, axes)"),
+    "whole log-sum-exp": (11, IMAGE, "float", "a = Mul(x, hundred) y = ReduceLogSumExp(a)"),
+    "group norm": (21, IMAGE, "float", "y = GroupNormalization<num_groups=2>(x, channel, channel)"),
+    "scatter": (18, IMAGE, "float", 'a = Neg(x) y = ScatterND<reduction="none">(x, cells, a)'),
+    "square": (18, IMAGE, "float", "y = Pow(x, two)"),
+    "resize": (18, IMAGE, "float", 'y = Resize<axes=[3,2], mode="linear">(x, , scales)'),
+    "all": (20, IMAGE, "bool", "a = Less(x, row) y = ReduceMin(a, axes)"),
+    "frame": (18, BYTES, "float", "t = Transpose<perm=[0,3,1,2]>(x) f = Cast<to=1>(t) y = Div(f, hundred)"),
+    "bytes wrap": (18, BYTES, "uint8", "a = Add(x, byte) m = Mul(a, x) s = Sub(m, byte) y = Concat<axis=1>(s, x)"),
+    "bytes compare": (18, BYTES, "bool", "y = Greater(x, byte)"),
+    "mask as bytes": (18, IMAGE, "int32", "b = Less(x, row) u = Cast<to=2>(b) t = Transpose(u) y = Cast<to=6>(t)"),
+    "rounded to bytes": (18, IMAGE, "float", "a = Abs(x) u = Cast<to=2>(a) y = Cast<to=1>(u)"),
+    "transposed": (18, IMAGE, "float", "a = ConvTranspose<strides=[2,2]>(x, up) m = Mish(a) y = HardSwish(m)"),
+    "rms": (23, IMAGE, "float", "y = RMSNormalization(x, row)"),
+    "infinite": (20, IMAGE, "bool", "r = Relu(x) a = Div(x, r) y = IsInf(a)"),
+    "affine": (20, "float[2,2,3] x", "float", "y = AffineGrid(x, size)"),
+    "affine volume": (20, "float[2,3,4] x", "float", "y = AffineGrid<align_corners=1>(x, size3)"),
+    "volume": (20, VOLUME, "float", "y = GridSample(x, grid3)"),
+    "boxes": (16, IMAGE, "float", "y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, boxes, images)"),
+    "old boxes": (11, IMAGE, "float", "y = RoiAlign<sampling_ratio=3, spatial_scale=0.8>(x, boxes, images)"),
+    "skip": (18, VOLUME, "float", f"a = {DEPTHWISE.format('x')} j = Concat<axis=1>(a, x) y = Relu(j)"),
+    "loop": (18, VOLUME, "float", loop("2,4,3,4,5", DEPTHWISE)),
+    "if": (19, f"{IMAGE}, bool c", "float", "y = " + branch(f"r = Relu(x) p = {DEFORM.format('r')}")),
+    "if in if": (19, f"{IMAGE}, bool c", "float", "y = " + branch(
+        "p = " + branch(f"d = {DEFORM.format('x')} e = Relu(d)").replace(" p)", " e)").replace(" q", " r")
+    )),
+}  # fmt: skip
+# The same, and words of the way out.
+REFUSED = {
+    "loop": (19, IMAGE, "float", loop("2,4,5,6", DEFORM), "Unroll"),
+    "nms": (18, "float[1,9,4] x, float[1,2,9] s", "int64", "y = NonMaxSuppression(x, s, many)", "on the host"),
+    "nonzero": (18, IMAGE, "int64", "y = NonZero(x)", "torch.where"),
+    "adaptive boxes": (16, IMAGE, "float", "y = RoiAlign(x, boxes, images)", "sampling_ratio such as 2"),
+    "scatter": (18, IMAGE, "float", 'y = ScatterND<reduction="add">(x, cells, x)', "scatter_add"),
+    "scatter elements": (18, IMAGE, "float", 'y = ScatterElements<reduction="add">(x, index, x)', "TensorRT 10"),
+    "top": (18, "float[5000] x", "float", "y, i = TopK(x, many)", "Select fewer"),
+    "antialias": (18, IMAGE, "float", 'y = Resize<mode="linear", antialias=1>(x, , , half)', "antialias=False"),
+    "dilated": (18, IMAGE, "float", "y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", "strided slices"),
+    "indices": (18, IMAGE, "int64", "v, y = MaxPool<kernel_shape=[2,2]>(x)", "return_indices"),
+    "cubic volume": (20, VOLUME, "float", 'y = GridSample<mode="cubic">(x, grid3)', "linearly"),
+}
+
+
+def write(folder, opset, inputs, dtype, body, **more):
+    weights = {name: value for name, value in (WEIGHTS | more).items() if name in body}
+    return graphs.write(folder / "m.onnx", f"g ({inputs}) => ({dtype}[] y) {{ {body} }}", opset, **weights)
+
+
+def feeds(path):
+    arrays = graphs.inputs_for(path)
+    types = {port.name: port.type.tensor_type.elem_type for port in onnx.load(path).graph.input}
+    if types["x"] == onnx.TensorProto.UINT8:
+        arrays["x"] = np.random.default_rng(0).integers(0, 256, arrays["x"].shape, np.uint8)
+    return [arrays | {"c": np.array(taken)} for taken in (True, False)] if "c" in types else [arrays]
+
+
+def assert_rewrite_keeps_the_result(path, target, tolerance=1e-5):
+    model = converter.load_converted(path, "auto")
+    quirks.mend(model, target)
+    write_model(model, path.with_name("mended.onnx"))
+    run = graphs.ours if any(nodes.our_nodes(model)) else onnx_runtime
+    for inputs in feeds(path):
+        got, want = run(path.with_name("mended.onnx"), inputs), onnx_runtime(path, inputs)
+        assert got[0].dtype == want[0].dtype
+        assert_same(got, want, tolerance)
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewrite_keeps_the_result(name, tmp_path):
+    target = {"boxes": quirks.RTX, "old boxes": quirks.RTX, "infinite": quirks.TRT8}.get(name, quirks.ANY)
+    assert_rewrite_keeps_the_result(write(tmp_path, *REWRITTEN[name]), target)
+
+
+def test_no_prepared_graph_has_a_quirk_and_each_quirk_has_a_case(tmp_path, monkeypatch):
+    seen, matches = set(), quirks.matches
+
+    def noting(*arguments):
+        for quirk, node in matches(*arguments):
+            seen.add(quirk)
+            yield quirk, node
+
+    monkeypatch.setattr(quirks, "matches", noting)
+    for name, case in REWRITTEN.items():
+        portable = converter.load_converted(write(tmp_path, *case), "auto")
+        for target in TARGETS:
+            model = portable.clone()
+            prepare(model, "fp16" if target == quirks.TRT8 else "bf16", target=target)
+            assert not list(matches(model, target)), (name, target)
+    for *case, way_out in REFUSED.values():
+        model = converter.load_converted(write(tmp_path, *case))
+        prepare(model, "fp32", target=quirks.RTX)
+        (obstacle,) = quirks.obstacles(model, quirks.RTX)
+        assert way_out in obstacle
+    assert [quirk.finding for quirk in quirks.QUIRKS if quirk not in seen] == []
+
+
+def test_random_samplings_of_volumes_and_boxes(tmp_path):
+    generator = np.random.default_rng(int(os.environ.get("TRTCONV_FUZZ_SEED", "0")))
+    for _ in range(int(os.environ.get("TRTCONV_FUZZ_ROUNDS", "12"))):
+        sizes, pick = generator.integers(2, 6, 3), generator.choice
+        options = f'mode="{pick(["linear", "nearest"])}", padding_mode="{pick(["zeros", "border", "reflection"])}"'
+        body = f"y = GridSample<{options}, align_corners={pick(2)}>(x, grid3)"
+        grid = generator.uniform(-3.5, 3.5, (2, *generator.integers(2, 6, 3), 3)).astype(np.float32) ** pick([1, -1])
+        path = write(tmp_path, 20, "float[n,3,{},{},{}] x".format(*sizes), "float", body, grid3=np.float32(grid))
+        assert_rewrite_keeps_the_result(path, quirks.TRT10, 1e-4)
+
+        options = "output_height={}, output_width={}, sampling_ratio={}".format(*generator.integers(1, 4, 3))
+        options += f', coordinate_transformation_mode="{pick(["half_pixel", "output_half_pixel"])}"'
+        boxes = np.sort(generator.uniform(-2, 7, (3, 2, 2)), 1).reshape(3, 4).astype(np.float32)
+        body = f"y = RoiAlign<{options}>(x, boxes, images)"
+        path = write(tmp_path, 16, "float[n,3,{},{}] x".format(*sizes), "float", body, boxes=boxes)
+        assert_rewrite_keeps_the_result(path, quirks.RTX, 1e-4)
+
+
+@pytest.mark.parametrize(("mode", "spelled"), [("linear", None), ("cubic", "bicubic"), ("nearest", "nearest")])
+def test_a_file_for_tensorrt_spells_grid_sample_as_10_reads_it_and_a_portable_one_does_not(mode, spelled, tmp_path):
+    path = write(tmp_path, 20, IMAGE, "float", f'y = GridSample<mode="{mode}">(x, grid)')
+    for options, want in (({"precision": "fp16"}, spelled), ({}, mode), ({"standard": True}, mode)):
+        trtconv.convert(path, tmp_path / "out.onnx", **options)
+        (node,) = edit.walk(load_model(tmp_path / "out.onnx"), "GridSample")
+        assert node.attributes.get_string("mode") == want
+
+
+def test_a_file_that_has_its_precision_is_mended_too(tmp_path):
+    """Earlier releases wrote such files without these rewrites."""
+    model = load_model(write(tmp_path, *REWRITTEN["bilinear"]))
+    model.metadata_props[nodes.PRECISION_KEY] = "fp32"
+    prepare(model, "fp32", target=quirks.TRT10)
+    assert not list(quirks.matches(model, quirks.TRT10))
+
+
+def test_a_file_for_any_tensorrt_warns_of_what_will_not_build(tmp_path):
+    with pytest.warns(UserWarning, match="TensorRT cannot build it with antialiasing"):
+        trtconv.convert(write(tmp_path, *REFUSED["antialias"][:4]), tmp_path / "out.onnx", precision="fp16")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        trtconv.convert(write(tmp_path, *REFUSED["nonzero"][:4]), tmp_path / "out.onnx", precision="fp16")
+
+
+@needs_rtx
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_what_is_rewritten_builds(name, tmp_path):
+    trtconv.build(write(tmp_path, *REWRITTEN[name]), tmp_path / "m.engine", "bf16", progress=False)
+    assert (tmp_path / "m.engine").stat().st_size
+
+
+@needs_rtx
+@pytest.mark.parametrize("name", ["skip", "if", "volume", "frame"])
+def test_a_converted_file_builds_as_it_is(name, tmp_path):
+    """As trtexec would build it."""
+    trtconv.convert(write(tmp_path, *REWRITTEN[name]), tmp_path / "fp16.onnx", precision="fp16")
+    assert build_plan(backend.get_backend(), load_model(tmp_path / "fp16.onnx"), {}).nbytes
+
+
+@needs_rtx
+@pytest.mark.parametrize(("mode", "read_as"), [("linear", "LINEAR"), ("cubic", "CUBIC")])
+def test_a_recent_parser_reads_the_older_spelling(mode, read_as, tmp_path):
+    model = converter.load_converted(write(tmp_path, 20, IMAGE, "float", f'y = GridSample<mode="{mode}">(x, grid)'))
+    prepare(model, "fp32")
+    loaded = backend.get_backend()
+
+    def modes(builder):
+        parsed, _parser = network.parse(loaded, builder, model)
+        (layer,) = (layer for layer in parsed if layer.type == loaded.trt.LayerType.GRID_SAMPLE)
+        layer.__class__ = loaded.trt.IGridSampleLayer
+        return layer.interpolation_mode.name
+
+    assert loaded.with_builder(modes) == read_as
+
+
+@needs_rtx
+@pytest.mark.parametrize("name", REFUSED)
+def test_inspect_and_build_say_the_same_before_building(name, tmp_path):
+    *case, way_out = REFUSED[name]
+    (problem,) = inspection.inspect(write(tmp_path, *case), ())["problems"]
+    with pytest.raises(trtconv.Error) as refusal:
+        trtconv.build(tmp_path / "m.onnx", tmp_path / "m.engine")
+    assert way_out in problem
+    assert str(refusal.value) == problem
+
+
+@needs_rtx
+@pytest.mark.parametrize(
+    ("inputs", "dtype", "body", "words"),
+    [
+        (IMAGE, "float", "y = Unique(x)", r"\(Unique\): it does not have this operator"),
+        (BYTES, "uint8", 'y = Resize<mode="linear">(x, , , half)', r"\(Resize\).*(?i:uint8)"),
+        (BYTES, "uint8", "y = Trilu(x)", r"\(Trilu\).*(?i:uint8)"),
+    ],
+)
+def test_the_parsers_own_refusals_are_legible(inputs, dtype, body, words, tmp_path):
+    with pytest.raises(trtconv.Error, match=words) as refusal:
+        trtconv.build(write(tmp_path, 18, inputs, dtype, body), tmp_path / "m.engine")
+    assert not any(noise in str(refusal.value) for noise in ("Assertion", "driver", ".cpp"))
