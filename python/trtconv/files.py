@@ -2,14 +2,15 @@
 
 import json
 import os
+import shutil
 import stat
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from trtconv.errors import Error
+from trtconv.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -56,10 +57,23 @@ def check_writable(path: PathLike) -> None:
         raise Error(f"cannot write {path}: permission denied.")
 
 
+def same_file(first: PathLike, second: PathLike) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and Path(first).samefile(second)  # noqa: PTH110
+
+
 def check_distinct(source: PathLike, destination: PathLike) -> None:
-    """Refuses to replace an input by an output of another kind."""
-    if Path(source).exists() and Path(destination).exists() and Path(source).samefile(destination):
+    """Refuses to replace an input, or a model's external data, by an output of another kind."""
+    if same_file(source, destination):
         raise Error(f"the output {destination} would replace the input. Name another file.")
+    if Path(destination).is_file() and Path(source).is_file() and kind_of(read_bytes(source, 16)) in ("onnx", None):
+        from trtconv.external_data import data_files
+
+        spare_data(source, data_files(Path(source)), destination)
+
+
+def spare_data(model: PathLike, data_files: Iterable[Path], destination: PathLike) -> None:
+    if any(same_file(data, destination) for data in data_files):
+        raise Error(f"the output {destination} would replace the weights of {model}. Name another file.")
 
 
 def _is_stream(path: Path) -> bool:
@@ -75,13 +89,17 @@ def replacing(path: PathLike) -> Iterator[Path]:
             yield Path(path)
             return
         target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(prefix=".trtconv-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
+        with scratch_folder(target.parent) as folder:
+            draft = folder / target.name
             yield draft
-            written = sorted(Path(folder).iterdir(), key=lambda file: file == draft)
+            written = sorted(folder.iterdir(), key=lambda file: file == draft)
             for file in written:
                 with file.open("rb") as opened:
                     os.fsync(opened.fileno())
+                if (old := target.with_name(file.name)).exists():
+                    with suppress(PermissionError):  # Only root may give a file away.
+                        os.chown(file, old.stat().st_uid, old.stat().st_gid)
+                    shutil.copymode(old, file)
             for file in written:
                 file.replace(target.with_name(file.name))
     except OSError as error:

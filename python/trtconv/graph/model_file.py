@@ -6,12 +6,14 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from trtconv import external_data
 from trtconv.errors import Error
-from trtconv.files import PathLike, kind_of, read_bytes, replacing
+from trtconv.files import PathLike, kind_of, read_bytes, replacing, same_file, spare_data
 from trtconv.graph import validate
 
 # A protobuf message holds at most 2 GiB. Weights beyond this go into a file beside the model.
 LARGEST_INLINE_BYTES = 2**31 - 2**27
+_SOURCE = "trtconv.source"  # In a loaded model's `meta`: its file, and those of its external data.
 
 
 def load_model(path: PathLike) -> ir.Model:
@@ -21,13 +23,16 @@ def load_model(path: PathLike) -> ir.Model:
         if not proto.HasField("graph") or not proto.opset_import or not proto.graph.output:
             raise DecodeError
         validate.check_texts(proto, path)
+        # onnx-ir refuses hard links and a cache's links, unless it is given whole paths. These are checked instead.
+        entries = list(external_data.locations(proto))
+        real = {name: external_data.resolved(Path(path), name) for name in {entry.value for entry in entries}}
+        for entry in entries:
+            entry.value = str(real[entry.value])
         model = ir.serde.deserialize_model(proto)
     except (DecodeError, ir.serde.SerdeError):
         raise Error(f"{path} is not a whole ONNX model. It may be cut short, or a file of another kind.") from None
     validate.check_model(model, path)
-    for tensor in validate.tensors_of(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.base_dir = Path(path).absolute().parent
+    model.meta[_SOURCE] = Path(path).absolute(), set(real.values())
     return model
 
 
@@ -42,14 +47,22 @@ def _refuse_other_formats(path: PathLike) -> None:
 
 
 def save_model(model: ir.Model, path: PathLike) -> None:
+    source, data = model.meta.get(_SOURCE, (path, ()))
+    spare_data(source, data, path)
+    if _is_large(model) and not same_file(source, path):
+        spare_data(source, data, f"{Path(path).resolve()}.data")
     with replacing(path) as draft:
         write_model(model, draft)
 
 
+def _is_large(model: ir.Model) -> bool:
+    numbers = [tensor for tensor in validate.tensors_of(model) if tensor.dtype != ir.DataType.STRING]
+    return sum(tensor.nbytes for tensor in numbers) > LARGEST_INLINE_BYTES
+
+
 def write_model(model: ir.Model, path: Path) -> None:
     """Writes straight to `path`, and to `path`.data if the weights are too large for one file."""
-    numbers = [tensor for tensor in validate.tensors_of(model) if tensor.dtype != ir.DataType.STRING]
-    if sum(tensor.nbytes for tensor in numbers) > LARGEST_INLINE_BYTES:
+    if _is_large(model):
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
         ir.external_data.load_to_model(model)

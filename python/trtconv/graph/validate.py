@@ -72,15 +72,9 @@ def _is_whole(tensor: ir.TensorProtocol) -> bool:
 
 
 def _check_external(tensor: ir.ExternalTensor, path: PathLike) -> None:
-    folder = Path(path).absolute().parent
-    data = folder / tensor.location
-    if "\0" in str(data) or not data.resolve().is_relative_to(folder.resolve()):
-        raise Error(
-            f"{path} keeps weights in '{tensor.location}', which is or links to a file outside its own folder. "
-            "Such files are never read. Copy it beside the model."
-        )
-    if not data.is_file():
-        raise Error(f"{path} keeps its weights in '{tensor.location}', which is missing. Copy it beside the model.")
+    data = Path(tensor.path)
+    if not data.is_absolute():
+        raise Error(f"{path} is damaged: it does not say which file holds '{tensor.name}'.")
     with data.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise Error(f"{data}, which should hold the weights, is a Git LFS pointer. Run `git lfs pull`.")

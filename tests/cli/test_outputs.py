@@ -1,0 +1,94 @@
+"""Writing a file harms no other, and keeps what was set on the one that it replaces."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import trtconv as library
+from tests.support import graphs
+from trtconv.graph import model_file
+
+X = np.ones((1, 64), np.float32)
+
+
+@pytest.fixture
+def split(trtconv):
+    """Writes m.onnx with its weights in w.onnx.data, and gives its result on x.npz."""
+    graphs.write("m.onnx", "g (float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=(64, 64))
+    onnx.save(onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="w.onnx.data")
+    np.savez("x.npz", x=X)
+    return graphs.ours("m.onnx", {"x": X})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert m.onnx -o",
+        "build m.onnx -o",
+        "build m.onnx -o m.engine --timing-cache",
+        "run m.onnx --inputs x.npz -o",
+        "inspect m.onnx --json",
+        "compare m.onnx --inputs x.npz --html",
+    ],
+)
+@pytest.mark.parametrize("name", ["w.onnx.data", "link"])
+def test_no_output_replaces_a_models_external_data(trtconv, split, line, name):
+    Path("link").symlink_to("w.onnx.data")
+    assert "would replace the weights of" in trtconv(*line.split(), name, status=2).err
+    graphs.assert_same(graphs.ours("m.onnx", {"x": X}), split)
+
+
+def test_nor_does_a_large_models_own_data_unless_it_is_converted_in_place(split, monkeypatch):
+    monkeypatch.setattr(model_file, "LARGEST_INLINE_BYTES", 100)
+    with pytest.raises(library.Error, match="would replace the weights of"):
+        library.convert("m.onnx", "w.onnx")
+    for _ in range(2):
+        library.convert("m.onnx", "m.onnx")
+        graphs.assert_same(graphs.ours("m.onnx", {"x": X}), split)
+
+
+def test_hard_linked_data_is_read(split):
+    os.link("w.onnx.data", "backup")
+    library.convert("m.onnx", "c.onnx")
+    graphs.assert_same(graphs.ours("c.onnx", {"x": X}), split)
+
+
+def test_a_cache_of_links_is_read_and_a_link_out_of_it_is_not(split):
+    for folder in ("blobs", "snapshots/main", "private"):
+        Path(folder).mkdir(parents=True)
+    for name, blob in (("m.onnx", "1f"), ("w.onnx.data", "2e")):
+        Path(name).rename(f"blobs/{blob}")
+        Path("snapshots/main", name).symlink_to(f"../../blobs/{blob}")
+    graphs.assert_same(graphs.ours("snapshots/main/m.onnx", {"x": X}), split)
+    Path("blobs/2e").rename("private/2e")
+    Path("blobs/2e").symlink_to("../private/2e")
+    with pytest.raises(library.Error, match="outside its own folder"):
+        library.convert("snapshots/main/m.onnx", "c.onnx")
+
+
+def test_a_replaced_file_keeps_its_permissions(split):
+    Path("c.onnx").touch()
+    Path("c.onnx").chmod(0o640)
+    library.convert("m.onnx", "c.onnx")
+    assert Path("c.onnx").stat().st_mode & 0o777 == 0o640
+
+
+def test_sigterm_leaves_the_earlier_file_and_no_scratch_folder(tmp_path):
+    script = """
+import os, signal, time
+from trtconv.files import replacing
+with replacing("kept") as draft:
+    draft.write_text("half")
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+"""
+    (tmp_path / "kept").write_text("whole")
+    before = set(tmp_path.iterdir())
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGTERM
+    assert set(tmp_path.iterdir()) == before and (tmp_path / "kept").read_text() == "whole"
