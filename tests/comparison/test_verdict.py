@@ -1,6 +1,7 @@
 """What passes and what fails, in simulation."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import trtconv
 from tests.comparison import planted
 from tests.support import graphs
+from trtconv.comparison import wording
 from trtconv.comparison.differences import difference
 
 
@@ -73,7 +75,8 @@ def test_a_detector_is_judged_before_its_decisions(tmp_path, gain, passed):
     report = compare(tmp_path, DETECTOR, graphs.random_arrays(x=(1, 16, 32, 32)), weights)
     checks = {check.name: check for check in report.verdict.checks}
     assert report.passed == passed == checks["all"].passed
-    assert checks["sizes"].difference.relative_error > 0.1 and checks["places"].passed is None
+    free, held = (check for check in report.verdict.checks if check.name == "sizes")
+    assert free.difference.relative_error > 0.1 and held.passed == passed and checks["places"].passed is None
     assert [(mask.name, mask.flipped > 0) for mask in report.verdict.masks] == [("peaks", True)]
 
 
@@ -93,6 +96,66 @@ def test_the_layers_after_a_hard_mask_are_still_judged(tmp_path, body, passed):
     weights = {"half": np.float32(0.5), "big": np.float32(2000)}
     report = compare(tmp_path, text, {"x": np.linspace(-0.01, 0.01, 999, dtype=np.float32)}, weights)
     assert report.passed == passed and report.verdict.masks[0].flipped > 0
+
+
+SELECTIONS = {
+    "values of TopK": "a, places = TopK(p, k)",
+    "indices of TopK": "top, places = TopK(p, k) a = Gather(x, places)",
+    "TopK twice": "top, places = TopK(p, k) c = Gather(x, places) e, again = TopK(c, k) a = Gather(c, again)",
+    "NonZero": "m = Greater(p, half) places = NonZero(m) flat = Squeeze(places) a = Gather(x, flat)",
+    "Compress": "m = Greater(p, half) a = Compress(x, m)",
+}
+
+
+@pytest.mark.parametrize("selection", SELECTIONS.values(), ids=SELECTIONS)
+def test_the_layers_after_a_selection_are_judged_ranked_and_fixed(tmp_path, selection):
+    def check(big):
+        text = f"""g (float[999] x) => (float[n] y) {{
+            small = Mul(x, scale) p = Sigmoid(small) {selection}
+            ["raise"] b = Add(a, big) ["lower"] y = Sub(b, big) }}"""
+        weights = {"half": np.float32(0.5), "big": np.float32(big), "k": [300], "scale": np.float32(0.01)}
+        return compare(tmp_path, text, graphs.random_arrays(x=(999,)), weights, fix=True)
+
+    sound, unsound = check(1), check(2000)
+    assert sound.verdict.passed and wording.conclusions(sound)[-1].startswith("PASSED: ")
+    assert max(layer.accumulated_error for layer in sound.layers) < 2e-3
+    assert not unsound.verdict.passed and unsound.layers[0].name == "lower" and "raise" in unsound.fix.keep_fp32
+
+
+def test_a_choice_beyond_the_integers_of_a_float_is_held_exactly(tmp_path):
+    text = "g (float[n] x) => (float[1] y) { top, place = TopK(x, k) a = Gather(x, place) y = Neg(a) }"
+    x = np.zeros(2**24 + 2, np.float32)
+    x[-1] = 3
+    assert compare(tmp_path, text, {"x": x}, {"k": [1]}, layers=False).verdict.error == 0
+
+
+LABELS = "g (float[1,16,32,32] x) => (int64[1,1,32,32] y) { h = Conv(x, w) y = ArgMax<axis=1>(h) }"
+
+
+@pytest.mark.parametrize(("wrong", "passed"), [(0, True), (2, True), (100, False)])
+@pytest.mark.parametrize("metric", [None, lambda *_: 1])
+def test_expected_labels_may_differ_only_in_a_few_ties(tmp_path, wrong, passed, metric):
+    inputs, weights = graphs.random_arrays(x=(1, 16, 32, 32)), {"w": planted.weight(0)}
+    (labels,) = graphs.ours(graphs.write(tmp_path / "m.onnx", LABELS, **weights), inputs)
+    labels.flat[:wrong] += 1
+    assert compare(tmp_path, LABELS, inputs, weights, expected={"y": labels}, metric=metric).passed == passed
+
+
+def test_a_pass_says_what_it_does_not_cover(tmp_path):
+    report = compare(tmp_path, LABELS, graphs.random_arrays(x=(1, 16, 32, 32)), {"w": planted.weight(0)}, layers=False)
+    assert re.match(
+        "PASSED IN PART.*'y' could not be judged.*layers were not measured", wording.conclusions(report)[-1]
+    )
+
+
+@pytest.mark.parametrize(("gap", "passed"), [(0.0013, True), (0.0002, False)])
+def test_a_tiny_tensor_fails_a_model_only_if_it_turns_a_decision(tmp_path, gap, passed):
+    text = """g (float[2] x, float[2] z) => (float[2] y) {
+        logit = Sub(x, one) m = Greater(logit, zero) y = Where(m, z, x) }"""
+    inputs = {"x": np.float32([1 + gap, 1 - gap]), "z": np.float32([5, 6])}
+    report = compare(tmp_path, text, inputs, {"one": np.float32(1), "zero": np.float32(0)})
+    (logit,) = [check for check in report.verdict.checks if check.name == "logit"]
+    assert logit.difference.relative_error > 0.1 and report.passed == passed
 
 
 def test_a_metric_is_the_verdict_for_the_fix_too(tmp_path):

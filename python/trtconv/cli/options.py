@@ -25,7 +25,7 @@ Conv3d = Annotated[
 ]
 Capacity = Annotated[
     int | None,
-    typer.Option(help="The rows that a strided sparse layer has room for. The default is twice the input's."),
+    typer.Option(help="The most rows that a strided sparse layer may give. The default is twice the input's."),
 ]
 MaxBatch = Annotated[
     int, typer.Option(min=1, help="Says that the first axis is a batch, and joins requests up to so many rows.")

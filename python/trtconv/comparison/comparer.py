@@ -80,8 +80,9 @@ def compare(
         task = bar.add_task("Running FP32 and FP16", total=None)
         judge = Judge(runner, graph, cases, tolerance, function)
         verdict = judge.assess(kept)
+        notes += judge.notes
         search = fix and not verdict.passed
-        if verdict.metric is None and any(c.kind == "expected_fp32" and c.passed is False for c in verdict.checks):
+        if any(c.kind == "expected_fp32" and c.passed is False for c in verdict.checks):
             notes.append("FP32 differs from the expected outputs too, so no choice of FP32 layers can meet them.")
             search = False
         if layers or search:

@@ -6,7 +6,8 @@ from trtconv.graph import edit, nodes
 from trtconv.graph.precision.rules import FLOATS
 from trtconv.operators.points import KNN
 
-_SELECTIONS = ("TopK", "NonMaxSuppression", "NonZero", "Compress", "Unique")
+_SELECTIONS = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
+_GATHERS = ("Compress", "Gather", "GatherElements", "GatherND")
 _MASKS = (
     "ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual",
     "Round", "Sign",
@@ -33,32 +34,41 @@ def _selects(node: ir.Node) -> bool:
     return any(edit.is_op(inner, *_SELECTIONS) or "nms" in inner.op_type.lower() for inner in _nested(node))
 
 
+def choices_of(selection: ir.Node) -> list[ir.Value]:
+    """The tensors that say what was selected. With these held, rounding changes neither order nor size."""
+    if edit.is_op(selection, "TopK"):
+        return [selection.outputs[1]]
+    if edit.is_op(selection, "Compress"):
+        return edit.inputs_of(selection)[1:]
+    return [value for value in selection.outputs if value.uses() or value.is_graph_output()]
+
+
 class Decisions:
     """
     Attributes:
-        selected: The tensors after a TopK, an NMS or the like, whose order and size rounding can change.
-        masked: The tensors after a hard mask.
-        masks: The nodes before any selection that make hard masks: thresholds, labels and indices.
-        before_decisions: The float tensors that masks and selections, and the layers after selections, read.
-        layers: The nodes before any selection that make floats from data.
+        selections: The nodes, such as TopK and NMS, whose results rounding can reorder or resize.
+        selected: The tensors after those.
+        masks: The nodes that make hard masks: thresholds, labels and indices.
+        decided: The tensors after a selection or a hard mask.
+        before_decisions: The float tensors that decisions read or that are gathered by one, and the decisions that read
+            each.
+        layers: The nodes, other than selections, that make floats from data.
     """
 
     def __init__(self, model: ir.Model) -> None:
-        self._data: set[ir.Value] = set(
-            model.graph.inputs
-        )  # These depend on the inputs' values, not only their shapes.
-        self._inexact: set[ir.Value] = {value for value in model.graph.inputs if value.dtype in FLOATS}
+        self._data = set(model.graph.inputs)  # These depend on the inputs' values, not only their shapes.
+        self._inexact = {value for value in model.graph.inputs if value.dtype in FLOATS}
+        self.selections: list[ir.Node] = []
         self.selected: set[ir.Value] = set()
-        self.masked: set[ir.Value] = set()
         self.masks: list[ir.Node] = []
+        self.decided: set[ir.Value] = set()
+        self.before_decisions: dict[ir.Value, list[ir.Node]] = {}
         self.layers: list[ir.Node] = []
-        self.before_decisions: list[ir.Value] = []
         for node in model.graph:
             self._visit(node, reads(node))
-        self.before_decisions = list(dict.fromkeys(self.before_decisions))
 
     def holds_floats(self, value: ir.Value | None) -> bool:
-        return value in self._data and value is not None and value.dtype in FLOATS and value not in self.selected
+        return value in self._data and value is not None and value.dtype in FLOATS
 
     def _visit(self, node: ir.Node, read: list[ir.Value]) -> None:
         from_data = not self._data.isdisjoint(read) and not edit.is_op(node, "Shape", "Size")
@@ -67,19 +77,21 @@ class Decisions:
         if from_data:
             self._data.update(node.outputs)
             self._inexact.update(value for value in node.outputs if inexact or value.dtype in FLOATS)
-        if not self.selected.isdisjoint(read) or (inexact and _selects(node)):
-            self.selected.update(node.outputs)
-            self.before_decisions += computed
-            return
+        selection = (inexact and _selects(node)) or (edit.is_op(node, "Compress") and read[-1] in self.decided)
         # These two read a model's input without rounding it.
-        to_integers = (edit.is_op(node, "Cast") and node.outputs[0].dtype not in FLOATS) or nodes.operator_of(
-            node
-        ) is KNN
-        if (edit.is_op(node, *_MASKS) and any(map(self.holds_floats, read))) or (to_integers and computed):
-            self.masks.append(node)
-            self.masked.update(node.outputs)
-            self.before_decisions += computed
-        elif from_data and not self.masked.isdisjoint(read):
-            self.masked.update(node.outputs)
-        if any(map(self.holds_floats, node.outputs)):
+        to_integers = edit.is_op(node, "Cast") and node.outputs[0].dtype not in FLOATS
+        exact_on_inputs = to_integers or nodes.operator_of(node) is KNN
+        mask = (edit.is_op(node, *_MASKS) and any(map(self.holds_floats, read))) or (exact_on_inputs and computed)
+        after_selection = not self.selected.isdisjoint(read)
+        if selection or mask:
+            (self.selections if selection else self.masks).append(node)
+            for value in computed:
+                self.before_decisions.setdefault(value, []).append(node)
+        elif after_selection and edit.is_op(node, *_GATHERS) and read[0] in computed and read[0] not in self.selected:
+            self.before_decisions.setdefault(read[0], [])  # On other inputs, its other parts are selected.
+        if selection or after_selection:
+            self.selected.update(node.outputs)
+        if selection or mask or after_selection or (from_data and not self.decided.isdisjoint(read)):
+            self.decided.update(node.outputs)
+        if not selection and any(map(self.holds_floats, node.outputs)):
             self.layers.append(node)

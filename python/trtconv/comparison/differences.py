@@ -63,6 +63,17 @@ def _distances(got: Array, want: Array) -> tuple[float, float, float | None, int
     return gap_norm / want_norm if want_norm else largest, largest, cosine, differing
 
 
+def share_differing(got: Array, want: Array, tolerance: float) -> float:
+    """Floats differ if they are further apart than this share of their size, or of the typical size if that is more."""
+    if got.shape != want.shape:
+        return math.inf
+    same = got == want
+    if got.dtype.kind == "f":
+        typical = np.abs(want[np.isfinite(want)], dtype=np.float64).sum() / max(want.size, 1)
+        same = np.isclose(got, want, tolerance, tolerance * typical, equal_nan=True)
+    return np.count_nonzero(~same) / max(want.size, 1)
+
+
 def rounded(array: Array) -> Array:
     """The nearest FP16 values, as FP32."""
     with np.errstate(over="ignore"):

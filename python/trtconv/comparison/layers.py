@@ -10,8 +10,8 @@ from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays
 from trtconv.comparison.decisions import Decisions, name_of, reads
 from trtconv.comparison.differences import difference, rounded
-from trtconv.comparison.probes import Probe
-from trtconv.comparison.report import Layer
+from trtconv.comparison.probes import Probe, held_names
+from trtconv.comparison.report import UNMEASURED, Layer
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
 from trtconv.graph import edit, inference
@@ -57,7 +57,7 @@ class LayerAnalysis:
             try:
                 layers += self._measure(chunk)
             except Error as error:
-                self.notes.append(f"The layers from '{chunk[0].name}' to '{chunk[-1].name}' were not measured: {error}")
+                self.notes.append(f"The layers from '{chunk[0].name}' to '{chunk[-1].name}' {UNMEASURED}: {error}")
         return sorted(layers, key=lambda layer: (-layer.added_error, layer.depth))
 
     def _chunks(self) -> Iterator[list[ir.Node]]:
@@ -109,7 +109,7 @@ class LayerAnalysis:
 
         reference = Probe(self._model)
         reference.show(results, counted=True)
-        reference.show(inner)
+        reference.show([*inner, *held_names(self._decisions.selections)])
         exact = self._inputs | reference.run(self._runner, "fp32", (), [self._inputs])[0]
 
         def real(name: str, arrays: Arrays) -> Array:
@@ -119,8 +119,9 @@ class LayerAnalysis:
             return {name: difference(real(name, arrays), real(name, exact)).relative_error for name in arrays}
 
         marked = Probe(self._model)
+        (held,) = marked.hold(self._decisions.selections, [exact])
         marked.show(results)
-        accumulated = errors(marked.run(self._runner, "fp16", self._kept, [self._inputs])[0])
+        accumulated = errors(marked.run(self._runner, "fp16", self._kept, [self._inputs | held])[0])
         added = errors(self._run_apart(computing, inner, masks, exact)) if computing else {}
         return [
             Layer(
@@ -138,7 +139,8 @@ class LayerAnalysis:
 
     def _run_apart(self, layers: list[ir.Node], inner: list[str], masks: set[str], exact: Arrays) -> Arrays:
         """What the whole model has in FP16 is rounded here, since TensorRT 8 may run a lone layer in FP32."""
-        probe, feed = Probe(self._model), dict(self._inputs)
+        probe = Probe(self._model)
+        feed = self._inputs | probe.hold(self._decisions.selections, [exact])[0]
         for name in inner:
             feed[f"{name}/exact"] = exact[name]
             probe.feed(name, f"{name}/exact", [exact[name]])

@@ -6,14 +6,23 @@ import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays
-from trtconv.comparison.decisions import name_of
+from trtconv.comparison.decisions import Decisions, choices_of, name_of
 from trtconv.comparison.runners import Runner
 from trtconv.graph import canonicalize, edit, sparse_counts
 from trtconv.graph.precision.rules import FLOAT, FLOATS
 
+_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+def held_names(decisions: Iterable[ir.Node]) -> list[str]:
+    return [name_of(value) for node in decisions for value in choices_of(node)]
+
 
 class Probe:
-    """Only floats cross its border, since TensorRT takes integers there for shapes, or narrows them."""
+    """Only floats cross its border, since TensorRT takes integers there for shapes, or narrows them.
+
+    A selection's indices are the exception, since they can be too large for a float.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model.clone()
@@ -23,7 +32,14 @@ class Probe:
         self._padded = sparse_counts.follow_counts(self._model)
         self._shown: dict[str, str] = {}  # The output under which each tensor is shown.
         self._counts: dict[str, str] = {}  # For each padded tensor, the tensor that counts its rows.
+        self._axes: dict[str, int] = {}
         self._inputs: dict[str, ir.Value] = {}
+        self._indices = {
+            value
+            for node in Decisions(self._model).selections
+            for value in choices_of(node)
+            if value.dtype in _INTEGERS
+        }
         graph.outputs[:] = []
 
     def show(self, names: Iterable[str], counted: bool = False) -> None:
@@ -33,29 +49,36 @@ class Probe:
             if name not in self._shown:
                 output = value
                 if value.dtype not in FLOATS:
-                    output = edit.Emitter(self._graph)("Cast", value, to=int(FLOAT))
+                    output = edit.Emitter(self._graph)("Cast", value, to=int(self._carrier(value)))
                     output.name = f"{name}/shown"
                 self._graph.outputs.append(output)
                 self._shown[name] = name_of(output)
             if counted and value in self._padded:
-                self._counts[name] = name_of(self._padded[value])
+                self._axes[name] = self._padded[value].axis
+                self._counts[name] = name_of(self._padded[value].count)
                 self.show([self._counts[name]])
 
     def real_rows(self, name: str, array: Array, results: Arrays) -> Array:
         """Without the rows that a sparse tensor leaves undefined."""
-        return array[: max(int(results[self._counts[name]].item()), 0)] if name in self._counts else array
+        if name not in self._counts:
+            return array
+        return array[(*[slice(None)] * self._axes[name], slice(max(int(results[self._counts[name]].item()), 0)))]
 
-    def _input(self, name: str, examples: Sequence[Array]) -> ir.Value:
+    def _carrier(self, value: ir.Value) -> ir.DataType:
+        return ir.DataType.INT32 if value in self._indices else FLOAT
+
+    def _input(self, name: str, examples: Sequence[Array], dtype: ir.DataType = FLOAT) -> ir.Value:
         if name not in self._inputs:
             axes = zip(*(example.shape for example in examples), strict=True)
             shape = ir.Shape([sizes[0] if len(set(sizes)) == 1 else None for sizes in axes])
-            self._inputs[name] = ir.Value(name=name, shape=shape, type=ir.TensorType(FLOAT))
+            self._inputs[name] = ir.Value(name=name, shape=shape, type=ir.TensorType(dtype))
             self._graph.inputs.append(self._inputs[name])
         return self._inputs[name]
 
     def feed(self, name: str, source: str, examples: Sequence[Array]) -> None:
         """Whatever read the tensor reads the input `source`. Call it before `show`."""
-        value, fed = self._values[name], self._input(source, examples)
+        value = self._values[name]
+        fed = self._input(source, examples, self._carrier(value))
         if value.dtype not in FLOATS and value.uses():
             made_by = value.producer()
             assert made_by is not None and value.dtype is not None
@@ -64,6 +87,26 @@ class Probe:
             fed.shape = value.shape
         value.replace_all_uses_with(fed)
 
+    def hold(self, decisions: Sequence[ir.Node], exact: Sequence[Arrays]) -> list[Arrays]:
+        """Holds masks and selections to what FP32 decided on each feed, and gives what to add to those feeds."""
+        for decision in (self._nodes[name_of(node)] for node in decisions):
+            if edit.is_op(decision, "TopK"):  # Its values are this run's own, from the places that FP32 chose.
+                values, axis = decision.outputs[0], decision.attributes.get_int("axis", -1)
+                emit = edit.Emitter(decision)
+                taken = emit.node("GatherElements", [decision.inputs[0], decision.outputs[1]], {"axis": axis})
+                taken.name, taken.outputs[0].type, taken.outputs[0].shape = (
+                    f"{decision.name}/held",
+                    values.type,
+                    values.shape,
+                )
+                self._graph.insert_after(decision, taken)
+                values.replace_all_uses_with(taken.outputs[0])
+                self._values[name_of(values)] = taken.outputs[0]
+                taken.outputs[0].name = f"{values.name}/taken"
+        for name in (names := held_names(decisions)):
+            self.feed(name, f"{name}/held", [arrays[name] for arrays in exact])
+        return [{f"{name}/held": arrays[name] for name in names} for arrays in exact]
+
     def feed_port(self, layer: str, index: int, source: str, example: Array) -> None:
         self._nodes[layer].replace_input_with(index, self._input(source, [example]))
 
@@ -71,6 +114,6 @@ class Probe:
         """The shown tensors for each feed."""
         canonicalize.finish(self._model)
         self._graph.inputs[:] = [value for value in self._graph.inputs if value.uses()]
-        present = [name_of(node) for node in edit.walk(self._model) if node.name in keep_fp32]
+        present = [name_of(node) for node in edit.walk(self._model) if name_of(node).removesuffix("/held") in keep_fp32]
         results = runner.run(self._model, precision, present, feeds).outputs
         return [{name: result[output] for name, output in self._shown.items()} for result in results]

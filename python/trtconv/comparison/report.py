@@ -14,6 +14,7 @@ from trtconv.files import PathLike, read_bytes, write_json
 
 FORMAT = "trtconv.compare"
 FORMAT_VERSION = 1
+UNMEASURED = "were not measured"  # In each note on layers that are missing from the ranking.
 
 
 @dataclass(frozen=True)

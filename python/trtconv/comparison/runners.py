@@ -49,10 +49,8 @@ class Simulator:
 class EngineRunner:
     def __init__(self, plugin_libs: Iterable[PathLike], timing_cache: PathLike | None) -> None:
         self._backend, self._timing_cache = get_backend(plugin_libs), timing_cache
-        context = cuda.Context.current()
-        with context:  # TensorRT loads its kernels again for each build unless a builder stays alive.
-            self._builder = self._backend.trt.Builder(self._backend.logger)
-        self.device = f"{context.describe()[0]}, {self._backend.name}"
+        self._backend.builders.keep_for(self)
+        self.device = f"{cuda.Context.current().describe()[0]}, {self._backend.name}"
 
     def run(
         self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False

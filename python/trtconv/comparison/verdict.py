@@ -1,5 +1,6 @@
 """Holds FP16 against FP32, and against the outputs that the user expects."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.comparison.cases import Arrays, Case
 from trtconv.comparison.decisions import Decisions, name_of
-from trtconv.comparison.differences import difference
-from trtconv.comparison.probes import Probe
-from trtconv.comparison.report import Check, Flips, Score, Verdict
+from trtconv.comparison.differences import difference, share_differing
+from trtconv.comparison.probes import Probe, held_names
+from trtconv.comparison.report import UNMEASURED, Check, Flips, Score, Verdict
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
+from trtconv.graph import edit
 from trtconv.graph.precision.rules import nodes_in_fp32
 from trtconv.importing import describe_failure
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
@@ -21,6 +23,8 @@ from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
 # From the outputs and the inputs, each a list with a dict for each case, to a score of which more is better.
 Metric = Callable[[list[Arrays], list[dict[str, Any]]], float]
 Pair = tuple[Case, Array, Array]  # What was found for a case, and its reference.
+# The relative error of fewer elements than this says little: they may all happen to lie near zero.
+_FEWEST_ELEMENTS = 256
 
 
 class Judge:
@@ -38,16 +42,27 @@ class Judge:
 
         outputs = [value for value in model.graph.outputs if not name_of(value).endswith(OVERFLOW_SUFFIX)]
         self._outputs = {name_of(value): value for value in outputs if not name_of(value).endswith(COUNT_SUFFIX)}
-        held = [value for value in outputs if value in decisions.masked and decisions.holds_floats(value)]
+        self._held = [*decisions.masks, *decisions.selections]
+        self._choices = held_names(self._held)
+        # For each tensor that is judged with the decisions held: its kind of check, and the decisions that read it.
         self._inner = {
-            name_of(value): "before_decision"
-            for value in decisions.before_decisions
-            if value in decisions.masked or not value.is_graph_output()
-        } | {name_of(value): "decisions_held" for value in held}
-        self._masks = {name_of(node.outputs[0]): name_of(node) for node in decisions.masks}
+            name_of(value): ("before_decision", readers)
+            for value, readers in decisions.before_decisions.items()
+            if value in decisions.decided or not value.is_graph_output()
+        } | {
+            name_of(value): ("decisions_held", [])
+            for value in outputs
+            if value in decisions.decided and decisions.holds_floats(value)
+        }
+        self._inner = {name: entry for name, entry in self._inner.items() if name not in self._choices}
         self._exact_probe = Probe(model)
-        self._exact_probe.show([*self._inner, *self._masks], counted=True)
-        self._exact = self._exact_probe.run(runner, "fp32", (), self._feeds) if self._inner or self._masks else []
+        self._exact_probe.show([*self._inner, *self._choices], counted=True)
+        self._exact = self._exact_probe.run(runner, "fp32", (), self._feeds) if self._held else []
+        self.notes = [
+            f"'{node.name}' makes a selection inside a condition or a loop, so the layers in it {UNMEASURED}."
+            for node in decisions.selections
+            if edit.is_op(node, "If", "Loop", "Scan")
+        ]
 
     def assess(self, keep_fp32: Collection[str]) -> Verdict:
         found = self._runner.run(self._model, "fp16", keep_fp32, self._feeds, timed=True)
@@ -62,12 +77,13 @@ class Judge:
         if self._metric:
             score = Score(_title(self._metric), self._reference_score, self._score(found.outputs))
             passed = score.fp16 >= score.fp32 - self._tolerance * abs(score.fp32)
+            passed = passed and all(check.passed for check in judged if check.kind == "expected_fp32")
         return Verdict(passed, error, checks, masks, score, self._reference.milliseconds, found.milliseconds)
 
     def _check_outputs(self, found: list[Arrays]) -> list[Check]:
         checks = []
         for name, value in self._outputs.items():
-            steady = value not in self._decisions.selected and value not in self._decisions.masked
+            steady = value not in self._decisions.decided
             runs = list(zip(self._cases, found, self._reference.outputs, strict=True))
             given = [run for run in runs if name in run[0].expected]
             kinds = {
@@ -87,19 +103,18 @@ class Judge:
             if steady:
                 passed = found.relative_error <= self._tolerance if got.dtype.kind == "f" else not found.differing
                 passed = passed and got.shape == want.shape
+            elif kind == "expected_fp32":  # Between two FP32 runs, only the rare near tie is decided otherwise.
+                near = got.dtype.kind == "f" and found.relative_error <= self._tolerance
+                few = share_differing(got, want, self._tolerance) <= self._tolerance
+                passed = (near or few) and not found.adds_non_finite
             checks.append(Check(name, kind, case.name, passed, found))
         return max(checks, key=lambda check: (check.passed is False, check.difference.relative_error))
 
     def _check_decisions(self, keep_fp32: Collection[str]) -> tuple[list[Check], list[Flips]]:
-        """Runs the model up to its selections, with each hard mask held to what FP32 decided."""
+        """Runs the model with each mask and selection held to what FP32 decided."""
         probe = Probe(self._model)
-        for name in self._masks:
-            probe.feed(name, f"{name}/held", [exact[name] for exact in self._exact])
-        probe.show([*self._inner, *self._masks])
-        feeds = [
-            feed | {f"{name}/held": exact[name] for name in self._masks}
-            for feed, exact in zip(self._feeds, self._exact, strict=True)
-        ]
+        feeds = [feed | held for feed, held in zip(self._feeds, probe.hold(self._held, self._exact), strict=True)]
+        probe.show([*self._inner, *self._choices])
         kept = {name_of(node) for node in nodes_in_fp32(self._model, "fp16", keep_fp32)}
         found = probe.run(self._runner, "fp16", kept, feeds)
 
@@ -110,12 +125,17 @@ class Judge:
                 for case, half, exact in zip(self._cases, found, self._exact, strict=True)
             ]
 
-        checks = [self._check(name, kind, pairs(name)) for name, kind in self._inner.items() if name not in self._masks]
-        masks = []
-        for name, layer in self._masks.items():
-            flips = [difference(got, want) for _, got, want in pairs(name)]
-            masks.append(Flips(layer, sum(each.differing for each in flips), sum(each.elements for each in flips)))
-        return checks, masks
+        flips = {}
+        for node in self._held:
+            each = [difference(got, want) for name in held_names([node]) for _, got, want in pairs(name)]
+            flips[node] = Flips(name_of(node), sum(one.differing for one in each), sum(one.elements for one in each))
+        checks = []
+        for name, (kind, readers) in self._inner.items():
+            check = self._check(name, kind, pairs(name))
+            tiny = kind == "before_decision" and check.difference.elements < _FEWEST_ELEMENTS
+            harmless = not check.difference.adds_non_finite and not any(flips[node].flipped for node in readers)
+            checks.append(dataclasses.replace(check, passed=None) if tiny and harmless and not check.passed else check)
+        return checks, [flips[node] for node in self._decisions.masks]
 
     def _score(self, outputs: list[Arrays]) -> float:
         if self._metric is None:

@@ -1,6 +1,7 @@
 """A report as sentences and rows of text, which the terminal and the page share."""
 
-from trtconv.comparison.report import Check, Layer, Report, Verdict
+from trtconv.comparison.report import UNMEASURED, Check, Layer, Report, Verdict
+from trtconv.errors import quoted
 from trtconv.graph.precision.rules import LARGEST_HALF
 
 Cell = tuple[str, float | None]  # The text, and for a number the value to sort by.
@@ -18,7 +19,7 @@ LAYER_HEADINGS = (
 _KINDS = {
     "output": "FP16 with FP32",
     "before_decision": "before a decision",
-    "decisions_held": "with FP32's masks",
+    "decisions_held": "with FP32's decisions",
     "expected_fp32": "FP32 with expected",
     "expected_fp16": "FP16 with expected",
 }
@@ -42,23 +43,43 @@ def _outcome(verdict: Verdict, tolerance: float) -> str:
     else:
         text = f"the largest relative error is {verdict.error:.3g}, and the tolerance is {tolerance:g}."
         if not verdict.passed and verdict.error <= tolerance:
-            text += " An integer output differs."
+            text += " An integer output differs, or an output has NaNs or infinities that it should not."
+    if any(check.kind == "expected_fp32" and check.passed is False for check in verdict.checks):
+        text += " FP32 is not as expected."
     if verdict.fp32_ms and verdict.fp16_ms:
         speed_up = verdict.fp32_ms / verdict.fp16_ms
         text += f" FP32 takes {verdict.fp32_ms:.3f} ms and FP16 {verdict.fp16_ms:.3f} ms ({speed_up:.2f}x)."
     return text
 
 
+def _reservations(report: Report, verdict: Verdict) -> str:
+    """What a pass does not cover."""
+    judged = {
+        check.name for check in verdict.checks if check.passed is not None and not check.kind.startswith("expected")
+    }
+    left = [check.name for check in verdict.checks if check.kind == "output" and check.name not in judged]
+    gaps = []
+    if left and not verdict.metric:
+        gaps.append(f"of the outputs, {quoted(left)} could not be judged beyond the tensors that decide them")
+    if report.layers_input is None:
+        gaps.append(f"the layers {UNMEASURED}")
+    elif any(UNMEASURED in note for note in report.notes):
+        gaps.append(f"some layers {UNMEASURED}")
+    return f" IN PART, since {' and '.join(gaps)}" if gaps else ""
+
+
 def conclusions(report: Report) -> list[str]:
     """They end with the one that introduces the fix's command, if there is one."""
     lines = list(report.notes)
-    if any(check.passed is None for check in report.verdict.checks):
-        lines.append("Outputs after a TopK, an NMS or a hard mask are judged by the tensors before that decision.")
-    lines.append(f"{'PASSED' if report.verdict.passed else 'FAILED'}: {_outcome(report.verdict, report.tolerance)}")
+    if any(check.passed is None and check.kind == "output" for check in report.verdict.checks):
+        lines.append("What follows a TopK, an NMS or a hard mask is judged with that decision held to FP32's.")
+    result = f"PASSED{_reservations(report, report.verdict)}" if report.verdict.passed else "FAILED"
+    lines.append(f"{result}: {_outcome(report.verdict, report.tolerance)}")
     if not report.verdict.passed and report.layers:
         lines.append(f"The layer that adds most is '{report.layers[0].name}'.")
     if fix := report.fix:
-        lines.append(f"FIXED with {len(fix.keep_fp32)} kept in FP32: {_outcome(fix.verdict, report.tolerance)}")
+        result = f"FIXED with {len(fix.keep_fp32)} kept in FP32{_reservations(report, fix.verdict)}"
+        lines.append(f"{result}: {_outcome(fix.verdict, report.tolerance)}")
     return lines
 
 

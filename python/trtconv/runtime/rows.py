@@ -23,9 +23,14 @@ def trim_rows(outputs: dict[str, Any]) -> dict[str, Any]:
     for name, flag in outputs.items():
         if name.endswith(OVERFLOW_SUFFIX) and (needed := _number(flag)):
             layer = name.removesuffix(OVERFLOW_SUFFIX)
+            if layer.endswith("/batch"):
+                raise Error(
+                    f"layer '{layer.removesuffix('/batch')}' got rows of frame {needed - 1}, beyond the batch size "
+                    f"that it was exported with. Export the model with a batch size of {needed} or more."
+                )
             option = "a larger max_voxels" if "Voxelize" in layer else "a larger --capacity (in Python, capacity=)"
             raise Error(
-                f"layer '{layer}' needs {needed} rows for this input, more than it has room for. Build with {option}."
+                f"layer '{layer}' needs {needed} rows for this input, more than its capacity. Build with {option}."
             )
     for name, array in outputs.items():
         if name + COUNT_SUFFIX in outputs:

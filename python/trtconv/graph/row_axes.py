@@ -1,0 +1,202 @@
+"""Which standard nodes treat each row of a sparse tensor by itself, so that padding rows cannot reach real ones."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from trtconv.graph import edit
+from trtconv.operators.shapes import Shape
+
+RowAxes = dict[int, int]  # By the index of each padded input, the axis that holds its rows.
+
+_ELEMENTWISE = (
+    "Abs", "Acos", "Add", "And", "Asin", "Atan", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
+    "Cast", "CastLike", "Ceil", "Celu", "Clip", "Cos", "Cosh", "Div", "Dropout", "Elu", "Equal", "Erf", "Exp", "Expand",
+    "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu",
+    "Less", "LessOrEqual", "Log", "Max", "Mean", "Min", "Mish", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "PRelu",
+    "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Sub",
+    "Sum", "Swish", "Tan", "Tanh", "Where", "Xor",
+)  # fmt: skip
+_BATCHED = (
+    "AveragePool",
+    "BatchNormalization",
+    "Conv",
+    "Gemm",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "MaxPool",
+)
+# These work along `axis`, which has this default, and keep the rank.
+_ALONG_AN_AXIS = {"Concat": 0, "GatherElements": 0, "LpNormalization": -1, "Split": 0, "TopK": -1}
+# These work on all axes from `axis` on, in some opsets at least.
+_FROM_AN_AXIS = ("Hardmax", "LayerNormalization", "LogSoftmax", "RMSNormalization", "Softmax")
+
+
+def row_axis(node: ir.Node, padded: RowAxes) -> int | None:
+    """The axis of the node's outputs that holds the rows. None if the node may mix rows."""
+    shapes, output = [edit.shape_of(value) for value in node.inputs], edit.shape_of(node.outputs[0])
+    if node.domain != edit.STANDARD or not output or not all(shapes[index] for index in padded):
+        return None
+    ranks = [len(shape or ()) for shape in shapes]
+    if node.op_type in _ELEMENTWISE:
+        return _sole({axis + len(output) - ranks[index] for index, axis in padded.items()})
+    if node.op_type == "ScatterND":
+        return 0 if padded.get(2) == 0 and _lists_every_row(node) else _scattered(padded, shapes)
+    if node.op_type == "Einsum":
+        terms, arrow, result = node.attributes["equation"].as_string().replace(" ", "").partition("->")
+        if not arrow or "." in terms or any(len(set(term)) < len(term) for term in terms.split(",")):
+            return None
+        places = {result.find(terms.split(",")[index][axis]) for index, axis in padded.items()}
+        return None if -1 in places else _sole(places)
+    axis = _sole(set(padded.values()))
+    if axis is None or (node.op_type not in ("Concat", "GatherElements", "MatMul") and list(padded) != [0]):
+        return None
+    if node.op_type == "MatMul":  # The rows are a batch axis, or the rows of the left matrix.
+        kept = all(ranks[index] == len(output) and axis < ranks[index] - 1 - index for index in padded)
+        return axis if kept else None
+    if node.op_type in _BATCHED:
+        mixing = node.attributes.get_int("transA", 0) or node.attributes.get_int("training_mode", 0)
+        return 0 if axis == 0 and not mixing else None
+    if node.op_type in _ALONG_AN_AXIS:
+        along = node.attributes.get_int("axis", _ALONG_AN_AXIS[node.op_type]) % len(output)
+        return axis if along != axis and (node.op_type == "Concat" or 0 in padded) else None
+    if node.op_type in _FROM_AN_AXIS:
+        return axis if axis < node.attributes.get_int("axis", -1) % len(output) else None
+    rule = _reduced if node.op_type.startswith("Reduce") else _RULES.get(node.op_type)
+    return rule(node, axis, shapes[0] or (), output) if rule else None
+
+
+def _sole(axes: set[int]) -> int | None:
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _index_depth(indices: Shape | None) -> int | None:
+    """How many leading axes the indices of GatherND and ScatterND address."""
+    return indices[-1] if indices and isinstance(indices[-1], int) else None
+
+
+def _scattered(padded: RowAxes, shapes: Sequence[Shape | None]) -> int | None:
+    """An assignment to whole columns."""
+    depth = _index_depth(shapes[1])
+    if depth is None or 1 in padded:
+        return None
+    shift = depth - len(shapes[1] or ()) + 1
+    axis = _sole({axis + (shift if index == 2 else 0) for index, axis in padded.items()})
+    return axis if axis is not None and axis >= depth else None
+
+
+def _lists_every_row(scatter: ir.Node) -> bool:
+    """PyTorch writes the `:` of `x[:, 1:] = y` as a scatter into rows 0, 1, 2 and so on."""
+    data, indices, _ = edit.inputs_of(scatter)
+    if (array := edit.constant(indices)) is not None:
+        return (
+            array.shape[1:] == (1,)
+            and array[:, 0].tolist() == list(range(len(array)))
+            and (len(array),) == (edit.shape_of(data) or ())[:1]
+        )
+    source = edit.inputs_of(column)[0] if (column := edit.producer(indices, "Unsqueeze")) else None
+    if (whole := edit.producer(source, "Slice")) and _sliced(whole, 0, (0,), (0,)) == 0:
+        source = whole.inputs[0]
+    counter = edit.producer(source, "Range")
+    size = counter and edit.producer(counter.inputs[1], "Gather")
+    shape = size and edit.producer(size.inputs[0], "Shape")
+    if not (counter and size and shape and shape.inputs[0] is data) or shape.attributes.get_int("start", 0):
+        return False
+    return [edit.integers(*place, "") for place in ((counter, 0), (counter, 2), (size, 1))] == [[0], [1], [0]]
+
+
+def _sliced(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    starts, ends, axes, steps = (
+        edit.integers(node, *place) for place in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    if not axes:
+        return None
+    for index in (index for index, each in enumerate(axes) if each % len(shape) == axis):
+        if (
+            not starts
+            or not ends
+            or steps is None
+            or starts[index] != 0
+            or ends[index] < 2**31 - 1
+            or (steps and steps[index] != 1)
+        ):
+            return None
+    return axis
+
+
+def _other_axes(axes: list[int] | None, axis: int, rank: int) -> list[int] | None:
+    """`axes` from the front, if they are given and leave the rows' axis out."""
+    found = [each % rank for each in axes or ()]
+    return found if found and axis not in found else None
+
+
+def _reduced(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    named = [node.attributes.get_int("axis", 0)] if node.op_type.startswith("Arg") else edit.integers(node, 1, "axes")
+    axes = _other_axes(named, axis, len(shape))
+    if axes is None:
+        return None
+    return axis if len(output) == len(shape) else axis - sum(each < axis for each in axes)
+
+
+def _unsqueezed(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    new = {each % len(output) for each in edit.integers(node, 1, "axes") or ()}
+    return [each for each in range(len(output)) if each not in new][axis] if new else None
+
+
+def _reshaped(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    def row_size(sizes: Shape) -> int | None:
+        fixed = [size for size in sizes[1:] if isinstance(size, int)]
+        return math.prod(fixed) if len(fixed) == len(sizes) - 1 else None
+
+    if edit.same_shape(shape[: axis + 1], output[: axis + 1]):
+        return axis
+    copied = (edit.integers(node, 1, "shape") or [-1])[0] == 0
+    return 0 if axis == 0 and (copied or row_size(shape) == (row_size(output) or -1)) else None
+
+
+def _gathered(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    if node.op_type == "Gather":
+        along = node.attributes.get_int("axis", 0) % len(shape)
+        return axis if axis < along else axis + len(output) - len(shape) if axis > along else None
+    depth = _index_depth(edit.shape_of(node.inputs[1]))
+    whole = depth is not None and axis >= depth and not node.attributes.get_int("batch_dims", 0)
+    return axis + len(output) - len(shape) if whole else None
+
+
+def _padded(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    pads = edit.integers(node, 1, "pads") or []
+    return (
+        axis
+        if len(pads) == 2 * len(shape) and edit.input_at(node, 3) is None and not any(pads[axis :: len(shape)])
+        else None
+    )
+
+
+def _accumulated(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    return axis if _other_axes(edit.integers(node, 1, "axis"), axis, len(shape)) else None
+
+
+def _transposed(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int:
+    return list(node.attributes.get_ints("perm") or reversed(range(len(shape)))).index(axis)
+
+
+def _tiled(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
+    return axis if (edit.integers(node, 1, "repeats") or [])[axis : axis + 1] == [1] else None
+
+
+_RULES: dict[str, Callable[[ir.Node, int, Shape, Shape], int | None]] = {
+    "ArgMax": _reduced,
+    "ArgMin": _reduced,
+    "CumSum": _accumulated,
+    "Flatten": _reshaped,
+    "Gather": _gathered,
+    "GatherND": _gathered,
+    "Pad": _padded,
+    "Reshape": _reshaped,
+    "Slice": _sliced,
+    "Squeeze": _reduced,
+    "Tile": _tiled,
+    "Transpose": _transposed,
+    "Unsqueeze": _unsqueezed,
+}
