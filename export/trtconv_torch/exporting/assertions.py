@@ -4,15 +4,17 @@ import ast
 import functools
 import linecache
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 
-def passing() -> AbstractContextManager[Any]:
+@contextmanager
+def passing() -> Iterator[None]:
     """Inside, a tensor that an assertion tests has the truth value that satisfies it."""
     read = Tensor.__bool__
 
@@ -21,7 +23,8 @@ def passing() -> AbstractContextManager[Any]:
         answer = _satisfying_answer(sys._getframe(1))
         return read(tensor) if answer is None else answer
 
-    return mock.patch.object(Tensor, "__bool__", truth)
+    with mock.patch.object(Tensor, "__bool__", truth), mock.patch.object(torch, "_check_tensor_all_with"):
+        yield
 
 
 def _satisfying_answer(frame: FrameType) -> bool | None:

@@ -1,61 +1,159 @@
-"""Traces a model with torch.export, and explains a failure in the terms of the user's code."""
+"""Traces a model into an ONNX graph, and explains a failure in the terms of the user's code."""
 
 import contextlib
 import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import torch
 import torch.fx.experimental._config as symbolic_config
+from torch._dynamo.source import TensorProperty
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trtconv.errors import Error
-from trtconv.importing import describe_failure
-from trtconv_torch.exporting import assertions
-from trtconv_torch.exporting.flat import Axes, FlatModel
+from trtconv.limits import Shapes
+from trtconv_torch.exporting import assertions, known_values, patching, places, translation
+from trtconv_torch.exporting.flat import Axes, FlatModel, resized
 from trtconv_torch.exporting.follow_example import ExampleValues
-
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), contextlib.__file__)
-
-
-def run_example(model: FlatModel) -> None:
-    model.mode = ExampleValues()
-    try:
-        with torch.no_grad():
-            model(*(example.clone() for example in model.examples))
-    except Exception as error:
-        raise Error(f"the model fails on the example inputs: {describe_failure(error, _LIBRARIES)}") from None
+from trtconv_torch.exporting.guards import Guard, Recorder
+from trtconv_torch.exporting.rewrites import Rewrites
+from trtconv_torch.exporting.symbolic_builtins import Restart, SymbolicBuiltins
 
 
-def capture(model: FlatModel, axes: Sequence[Axes]) -> torch.export.ExportedProgram:
-    dynamic = (tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes),) if any(axes) else None
-    try:
-        # Without this setting, an example of batch 1 fixes the batch.
-        oblivious = symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with oblivious, torch.no_grad(), assertions.passing():
-            return torch.export.export(model, model.examples, dynamic_shapes=dynamic, strict=False)
-    except GuardOnDataDependentSymNode as error:
-        place = describe_failure(error, _LIBRARIES).partition("\n")[2]
-        raise Error(
-            f"the model branches on a tensor's value, which an engine cannot do.\n{place}\nUse torch.where or "
-            "torch.cond, or take the example input's branch for good with --follow-example (follow_example=True)."
-        ) from None
-    except Exception as error:
+@dataclass
+class Captured:
+    graph: ir.Model
+    guards: list[Guard]
+    shapes: Shapes  # Of the inputs that were traced.
+
+
+@dataclass
+class Tracer:
+    model: FlatModel
+    names: Sequence[str]
+    axes: Sequence[Axes]
+    followed: ExampleValues | None
+    wrap: patching.Wrap
+
+    def capture(self, enlarge: bool) -> Captured:
+        """Tries the most general trace first.
+
+        Args:
+            enlarge: Traces a dynamic axis of size 1 at size 2. At 1, PyTorch's short cuts would fix it.
+        """
+        given = {name: tuple(example.shape) for name, example in zip(self.names, self.model.examples, strict=True)}
+        shapes = {
+            name: tuple(2 if size == 1 and axis in axes and enlarge else size for axis, size in enumerate(given[name]))
+            for name, axes in zip(self.names, self.axes, strict=True)
+        }
+        builtins = SymbolicBuiltins()
+        try:
+            return self._attempt(shapes, builtins, oblivious=True)
+        except _Retry as retry:
+            failure = retry
+        if failure.in_operator:  # PyTorch could not decide something without looking at the sizes.
+            with contextlib.suppress(_Retry):
+                return self._attempt(shapes, builtins, oblivious=False)
+        if shapes != given or builtins.replaced:
+            try:
+                return self._attempt(given, None, oblivious=True)
+            except _Retry as retry:
+                failure = retry
+        raise Error(str(failure))
+
+    def _attempt(self, shapes: Shapes, builtins: SymbolicBuiltins | None, oblivious: bool) -> Captured:
+        examples = zip(self.names, self.model.examples, strict=True)
+        inputs = tuple(resized(example, shapes[name]) for name, example in examples)
+        while True:
+            recorder = Recorder()
+            try:
+                with patching.exportable(self.model.model, self.wrap), recorder.recording(), torch.no_grad():
+                    with builtins.watching() if builtins and any(self.axes) else contextlib.nullcontext():
+                        program = self._trace(inputs, oblivious)
+                    symbols = self._symbols(program) if any(self.axes) else {}
+                    graph = translation.to_onnx(program)
+            except Restart:
+                continue
+            except Exception as error:
+                raise self._explained(error, recorder) from None
+            traced = {(name, axis): shapes[name][axis] for name, axis in symbols.values()}
+            return Captured(graph, recorder.guards(symbols, traced), shapes)
+
+    def _trace(self, inputs: tuple[torch.Tensor, ...], oblivious: bool) -> torch.export.ExportedProgram:
+        """`oblivious` has PyTorch take the general way where it can, without a guard."""
+        dynamic = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in self.axes)
+        self.model.modes = Rewrites(), known_values.KnownValues(self.model.model, self.followed)
+        setting = symbolic_config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
+        with setting, assertions.passing(), known_values.showing_tolist():
+            return torch.export.export(
+                self.model, inputs, dynamic_shapes=(dynamic,) if any(self.axes) else None, strict=False
+            )
+
+    def _symbols(self, program: torch.export.ExportedProgram) -> dict[Any, tuple[str, int]]:
+        """Each dynamic axis by its symbol, also one that a guard has since replaced with another."""
+        first = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+        return {
+            symbol: (self.names[source.base.index], source.idx)
+            for symbol, (source, *_) in first.meta["val"].fake_mode.shape_env.var_to_sources.items()
+            if getattr(source, "prop", None) == TensorProperty.SIZE
+        }
+
+    def _explained(self, error: Exception, recorder: Recorder) -> Exception:
+        place = places.of_error(error)
+        if isinstance(error, GuardOnDataDependentSymNode):
+            if self.followed:
+                return Error(
+                    f"the model branches on a size that depends on a tensor's values, which an engine cannot do.{place}"
+                    "\nKeep the size fixed with torch.where or topk, or export the part of the model before this line."
+                )
+            return Error(
+                f"the model branches on a tensor's value, which an engine cannot do.{place}\nUse torch.where or "
+                "torch.cond, or take the example input's branch for good with --follow-example (follow_example=True)."
+            )
         if "Constraints violated" in str(error):
-            causes = [line.strip(" -") for line in str(error).splitlines() if line.lstrip().startswith("- ")]
-            raise Error(
-                f"the model fixes an axis that was asked to be dynamic. {_name_inputs(' '.join(causes)[:800], model)}"
-            ) from None
-        raise Error(f"cannot export the model: {describe_failure(error, _LIBRARIES)}") from None
+            causes = " ".join(line.strip(" -") for line in str(error).splitlines() if line.lstrip().startswith("- "))
+            for index, name in enumerate(self.names):
+                causes = causes.replace(f"L['tensors'][{index}]", name)
+            return _Retry(
+                f"the model fixes an axis that was asked to be dynamic.{recorder.fixing()}\n"
+                f"Change that line, or leave the axis out of the dynamic ones. PyTorch says: {causes[:800]}"
+            )
+        if isinstance(error, torch.onnx.OnnxExporterError):
+            return _Retry(
+                f"PyTorch cannot write the model as ONNX: {summary(list(places.causes(error))[-1])}{place}\n"
+                "Write that step with other operators, in the model or with trtconv_torch.register_layer."
+            )
+        in_operator = any(self.axes) and isinstance(error, RuntimeError)
+        return _Retry(f"cannot export the model: {summary(error)}{place}{_advice_on_function(error)}", in_operator)
 
 
-def _name_inputs(text: str, model: FlatModel) -> str:
-    for index, name in enumerate(model.input_names):
-        text = text.replace(f"L['tensors'][{index}]", name)
-    return text
+class _Retry(Exception):
+    """A failure that another way of tracing may not have."""
+
+    def __init__(self, message: str, in_operator: bool = False) -> None:
+        super().__init__(message)
+        self.in_operator = in_operator
+
+
+def summary(error: BaseException) -> str:
+    line = str(error).strip().split("\n")[0][:400]
+    return line if isinstance(error, Error) else f"{type(error).__name__}: {line}"
+
+
+def _advice_on_function(error: Exception) -> str:
+    for frame, _ in places.stack_of(error) if not isinstance(error, Error) else ():
+        function = frame.f_locals.get("cls")
+        if frame.f_code.co_name == "apply" and isinstance(function, type(torch.autograd.Function)):
+            return (
+                f"\n{function.__name__} is a function that trtconv does not know, and compiled code cannot be traced. "
+                "Give its layer a forward in PyTorch with trtconv_torch.register_layer. If you have a TensorRT plugin "
+                "for it, write the plugin's node there with torch.onnx.ops.symbolic, and build with --plugin-lib."
+            )
+    return ""
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from trtconv.errors import Error, quoted
 from trtconv_torch.recognisers.spconv import is_sparse, with_rows
 
+ROOT = "model."  # FlatModel's name for the user's model.
 Axes = dict[int, str]  # The names of a tensor's dynamic axes.
 
 
@@ -39,7 +40,7 @@ class FlatModel(nn.Module):
         leaves, self._structure = pytree.tree_flatten_with_path(
             self._arguments | {name: _rows(value) for name, value in self._sparse.items()}
         )
-        self.mode: Any = contextlib.nullcontext()  # Entered around the model.
+        self.modes: tuple[Any, ...] = ()  # Entered around the model. The last one sees a call first.
         self._constants = [leaf.__class__ if isinstance(leaf, Tensor) else leaf for _, leaf in leaves]
         self._is_input = [isinstance(leaf, Tensor) for _, leaf in leaves]
         # Copies, since one tensor given twice would become one input, and the model may write to them.
@@ -63,7 +64,9 @@ class FlatModel(nn.Module):
         arguments = pytree.tree_unflatten(leaves, self._structure)
         arguments |= {name: with_rows(example, **arguments[name]) for name, example in self._sparse.items()}
         positional = [arguments.pop(name) for name in self._positional]
-        with self.mode:
+        with contextlib.ExitStack() as entered:
+            for mode in self.modes:
+                entered.enter_context(mode)
             result = self.model(*positional, **arguments)
         outputs = list(_named_tensors(result, ()))
         if not outputs:
@@ -86,6 +89,25 @@ class FlatModel(nn.Module):
                 entry = entry.get(key) if isinstance(entry, Mapping) else entry and entry[key]
             found.append(_axes(name, {} if entry is None else entry, example.dim()))
         return found
+
+
+def resized(example: Tensor, shape: Sequence[int], vary: bool = False) -> Tensor:
+    """An input of another shape, of the example's own slices in their order, so that indices stay valid.
+
+    With `vary`, a repeated slice of floats is rolled, or a batch of equal images would hide a mix-up between them.
+    """
+    if not example.numel():
+        return example.new_zeros(shape)
+    for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
+        if old != new:
+            picked = torch.linspace(0, old - 1, new, dtype=torch.float64, device=example.device).round().long()
+            example = example.index_select(axis, picked)
+            others = [other for other in range(example.dim()) if other != axis and example.shape[other] > 8]
+            if vary and others and new > old and example.is_floating_point():
+                repeats = (picked.diff() == 0).nonzero()[:, 0] + 1
+                rolled = example.index_select(axis, repeats).roll(axis + 1, max(others, key=example.size))
+                example = example.index_copy(axis, repeats, rolled)
+    return example
 
 
 class _Names:

@@ -1,15 +1,15 @@
 """Lets an export take the branches that the example input takes."""
 
 import sys
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
+
+from trtconv_torch.exporting import places
 
 _READS = (
     Tensor.__bool__,
@@ -19,32 +19,47 @@ _READS = (
     Tensor.item,
     Tensor.tolist,
     Tensor.equal,
+    Tensor.allclose,
     torch.equal,
     torch.allclose,
 )
-_INTERNAL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+def is_read(function: Any) -> bool:
+    original = getattr(function, "__wrapped__", function)
+    return any(original is read for read in _READS)
 
 
 class ExampleValues(TorchFunctionMode):
-    """In a real run it notes each value that Python reads from a tensor. In the traced run it gives them back."""
+    """Notes each value that the model's code reads from a tensor in a real run."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._by_line: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
+        self._by_line: dict[tuple[str, int] | None, list[Any]] = defaultdict(list)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        original = getattr(func, "__wrapped__", func)
-        if not any(original is read for read in _READS):
-            return func(*args, **(kwargs or {}))
-        frame: Any = sys._getframe(1)
-        while frame.f_code.co_filename.startswith(_INTERNAL):
-            frame = frame.f_back
-        values = self._by_line[frame.f_code.co_filename, frame.f_lineno]
-        if torch.compiler.is_exporting() and values:
-            return values.popleft()
         result = func(*args, **(kwargs or {}))
-        if not is_fake(args[0]):
-            values.append(result)
+        if is_read(func) and (line := _line()):
+            self._by_line[line].append(result)
         return result
+
+    def numbers(self) -> list[Any]:
+        return [value for values in self._by_line.values() for value in values if not isinstance(value, bool)]
+
+    def replay(self) -> Callable[[], Any]:
+        """A function that gives the next value that its caller's line read, or None."""
+        queues = {line: iter(values) for line, values in self._by_line.items()}
+        return lambda: next(queues.get(_line(), iter(())), None)
+
+
+def _line() -> tuple[str, int] | None:
+    """None in our own operators, which read counts only outside a trace."""
+    frame: Any = sys._getframe(1)
+    while not places.is_users(frame.f_code.co_filename):
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("trtconv_torch.") and not home.startswith("trtconv_torch.exporting."):
+            return None
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

@@ -13,11 +13,10 @@ from trtconv.errors import Error, quoted
 from trtconv.graph import edit, inference
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator
-from trtconv_torch.exporting.flat import Axes
+from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.library import split_arguments, torch_op
 
 OPSET = 20
-_ROOT = "model."  # FlatModel's name for the user's model.
 
 
 def _translator(operator: Operator) -> Callable[..., Any]:
@@ -42,7 +41,7 @@ def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
     model.producer_name = "trtconv"
     for node in edit.walk(model):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
-        module = scopes[-1].removeprefix(_ROOT) if scopes and scopes[-1].startswith(_ROOT) else ""
+        module = scopes[-1].removeprefix(ROOT) if scopes and scopes[-1].startswith(ROOT) else ""
         node.name = f"{module}/{node.op_type.removeprefix('Trtconv')}".lstrip("/")
         node.metadata_props.clear()  # It holds paths and source lines of the user's machine.
         for value in node.outputs:

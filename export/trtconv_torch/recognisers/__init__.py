@@ -31,6 +31,10 @@ def register_layer(layer_class: type[nn.Module], forward: Callable[..., Any]) ->
     _registered[layer_class] = forward
 
 
+def is_registered(owner: Any) -> bool:
+    return owner in _registered
+
+
 def _subclasses(root: type) -> Iterator[type]:
     children: list[type] = type.__subclasses__(root)
     for child in children:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trtconv_torch import ops
 from trtconv_torch.ops.arguments import Ints
-from trtconv_torch.recognisers.tables import function, layer
+from trtconv_torch.recognisers.tables import FAULTY, function, layer
 
 
 @function(",mask,weight,bias,pad", "MaskedConv2dFunction")
@@ -35,3 +35,7 @@ def _sparse_conv2d(module: Any, input: Tensor, hard: Any, pw: Any = None, gn: An
     return ops.masked_conv2d(
         input, mask, module.weight, module.bias, module.stride, module.padding, module.dilation, fill=fill, norm=norm
     )
+
+
+# CEASC's extension gives every image the first one's mask and statistics, and swaps the kernel's height and width.
+FAULTY["SparseConv2d"] = lambda module, input, *_, **__: len(input) > 1 or len(set(module.weight.shape[2:])) > 1

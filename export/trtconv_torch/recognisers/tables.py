@@ -14,6 +14,8 @@ FUNCTIONS: dict[str, list[tuple[tuple[str, ...], Function]]] = defaultdict(list)
 GLOBALS: dict[str, Callable[[Any], Any]] = {}
 # By any other class: its methods.
 METHODS: dict[str, dict[str, Function | property]] = {}
+# By a replaced name: whether the original is known to be wrong on a call's arguments, so that it is no reference.
+FAULTY: dict[str, Callable[..., bool]] = {}
 
 
 def function(parameters: str, *class_names: str) -> Callable[[Function], Function]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trtconv.cli import options
-from trtconv.errors import Error, import_extra
+from trtconv.errors import Error, import_extra, quoted
 from trtconv.files import check_writable
 from trtconv.importing import describe_failure, import_function
 
@@ -23,6 +23,9 @@ def export(
         bool,
         typer.Option("--follow-example", help="Where Python branches on a tensor's value, take the example's branch."),
     ] = False,
+    check: Annotated[
+        bool, typer.Option(help="Hold the file against the model, on the example and at other dynamic sizes.")
+    ] = True,
 ) -> None:
     """Export a PyTorch model to ONNX with our nodes."""
     check_writable(output)
@@ -35,7 +38,15 @@ def export(
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise Error(f"{factory} must return (model, tuple of example inputs), but returned a {type(made).__name__}.")
     axes = dict(map(_dynamic_axes, dynamic)) if dynamic else None
-    exporter.export(*made, output, dynamic_shapes=axes, conv3d=conv3d, follow_example=follow_example)
+    report = exporter.export(*made, output, axes, conv3d=conv3d, follow_example=follow_example, check=check)
+    for kind in dict.fromkeys(report.replaced.values()):
+        layers = [layer or "the model" for layer, replaced in report.replaced.items() if replaced == kind]
+        print(f"Replaced {kind} in {quoted(layers)}")
+    if report.checked:
+        print(
+            "Matches the model on the example"
+            + (f" and at {others} other shapes" if (others := len(report.checked) - 1) else "")
+        )
     print(f"Wrote {output}")
 
 

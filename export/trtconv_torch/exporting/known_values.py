@@ -1,0 +1,226 @@
+"""Knows the values of small tensors that are made of constants and sizes, so that Python can read them in a trace."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import SymInt, Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trtconv_torch.exporting.follow_example import ExampleValues, is_read
+from trtconv_torch.exporting.rewrites import listed
+
+LARGEST = 64  # Elements.
+_RANDOM = re.compile(r"rand|normal|uniform|bernoulli|multinomial|dropout|poisson|exponential|gumbel|rrelu|^__get__$")
+# These only move elements, so each element of the result is one of the first argument's.
+_MOVING = {"__getitem__", "unbind", "cat", "concat", "stack", "view", "reshape", "flatten", "flip", "squeeze"}
+_MOVING |= {"unsqueeze", "clone", "contiguous", "detach", "split", "chunk", "repeat", "expand"}
+_CASTING = {"to", "long", "int", "cpu", "cuda", "type_as"}
+_MAKING = {"tensor", "as_tensor", "new_tensor"}
+# These take numbers, for which models give tensors.
+_OF_NUMBERS = {"linspace", "arange", "zeros", "ones", "empty", "full", "tensor", "as_tensor"}
+_OF_A_TENSOR_AND_NUMBERS = {"view", "reshape", "expand", "repeat", "split", "split_with_sizes", "narrow", "unflatten"}
+_OF_A_TENSOR_AND_NUMBERS |= {"interpolate", "pad", "topk", "new_zeros", "new_ones", "new_full", "new_tensor"}
+
+
+@dataclasses.dataclass
+class _Known:
+    values: Tensor  # At the sizes of the trace.
+    sources: Tensor  # For each element, its entry in the list of sources.
+    version: int
+
+
+@dataclasses.dataclass
+class _Source:
+    sizes: tuple[SymInt, ...] = ()  # The dynamic sizes that an element depends on.
+    is_size: bool = False  # Whether it is the only one of them, unchanged.
+
+
+class KnownValues(TorchFunctionMode):
+    """Each call on known tensors is made a second time, on real ones. `followed` answers for the unknown tensors."""
+
+    def __init__(self, model: nn.Module, followed: ExampleValues | None) -> None:
+        super().__init__()
+        self._model, self._followed = model, followed.replay() if followed else None
+        self._buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.numel() <= LARGEST}
+        self._known: Any = WeakIdKeyDictionary()
+        self._sources = [_Source()]
+
+    def __enter__(self) -> Any:
+        for name, fake in self._model.named_buffers():
+            if name in self._buffers and isinstance(fake, FakeTensor):
+                with _really():
+                    real = self._buffers[name]
+                    self._known[fake] = _Known(real, torch.zeros_like(real, dtype=torch.long), fake._version)
+        return super().__enter__()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # In a branch of torch.cond.
+            return func(*args, **kwargs)
+        if is_read(func):
+            return self._read(func, name, args, kwargs)
+        if name in _OF_NUMBERS or name in _OF_A_TENSOR_AND_NUMBERS:
+            first = int(name not in _OF_NUMBERS or (name in _MAKING and args and isinstance(args[0], Tensor)))
+            args = (*args[:first], *map(self._as_numbers, args[first:]))
+            kwargs = {key: self._as_numbers(value) if key != "input" else value for key, value in kwargs.items()}
+        elif name in ("__getitem__", "__setitem__"):
+            args = (args[0], self._with_plain_slices(args[1]), *args[2:])
+        operands = self._operands(name, args, kwargs)
+        result = func(*args, **kwargs)
+        if operands is not None and not _RANDOM.search(name):
+            self._repeat(func, name, args, kwargs, operands, result)
+        return result
+
+    def _lookup(self, tensor: Tensor) -> _Known | None:
+        known = self._known.get(tensor)
+        return known if known is not None and known.version == tensor._version else None
+
+    def _operands(self, name: str, args: Any, kwargs: Any) -> dict[int, _Known] | None:
+        """By their identities, if all the tensors whose values count are known."""
+        counting = args[1:] if name.startswith("new_") else args[:1] if name in _CASTING else args
+        tensors = [leaf for leaf in pytree.tree_leaves((counting, kwargs)) if isinstance(leaf, Tensor)]
+        found = {id(tensor): known for tensor in tensors if (known := self._lookup(tensor))}
+        return found if all(id(tensor) in found for tensor in tensors) or name == "_shape_as_tensor" else None
+
+    def _repeat(self, func: Any, name: str, args: Any, kwargs: Any, operands: dict[int, _Known], result: Any) -> None:
+        written = args[0] if name == "__setitem__" else result
+        targets = list(written) if isinstance(written, tuple | list) else [written]
+        if not targets or not all(map(_is_small, targets)):
+            return
+        if name == "_shape_as_tensor":
+            func, name, args, kwargs = torch.tensor, "tensor", (args[0].shape,), {}
+        sizes: list[Any] = []
+        _mapped(lambda leaf: isinstance(leaf, SymInt | torch.SymFloat) and sizes.append(leaf), (args, kwargs))
+        if any(size.node.hint is None for size in sizes):
+            return
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                known = operands.get(id(leaf))
+                return known.values.clone() if known else torch.empty(0, dtype=leaf.dtype, device=leaf.device)
+            return leaf.node.hint if isinstance(leaf, SymInt | torch.SymFloat) else leaf
+
+        with _really():
+            real_args = _mapped(real, args)
+            values = func(*real_args, **_mapped(real, kwargs))
+            values = real_args[0] if name == "__setitem__" else values
+            values = list(values) if isinstance(values, tuple | list) else [values]
+            sources = self._trace_sources(func, name, args, kwargs, operands, sizes, values)
+        for target, value, source in zip(targets, values, sources, strict=True):
+            self._known[target] = _Known(value, source.to(value.device), target._version)
+
+    def _trace_sources(
+        self, func: Any, name: str, args: Any, kwargs: Any, operands: dict[int, _Known], sizes: Any, values: Any
+    ) -> list[Tensor]:
+        used = {index for known in operands.values() for index in known.sources.flatten().tolist()} - {0}
+        is_whole = not values[0].is_floating_point() and values[0].dtype != torch.bool
+        if name in _MAKING and sizes and not operands and args:
+
+            def entry(leaf: Any) -> int:
+                return self._add(_Source((leaf,), is_whole)) if isinstance(leaf, SymInt | torch.SymFloat) else 0
+
+            return [torch.tensor(_mapped(entry, listed(args[name == "new_tensor"])))]
+        if used and not sizes and name in _CASTING and is_whole:
+            return [operands[id(args[0])].sources]
+        rest = pytree.tree_leaves((args[1:], kwargs))
+        if used and not sizes and name in _MOVING and not any(isinstance(leaf, Tensor | torch.dtype) for leaf in rest):
+            moved = func(_mapped(lambda tensor: operands[id(tensor)].sources, args[0]), *args[1:], **kwargs)
+            return list(moved) if isinstance(moved, tuple | list) else [moved]
+        sizes = (*sizes, *(size for index in used for size in self._sources[index].sizes))
+        index = self._add(_Source(tuple({id(size): size for size in sizes}.values()))) if sizes else 0
+        return [torch.full(value.shape, index) for value in values]
+
+    def _add(self, source: _Source) -> int:
+        self._sources.append(source)
+        return len(self._sources) - 1
+
+    def _numbers(self, tensor: Tensor) -> Any:
+        """As `tolist` gives them, with dynamic sizes as such. None if an element is unknown or computed from one."""
+        if (known := self._lookup(tensor)) is None:
+            return None
+        with _really():
+            values, sources = known.values.tolist(), known.sources.tolist()
+        if any(index and not self._sources[index].is_size for index in pytree.tree_leaves(sources)):
+            return None
+        return pytree.tree_map(lambda value, index: self._sources[index].sizes[0] if index else value, values, sources)
+
+    def _as_numbers(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            items = [item if _is_small(item) and item.dim() else self._as_numbers(item) for item in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        found = self._numbers(value) if isinstance(value, Tensor) else None
+        return value if found is None else found
+
+    def _with_plain_slices(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            return tuple(map(self._with_plain_slices, index))
+        return slice(*self._as_numbers([index.start, index.stop, index.step])) if isinstance(index, slice) else index
+
+    def _read(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        followed = self._followed() if self._followed else None
+        if name in ("item", "tolist") and (numbers := self._numbers(args[0])) is not None:
+            return numbers if name == "tolist" else pytree.tree_leaves(numbers)[0]
+        operands = self._operands(name, args, kwargs)
+        if operands is not None and (name != "item" or followed is not None):
+            with _really():
+                used = {index for known in operands.values() for index in known.sources.flatten().tolist()}
+                real = [operands[id(value)].values if id(value) in operands else value for value in args]
+                answer = getattr(func, "__wrapped__", func)(*real, **kwargs)
+            for size in (size for index in used for size in self._sources[index].sizes):
+                (int if isinstance(size, SymInt) else float)(size)  # The answer holds for this size alone.
+            return answer
+        if followed is not None:
+            if name == "tolist":
+                list(map(int, args[0].shape))  # The list has these lengths for good.
+            return followed
+        return _fake_tolist(args[0]) if name == "tolist" and isinstance(args[0], FakeTensor) else func(*args, **kwargs)
+
+
+_fake_tolist = FakeTensor.tolist
+
+
+def showing_tolist() -> Any:
+    """A traced tensor has a `tolist` of its own, which modes do not see."""
+
+    def tolist(tensor: Tensor) -> Any:
+        if has_torch_function_unary(tensor) and any(isinstance(mode, KnownValues) for mode in _function_modes()):
+            return handle_torch_function(Tensor.tolist, (tensor,), tensor)
+        return _fake_tolist(tensor)  # type: ignore[arg-type]
+
+    return mock.patch.object(FakeTensor, "tolist", tolist)
+
+
+def _function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def _is_small(value: Any) -> bool:
+    return isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape) and value.numel() <= LARGEST
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_mapped(function, item) for item in value)
+    if isinstance(value, Mapping):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*_mapped(function, (value.start, value.stop, value.step)))
+    return function(value)
+
+
+@contextmanager
+def _really() -> Iterator[None]:
+    """Outside the trace."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield

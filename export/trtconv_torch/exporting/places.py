@@ -1,0 +1,88 @@
+"""Finds the line and the layer of the user's model that something in PyTorch came from."""
+
+import linecache
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import onnxscript
+import sympy
+import torch
+from torch import fx, nn
+
+import trtconv
+from trtconv_torch.exporting.flat import ROOT, FlatModel
+
+_HOMES = [Path(module.__file__ or "").parent for module in (torch, sympy, onnxscript, trtconv)]
+_LIBRARIES = ("<", *(f"{home}/" for home in (*_HOMES, Path(__file__).parents[1])))
+_STANDARD = sysconfig.get_path("stdlib")
+
+Stack = Iterable[tuple[FrameType, int]]  # Frames and their lines, the innermost first.
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str = ""
+    line: int = 0
+    layer: str = ""
+
+    def brief(self) -> str:
+        """Without the folder and the source, which stay on the user's machine."""
+        parts = [f"{Path(self.file).name}, line {self.line}"] if self.file else []
+        return ", ".join(parts + ([f"layer '{self.layer}'"] if self.layer else []))
+
+    def __str__(self) -> str:
+        """Lines to put under a message."""
+        source = linecache.getline(self.file, self.line).strip()
+        text = f"\n  at {self.file}, line {self.line}: {source}" if self.file else ""
+        return text + (f"\n  in the layer '{self.layer}'" if self.layer else "")
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and not (file.startswith(_STANDARD) and "-packages" not in file)
+
+
+def of_stack(stack: Stack) -> Place:
+    """While the model runs, its own frames tell. Afterwards, the node of the traced graph that is being worked on."""
+    file, line, layer = "", 0, ""
+    for frame, number in stack:
+        code = frame.f_code
+        if code is FlatModel.forward.__code__:
+            return Place(file, line, layer)
+        if is_users(code.co_filename) and not file:
+            file, line = code.co_filename, number
+        if code.co_name == "_call_impl" and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            layer = layer or vars(module).get("export_name", "")
+        if code.co_name in ("run_node", "_handle_call_function_node_with_lowering"):
+            node = frame.f_locals.get("n", frame.f_locals.get("node"))
+            if isinstance(node, fx.Node):
+                return _of_node(node)
+    return Place()
+
+
+def of_error(error: BaseException) -> Place:
+    for cause in reversed(list(causes(error))):
+        if (place := of_stack(stack_of(cause))) != Place():
+            return place
+    return Place()
+
+
+def stack_of(error: BaseException) -> Stack:
+    return reversed(list(traceback.walk_tb(error.__traceback__)))
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _of_node(node: fx.Node) -> Place:
+    lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    file, line = next((found for found in reversed(lines) if is_users(found[0])), ("", 0))
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith(ROOT)]
+    return Place(file, int(line), paths[-1].removeprefix(ROOT) if paths else "")

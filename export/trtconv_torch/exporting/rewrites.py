@@ -1,0 +1,102 @@
+"""Other forms of PyTorch functions that have no ONNX form, or whose own would fix a dynamic size."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+
+class Rewrites(TorchFunctionMode):
+    """A rewrite returns NotImplemented for a call that is fine as it is."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = _REWRITES[func](*args, **(kwargs or {})) if func in _REWRITES else NotImplemented
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result
+
+
+def _is_symbolic(*values: Any) -> bool:
+    return any(isinstance(leaf, SymInt | torch.SymFloat) for leaf in pytree.tree_leaves(listed(values)))
+
+
+def listed(value: Any) -> Any:
+    """With lists in the place of torch.Size, which PyTorch's trees take for a leaf."""
+    return [listed(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _as_tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return torch.tensor(listed(data), dtype=dtype, device=device) if _is_symbolic(data) else NotImplemented
+
+
+def _new_tensor(like: Tensor, data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return _as_tensor(data, dtype or like.dtype, device or like.device)
+
+
+def _split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
+    """As slices. The number of parts is fixed, and their sizes are not."""
+    parts, length = split_size if split_size_or_sections is None else split_size_or_sections, tensor.shape[dim]
+    if not isinstance(parts, int | SymInt) or not _is_symbolic(length, parts):
+        return NotImplemented
+    starts = [index * parts for index in range(int((length + parts - 1) // parts))]
+    return tuple(torch.ops.aten.slice(tensor, dim, *ends) for ends in itertools.pairwise([*starts, length]))
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    length = input.shape[dim]
+    if not _is_symbolic(length):
+        return NotImplemented
+    size = (length + chunks - 1) // chunks
+    count = int((length + size - 1) // size)
+    return tuple(input.narrow(dim, k * size, size if k < count - 1 else length - k * size) for k in range(count))
+
+
+def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
+    """Along each axis, a product with the matrix of the windows' weights."""
+    wanted: Sequence[Any] = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+    if not _is_symbolic(input.shape[-rank:], wanted) or all(isinstance(size, int) and size == 1 for size in wanted):
+        return NotImplemented
+    for axis, size in zip(range(-rank, 0), wanted, strict=True):
+        if size is not None:
+            length = input.shape[axis]
+            cells, windows = torch.arange(length, device=input.device)[:, None], torch.arange(size, device=input.device)
+            inside = (((cells + 1) * size > windows * length) & (cells * size < (windows + 1) * length)).to(input.dtype)
+            input = (input.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
+    return input.contiguous()
+
+
+def _running_extreme(largest: bool, input: Tensor, dim: int) -> Any:
+    """A scan whose reach doubles with each step. Of equal elements the last one wins, as in PyTorch."""
+    length = input.shape[dim]
+    positions = torch.arange(length, device=input.device)
+    values, indices = input, positions.view([-1] + [1] * (input.dim() - 1 - dim % input.dim())).expand_as(input)
+    reach = 1
+    while reach < length:
+        earlier = (positions - reach).clamp(min=0)
+        other = values.index_select(dim, earlier)
+        stays = (values >= other if largest else values <= other) | (values != values)
+        values = torch.where(stays, values, other)
+        indices = torch.where(stays, indices, indices.index_select(dim, earlier))
+        reach *= 2
+    return (torch.return_types.cummax if largest else torch.return_types.cummin)((values, indices))
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.as_tensor: _as_tensor,
+    torch.tensor: _as_tensor,
+    Tensor.new_tensor: _new_tensor,
+    torch._shape_as_tensor: lambda input: torch.tensor(list(input.shape)),
+    functional.adaptive_avg_pool1d: functools.partial(_adaptive_average, 1),
+    functional.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),
+    functional.adaptive_avg_pool3d: functools.partial(_adaptive_average, 3),
+    **dict.fromkeys((torch.split, Tensor.split), _split),
+    **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
+    **dict.fromkeys((torch.cummax, Tensor.cummax), functools.partial(_running_extreme, True)),
+    **dict.fromkeys((torch.cummin, Tensor.cummin), functools.partial(_running_extreme, False)),
+}

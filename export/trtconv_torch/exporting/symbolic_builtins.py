@@ -1,0 +1,100 @@
+"""Python makes `len`, `int` and `float` return plain numbers, which would fix a dynamic size.
+
+A module that is caught using one on such a size gets a version that passes it on, and the trace starts again.
+"""
+
+import ast
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import SymFloat, SymInt, Tensor
+
+from trtconv_torch.exporting import places
+
+
+class Restart(BaseException):
+    """Not an Exception, which the model's code might catch."""
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+def _is_exact(value: Any) -> bool:
+    """ONNX computes sizes in FP32, where int(0.7 * size) can be off by one."""
+    if not isinstance(value, SymInt | SymFloat) or value.node.hint is None:
+        return False
+    return all((float(number) * 256).is_integer() for number in value.node.expr.atoms(sympy.Number))
+
+
+def _number_type(plain: type, symbolic: Callable[[Any], Any]) -> type:
+    class Like(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return symbolic(args[0]) if len(args) == 1 and _is_exact(args[0]) else plain(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, (plain, SymInt if plain is int else SymFloat))
+
+    return Like(plain.__name__, (), {})
+
+
+_STAND_INS = {"len": _len, "int": _number_type(int, torch.sym_int), "float": _number_type(float, torch.sym_float)}
+
+
+class SymbolicBuiltins:
+    def __init__(self) -> None:
+        self.replaced: list[tuple[dict[str, Any], str]] = []  # A module's globals, and the builtin.
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for home, name in self.replaced:
+                home[name] = _STAND_INS[name]
+                undo.callback(home.pop, name)
+            for owner, name in ((Tensor, "len"), (SymInt, "int"), (SymFloat, "int"), (SymInt, "float")):
+                if hasattr(owner, f"__{name}__"):
+                    undo.enter_context(mock.patch.object(owner, f"__{name}__", self._watched(owner, name)))
+            undo.enter_context(mock.patch.object(SymFloat, "__float__", self._watched(SymFloat, "float")))
+            yield
+
+    def _watched(self, owner: type, name: str) -> Callable[[Any], Any]:
+        original = getattr(owner, f"__{name}__")
+
+        def method(value: Any) -> Any:
+            frame = sys._getframe(1)
+            if name in frame.f_code.co_names and places.is_users(frame.f_code.co_filename):
+                size = _len(value) if isinstance(value, Tensor) and value.dim() else value
+                if isinstance(size, SymInt | SymFloat) and _can_replace(frame, name):
+                    self.replaced.append((frame.f_globals, name))
+                    raise Restart
+            return original(value)
+
+        return method
+
+
+def _can_replace(frame: FrameType, name: str) -> bool:
+    """Only where the module merely calls the builtin, tests with `isinstance`, and annotates."""
+    if name in frame.f_globals:
+        return False
+    if name == "len":
+        return True
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except SyntaxError:  # The file has changed since it was imported.
+        return False
+    harmless: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        parts = [getattr(node, field, None) for field in ("annotation", "returns")]
+        if isinstance(node, ast.Call):
+            harmless.add(node.func)
+            parts += node.args[1:] if getattr(node.func, "id", "") == "isinstance" else []
+        harmless.update(inner for part in parts if part for inner in ast.walk(part))
+    uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
+    return bool(uses) and harmless.issuperset(uses)
