@@ -13,8 +13,8 @@ from trtconv.device import cuda
 from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
-from trtconv.graph.lowering import rtx
 from trtconv.graph.precision.rules import check_precision
+from trtconv.operators.precisions import PRECISIONS
 from trtconv.profiles import resolve_profiles
 from trtconv.signature import Profile, format_shape, specs_of
 
@@ -82,10 +82,9 @@ def compile_model(
 ) -> memoryview:
     """The serialised engine of a converted model, which is left as it is."""
     precision = precision or model.metadata_props.get(nodes.PRECISION_KEY, "fp32")
-    if precision == "bf16" and backend.is_8:
-        raise Error(f"{backend.name} has no BF16. Use fp16, or TensorRT 10 or later.")
+    check_precision(precision)
+    if backend.is_8 and (first := PRECISIONS[precision].first_tensorrt) > 8:
+        raise Error(f"{backend.name} has no {precision.upper()}. Use fp16, or TensorRT {first} or later.")
     prepared = model.clone()
-    converter.prepare(prepared, precision, keep_fp32, backend.is_8)
-    if backend.is_rtx:
-        rtx.adapt_for_rtx(prepared)
+    converter.prepare(prepared, precision, keep_fp32, target=backend.target)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

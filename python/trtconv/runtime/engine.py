@@ -50,7 +50,7 @@ class Engine:
         backend = get_backend(plugin_libs)
         self._context = context = cuda.Context.current()
         with context:
-            runtime = backend.trt.Runtime(backend.logger)
+            runtime = backend.runtime()
             self._engine = engine = plan_file.deserialise(backend, runtime, plan, name)
             self.inputs, self.outputs = inputs, outputs = plan_file.read_specs(backend, engine)
             self.limits = limits.of_engine(engine.name)

@@ -1,5 +1,6 @@
 """A serialised engine: loading it, and reading its inputs and outputs."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from trtconv.building.backend import Backend
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import kind_of
+from trtconv.operators.precisions import PRECISIONS
 from trtconv.signature import TensorSpec
 
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+_DTYPES = {precision.tensorrt_type: precision.dtype for precision in PRECISIONS.values()}
 
 
 def require_loadable(plan: bytes | memoryview, name: str) -> None:
@@ -28,11 +30,12 @@ def require_loadable(plan: bytes | memoryview, name: str) -> None:
 
 def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: str) -> Any:
     backend.take_errors()
-    engine = runtime.deserialize_cuda_engine(plan)
+    with backend.lock:
+        engine = runtime.deserialize_cuda_engine(plan)
     if engine is not None:
         return engine
     cause = backend.take_errors()
-    if "Creator" in cause and "trtconv layer" not in cause:
+    if re.search("Creator|plugin creator not found|Cannot find plugin", cause) and "trtconv layer" not in cause:
         raise Error(
             f"{name} needs a plugin that is not loaded. Give its library with --plugin-lib. "
             f"{backend.name} says: {cause}"
