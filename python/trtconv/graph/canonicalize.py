@@ -1,18 +1,12 @@
 """Brings any ONNX file into the plain form that the rewrites expect, and clears up after them."""
 
-import math
-
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript import optimizer
 
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.operators.spec import DOMAIN
-
-# Constants with more elements than this are left for the engine to compute.
-_LARGEST_FOLD = 2**26
 
 
 def normalise(model: ir.Model) -> None:
@@ -38,22 +32,6 @@ def _check_sources(model: ir.Model) -> None:
         for value in (*(value for node in graph for value in edit.inputs_of(node)), *graph.outputs):
             if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
                 raise Error(f"the model is not a valid graph: nothing in it makes the tensor '{value.name}'.")
-
-
-def fold_constants(model: ir.Model) -> None:
-    def is_foldable(node: ir.Node) -> bool | None:
-        shapes = [value.shape.numpy() for value in node.outputs if value.shape and value.shape.is_static()]
-        if any(math.prod(shape) > _LARGEST_FOLD for shape in shapes):  # The optimizer would compute it, and then look.
-            return False
-        return None if is_standard(node) and not edit.is_op(node, "QuantizeLinear", "DequantizeLinear") else False
-
-    try:
-        optimizer.fold_constants(model, should_fold=is_foldable, input_size_limit=_LARGEST_FOLD)
-    except RuntimeError as error:
-        raise Error(f"the model is not a valid graph: {error}: {error.__cause__}") from None
-    passes.IdentityEliminationPass()(model)
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    finish(model)
 
 
 def drop_zero_biases(model: ir.Model) -> None:

@@ -37,6 +37,10 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     return uses[0].node
 
 
+def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
+    return {name: each.value for name, each in node.attributes.items() if each.type == ir.AttributeType.GRAPH}
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
@@ -178,6 +182,17 @@ class Emitter:
             return self("Cast", value, to=int(dtype))
         with np.errstate(over="ignore"):
             return self.constant(array.astype(dtype.numpy()))
+
+
+def redirect(emit: Emitter, old: ir.Value, new: ir.Value) -> None:
+    """Lets the readers of `old` read `new`, which keeps its name. A graph's output keeps its own, on a copy."""
+    for reader, index in list(old.uses()):
+        reader.replace_input_with(index, new)
+    if old.is_graph_output():
+        copy = emit("Identity", new)
+        copy.name, old.name = old.name, f"{old.name}/replaced"
+        copy.type, copy.shape = old.type or new.type, new.shape
+        old.replace_all_uses_with(copy, replace_graph_outputs=True)
 
 
 _RESULT_TYPES = {

@@ -6,11 +6,11 @@ from functools import partial
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, inference, sparse_counts
+from trtconv.graph.folding import constants
 from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
 from trtconv.graph.importing import axes, foreign
 
 Pass = Callable[[ir.Model], object]
-_infer_unchecked = partial(inference.infer, check=False)
 
 
 def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list[Pass]:
@@ -18,12 +18,9 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         # Importing.
         canonicalize.normalise,
         axes.name_dynamic_axes,
-        axes.drop_stale_shapes,
-        _infer_unchecked,
         foreign.adopt_foreign_nodes,
         *([partial(sparse_counts.set_capacity, rows=capacity)] if capacity is not None else []),
-        _infer_unchecked,
-        canonicalize.fold_constants,
+        constants.fold_constants,
         canonicalize.drop_zero_biases,
         inference.infer,
         # Fusing.

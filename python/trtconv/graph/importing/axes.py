@@ -1,54 +1,129 @@
-"""What a file says of its axes is often loose or out of date. Folds rely on it, so it is put right first."""
+"""What a file says of its axes is often loose or out of date, so shapes are worked out anew from the inputs.
+
+The file's own shapes only fill the gaps, and only if nothing contradicts them. No constant is ever made of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from trtconv.graph import edit, inference
+from trtconv.graph import edit
+from trtconv.graph.folding.sizes import Origin, Size, Sizes, inner_values, sizes_of
 
+Stated = Mapping[ir.Value, list[Size]]
 _PLACEHOLDERS = (None, "", "?", "None", "-1")
 
 
-def _computed(model: ir.Model) -> list[ir.Value]:
-    return [value for node in edit.walk(model) for value in node.outputs]
-
-
-def _is_unknown(size: int | ir.SymbolicDim) -> bool:
-    return size < 0 if isinstance(size, int) else size.value in _PLACEHOLDERS
+def _is_unknown(size: Size) -> bool:
+    return size < 0 if isinstance(size, int) else size in _PLACEHOLDERS
 
 
 def name_dynamic_axes(model: ir.Model) -> None:
     """Exporters write a dynamic axis as -1, as "?" or as nothing. Each of an input's gets a name of its own."""
-    for value in (*model.graph.inputs, *_computed(model)):
-        if value.shape is not None and any(map(_is_unknown, value.shape)):
-            names = [f"{value.name}_axis{axis}" if value.is_graph_input() else None for axis in range(len(value.shape))]
+    for value in model.graph.inputs:
+        if (sizes := sizes_of(value)) and any(map(_is_unknown, sizes)):
             value.shape = ir.Shape(
-                [name if _is_unknown(size) else size for name, size in zip(names, value.shape, strict=True)]
+                [f"{value.name}_axis{i}" if _is_unknown(size) else size for i, size in enumerate(sizes)]
             )
 
 
-def drop_stale_shapes(model: ir.Model) -> None:
-    """People make a batch dynamic, or an image larger, by editing the input alone. The other shapes then lie.
+def derive_shapes(model: ir.Model) -> None:
+    with distrusted(model):
+        pass
 
-    If none does, they are kept for the axes that ONNX's inference cannot work out.
-    """
-    declared = {value: value.shape for value in _computed(model)}
-    for value in declared:
-        value.shape = None
-    inference.infer(model, check=False)
-    free = {size for value in model.graph.inputs for size in value.shape or () if not isinstance(size, int)}
-    pairs = {
-        value: list(zip(shape, value.shape, strict=True))
-        for value, shape in declared.items()
-        if shape is not None and value.shape is not None and len(shape) == len(value.shape)
+
+@contextmanager
+def distrusted(model: ir.Model) -> Iterator[None]:
+    """Inside, no two axes of the inputs have one name. Afterwards, every shape has been worked out anew."""
+    stated = {
+        value: [None if _is_unknown(size) else size for size in sizes]
+        for value in inner_values(model)
+        if (sizes := sizes_of(value)) is not None
     }
+    inputs, outputs = {value: value.shape for value in model.graph.inputs}, list(model.graph.outputs)
+    for value in inputs:
+        if sizes := sizes_of(value):
+            value.shape = ir.Shape([s if isinstance(s, int) else f"{value.name}_axis{i}" for i, s in enumerate(sizes)])
+    yield
+    for value, shape in inputs.items():
+        value.shape = shape
+    stated |= {new: stated[old] for old, new in zip(outputs, model.graph.outputs, strict=True) if old in stated}
+    derived = Sizes(model)
+    for node in edit.walk(model):
+        derived.visit(node)
+    _fill_gaps(model, {value: stated[value] for value in inner_values(model) if value in stated}, derived.origins)
 
-    def is_known(size: int | ir.SymbolicDim) -> bool:
-        return isinstance(size, int) or size in free
 
-    stale = any(isinstance(old, int) and old != new and is_known(new) for axes in pairs.values() for old, new in axes)
-    for value, shape in declared.items():
-        if not stale and value in pairs and not value.is_graph_output():
-            value.shape = ir.Shape([new if is_known(new) else old for old, new in pairs[value]])
-        elif not stale:
-            value.shape = shape if shape is not None else value.shape
-        elif value.shape is None and shape is not None:  # It follows another plugin, and its rank still holds.
-            value.shape = ir.Shape([None] * len(shape))
+def _pairs(stated: Stated) -> Iterator[tuple[ir.Value, Size, Size]]:
+    """Each axis, with its size in the file and its size by inference."""
+    for value, old in stated.items():
+        if (new := sizes_of(value)) is not None and len(new) == len(old):
+            yield from ((value, *pair) for pair in zip(old, new, strict=True))
+
+
+def _count_dynamic(sizes: list[Size] | None) -> int:
+    return sum(not isinstance(size, int) for size in sizes or ())
+
+
+def _is_stale(model: ir.Model, stated: Stated, origins: Mapping[str, Origin]) -> bool:
+    """People make a batch dynamic, or an image larger, by editing the input alone. The other shapes then lie."""
+    if any(
+        isinstance(old, int) and old != new and (isinstance(new, int) or new in origins)
+        for _, old, new in _pairs(stated)
+    ):
+        return True
+    for source in model.graph.inputs:
+        sizes = sizes_of(source) or []
+        if _count_dynamic(sizes[:1]) and not any(map(_count_dynamic, stated.values())):
+            return True
+        for value in (value for node in source.consumers() for value in node.outputs if value in stated):
+            if _count_dynamic(stated[value]) < min(_count_dynamic(sizes), _count_dynamic(sizes_of(value))):
+                return True
+    return False
+
+
+def _reused_names(stated: Stated, origins: Mapping[str, Origin]) -> set[Size]:
+    """Those that stand for different sizes, as an input's "height" does on an output of half its height."""
+    meanings: dict[Size, set[Origin]] = defaultdict(
+        set, {origin.axis: {origins[origin.axis]} for origin in origins.values()}
+    )
+    for _, old, new in _pairs(stated):
+        if isinstance(old, str) and isinstance(new, str) and new in origins:
+            meanings[old].add(origins[new])
+    return {name for name, found in meanings.items() if len(found) > 1}
+
+
+def _fill_gaps(model: ir.Model, stated: Stated, origins: Mapping[str, Origin]) -> None:
+    stale, reused = _is_stale(model, stated, origins), _reused_names(stated, origins)
+    # An output's names are the user's labels, which exporters do not check. Nothing may be inferred from them.
+    ends = {value for value in model.graph.outputs if value in stated}
+    stated = {
+        value: [
+            None if stale or s in reused or (value in ends and value.uses() and isinstance(s, str)) else s
+            for s in sizes
+        ]
+        for value, sizes in stated.items()
+    }
+    free = {origin.axis for origin in origins.values()}
+    renamed: dict[Size, Size] = {}
+    for value, old, new in _pairs(stated):
+        if isinstance(new, str) and new not in free and old is not None and value not in ends:
+            renamed.setdefault(new, old)
+    for value in inner_values(model):
+        found, given = sizes_of(value), stated.get(value)
+        if found is None:  # It follows another plugin.
+            value.shape = None if given is None else ir.Shape(given)
+        elif _count_dynamic(found):
+            labels = given if value in ends and given and len(given) == len(found) else [None] * len(found)
+            value.shape = ir.Shape(
+                [
+                    size
+                    if isinstance(size, int) or size in free
+                    else renamed.get(size, size)
+                    if label is None
+                    else label
+                    for size, label in zip(found, labels, strict=True)
+                ]
+            )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from trtconv.errors import Error
-from trtconv.graph import canonicalize, edit, inference, nodes
+from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.fusing import masking
 from trtconv.graph.importing import attention, axes, foreign_deform
 
@@ -23,13 +23,13 @@ _ATTENTION = "MMCVMultiScaleDeformableAttention"
 
 def adopt_foreign_nodes(model: ir.Model) -> None:
     found = {node.op_type for node in edit.walk(model)} & {*REWRITES, _ATTENTION}
+    if found:
+        axes.derive_shapes(model)
     _rewrite(model, REWRITES)
     if _ATTENTION in found:
         canonicalize.raise_opset(model, attention.OPSET)
-        inference.infer(model, check=False)  # Its inputs may come from the nodes above.
+        axes.derive_shapes(model)  # Its inputs may come from the nodes above.
         _rewrite(model, {_ATTENTION: attention.from_mmdeploy})
-    if found:
-        axes.drop_stale_shapes(model)  # Inference sees further now.
 
 
 def _rewrite(model: ir.Model, rewrites: dict[str, Callable[[ir.Node], None]]) -> None:

@@ -1,0 +1,99 @@
+"""Constant folding. It relies only on sizes that follow from the inputs, never on those that a file states."""
+
+import math
+from collections import deque
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from trtconv.arrays import Array
+from trtconv.graph import canonicalize, edit
+from trtconv.graph.folding import evaluate, simplify
+from trtconv.graph.folding.sizes import Sizes
+from trtconv.graph.importing import axes
+
+# A larger result is stored only if it is no larger than the inputs that it replaces.
+_LARGEST_NEW_CONSTANT = 2**18
+# The elements of all results together, beyond those of the file's own weights several times over.
+_BUDGET, _PASSES_OVER_WEIGHTS = 2**28, 16
+
+
+def fold_constants(model: ir.Model) -> None:
+    with axes.distrusted(model):
+        sizes, pending = Sizes(model), deque(model.graph)
+        weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+        budget = _BUDGET + _PASSES_OVER_WEIGHTS * sum(tensor.size for tensor in weights if tensor is not None)
+        while pending:
+            node = pending.popleft()
+            if node.graph is None:
+                continue
+            sizes.visit(node)
+            if (results := _known_sizes(node, sizes) or (_compute(node, sizes) if budget > 0 else None)) is not None:
+                budget -= sum(result.size for result in results)
+                _replace(node, results)
+            elif (added := simplify.simplify(model, node, sizes)) is not None:
+                pending.extendleft(reversed(added))
+            else:
+                pending.extendleft(reversed([each for graph in edit.subgraphs(node).values() for each in graph]))
+        canonicalize.finish(model)
+    passes.IdentityEliminationPass()(model)
+    canonicalize.finish(model)
+
+
+def _known_sizes(node: ir.Node, sizes: Sizes) -> list[Array] | None:
+    """The results of a node that only picks static sizes from a shape."""
+    if not node.outputs or _is_constant_output(node):
+        return None
+    results = []
+    for value in node.outputs:
+        entries = sizes.entries(value)
+        if entries is None or value.dtype is None or not entries.size:
+            return None
+        if not all(isinstance(size, int) and abs(size) < 2**63 for size in entries.flat):
+            return None
+        results.append(entries.astype(value.dtype.numpy()))
+    return results
+
+
+def _is_constant_output(node: ir.Node) -> bool:
+    return edit.is_op(node, "Identity") and any(value.is_graph_output() for value in node.outputs)
+
+
+def _compute(node: ir.Node, sizes: Sizes) -> list[Array] | None:
+    inputs = edit.inputs_of(node)
+    if not evaluate.is_known(node) or _is_constant_output(node) or not inputs:
+        return None
+    if any(
+        value.const_value is None or value.is_graph_input() or value.dtype == ir.DataType.STRING for value in inputs
+    ):
+        return None
+    shapes = sizes.infer(node)  # This also checks the node.
+    if shapes is None or any(shapes.get(value) is None or value.dtype is None for value in node.outputs):
+        return None
+    arrays = [edit.constant(value) for value in node.inputs]
+    given = sum(array.size for array in arrays if array is not None)
+    # Only NonZero's size is not known beforehand, and its input bounds it.
+    counts = [[size if isinstance(size, int) else given for size in shape or ()] for shape in shapes.values()]
+    if any(None in (shape or ()) for shape in shapes.values()) and node.op_type != "NonZero":
+        return None
+    freed = sum(value.const_value.size for value in set(inputs) if value.const_value and len(value.consumers()) == 1)
+    if sum(map(math.prod, counts)) > max(freed, _LARGEST_NEW_CONSTANT):
+        return None
+    results = evaluate.evaluate(node, arrays)
+    if results is None or len(results) != len(node.outputs):
+        return None
+    if node.op_type != "NonZero" and [list(result.shape) for result in results] != counts:
+        return None
+    with np.errstate(all="ignore"):
+        return [x.astype(value.dtype.numpy(), copy=False) for x, value in zip(results, node.outputs, strict=True)]  # type: ignore[union-attr]
+
+
+def _replace(node: ir.Node, results: list[Array]) -> None:
+    emit, inputs = edit.Emitter(node), edit.inputs_of(node)
+    for value, result in zip(node.outputs, results, strict=True):
+        edit.redirect(emit, value, emit.constant(result))
+    emit.graph.remove(node, safe=True)
+    for value in set(inputs):  # A chain over large weights would otherwise hold every step.
+        if value.is_initializer() and not (value.uses() or value.is_graph_output()) and value.graph and value.name:
+            del value.graph.initializers[value.name]

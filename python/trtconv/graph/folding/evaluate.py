@@ -1,0 +1,215 @@
+"""The standard nodes that are computed ahead of time: those that NumPy does quickly, and alike in every opset.
+
+Any other node of constants stays in the graph, and TensorRT computes it when it builds the engine.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.arrays import Array
+from trtconv.graph import edit
+
+_MOST_PRODUCTS = 2**28
+_NARROW = (np.dtype(np.float16), ir.DataType.BFLOAT16.numpy())
+
+
+class _Call:
+    def __init__(self, node: ir.Node, inputs: Sequence[Array | None]) -> None:
+        self.node, self.inputs, self.get = node, inputs, edit.attributes_of(node).get
+        self.arrays = [array for array in inputs if array is not None]
+        self.x = self.arrays[0]
+
+    def argument(self, index: int, name: str) -> Any:
+        """What later opsets moved from an attribute to an input."""
+        given = self.inputs[index] if index < len(self.inputs) else None
+        return self.get(name) if given is None else given
+
+    def integers(self, index: int, name: str) -> tuple[int, ...]:
+        given = self.argument(index, name)
+        return () if given is None else tuple(int(item) for item in np.ravel(given))
+
+
+def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> list[Array] | None:
+    """None if the node is not one of ours to compute, or if its result is undefined for these inputs."""
+    if node.op_type not in MOVES:
+        if node.op_type not in _ARITHMETIC or "broadcast" in node.attributes:  # Before opset 7, it aligned otherwise.
+            return None
+        inputs = [x.astype(np.float32) if x is not None and x.dtype in _NARROW else x for x in inputs]
+        if any(x is not None and x.dtype.kind not in "biuf" for x in inputs):
+            return None
+    try:
+        with np.errstate(all="ignore"):
+            results = (MOVES | _ARITHMETIC)[node.op_type](_Call(node, inputs))
+    except (ValueError, IndexError, TypeError, ArithmeticError):
+        return None
+    return None if results is None else [np.asarray(x) for x in (results if isinstance(results, list) else [results])]
+
+
+def is_known(node: ir.Node) -> bool:
+    return edit.is_op(node, *MOVES, *_ARITHMETIC)
+
+
+def _reshape(c: _Call) -> Array:
+    copies = not c.get("allowzero", 0)
+    return c.x.reshape(
+        [c.x.shape[i] if copies and size == 0 else size for i, size in enumerate(c.integers(1, "shape"))]
+    )
+
+
+def _slice(c: _Call) -> Array | None:
+    starts, ends, axes, steps = (c.integers(i, name) for i, name in enumerate(("starts", "ends", "axes", "steps"), 1))
+    parts = [slice(None)] * c.x.ndim
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        if step < 0 and (start < -c.x.shape[axis] or end >= 2**31 - 1):  # Runtimes disagree on these.
+            return None
+        parts[axis] = slice(start, end, step)
+    return c.x[tuple(parts)]
+
+
+def _split(c: _Call) -> list[Array]:
+    axis, count = c.get("axis", 0), len(c.node.outputs)
+    sizes = c.integers(1, "split") or [-(-c.x.shape[axis] // count)] * count
+    return np.split(c.x, np.cumsum(sizes[:-1], dtype=np.int64), axis)
+
+
+def _flatten(c: _Call) -> Array:
+    axis = c.get("axis", 1)
+    return c.x.reshape(math.prod(c.x.shape[:axis]), math.prod(c.x.shape[axis:]))
+
+
+def _pad(c: _Call) -> Array | None:
+    amounts, axes, value = c.integers(1, "pads"), c.integers(3, "axes"), c.argument(2, "value")
+    if c.get("mode", "constant") != "constant" or not amounts:
+        return None
+    widths = np.zeros((c.x.ndim, 2), np.int64)
+    widths[list(axes or range(c.x.ndim))] = np.reshape(amounts, (2, -1)).T
+    return np.pad(c.x, widths, constant_values=0 if value is None else np.ravel(value)[0])
+
+
+def _scatter(c: _Call) -> Array | None:
+    if c.get("reduction", "none") != "none":
+        return None
+    result = c.x.copy()
+    result[tuple(np.moveaxis(c.arrays[1], -1, 0))] = c.arrays[2]
+    return result
+
+
+def _cast(c: _Call) -> Array | None:
+    dtype = ir.DataType(c.get("to")).numpy()
+    if dtype.kind in "iu" and c.x.dtype.kind == "f":
+        limits = np.iinfo(dtype)
+        if not ((c.x >= limits.min) & (c.x < float(limits.max))).all():
+            return None
+    return c.x.astype(dtype) if dtype.kind in "biuf" or dtype in _NARROW else None
+
+
+def _divide(c: _Call) -> Array | None:
+    a, b = c.arrays
+    if a.dtype.kind == "f":
+        return np.divide(a, b)
+    return (a - np.fmod(a, b)) // b if b.all() else None  # Towards zero.
+
+
+def _modulo(c: _Call) -> Array | None:
+    return (np.fmod if c.get("fmod", 0) else np.mod)(*c.arrays) if c.arrays[1].all() else None
+
+
+def _power(c: _Call) -> Array | None:
+    base, exponent = c.arrays
+    return np.power(base, exponent) if base.dtype.kind == "f" or base.dtype == exponent.dtype else None
+
+
+def _clip(c: _Call) -> Array:
+    low, high = c.argument(1, "min"), c.argument(2, "max")
+    limits = np.finfo(c.x.dtype) if c.x.dtype.kind == "f" else np.iinfo(c.x.dtype)
+    return np.minimum(np.maximum(c.x, limits.min if low is None else low), limits.max if high is None else high)
+
+
+def _range(c: _Call) -> Array:
+    start, limit, step = (array.item() for array in c.arrays)
+    return start + step * np.arange(max(math.ceil((limit - start) / step), 0))
+
+
+def _filled(c: _Call) -> Array:
+    value = c.get("value")
+    return np.full(c.integers(0, "shape"), np.float32(0) if value is None else value.numpy().reshape(()))
+
+
+def _running_sum(c: _Call) -> Array | None:
+    return None if c.get("exclusive", 0) or c.get("reverse", 0) else np.cumsum(c.x, c.arrays[1].item())
+
+
+def _product(c: _Call) -> Array | None:
+    a, b = c.arrays
+    return np.matmul(a, b) if a.dtype.kind == "f" and a.size * b.size <= _MOST_PRODUCTS * a.shape[-1] else None
+
+
+def _reduction(reduce: Callable[..., Array], kinds: str = "iuf") -> Callable[[_Call], Array | None]:
+    def run(c: _Call) -> Array | None:
+        axes = c.integers(1, "axes")
+        if c.x.dtype.kind not in kinds or not c.x.size or (not axes and c.get("noop_with_empty_axes", 0)):
+            return None
+        return reduce(c.x, axis=axes or None, keepdims=bool(c.get("keepdims", 1)))
+
+    return run
+
+
+def _elementwise(function: np.ufunc) -> Callable[[_Call], Array]:
+    return lambda c: function(c.x) if function.nin == 1 else functools.reduce(function, c.arrays)
+
+
+# These only move elements, so they also serve shapes of which some sizes are names.
+MOVES: dict[str, Callable[[_Call], Any]] = {
+    "Concat": lambda c: np.concatenate(c.arrays, c.get("axis")),
+    "Expand": lambda c: np.broadcast_to(c.x, np.broadcast_shapes(c.x.shape, c.integers(1, "shape"))),
+    "Flatten": _flatten,
+    "Gather": lambda c: np.take(c.x, c.arrays[1], c.get("axis", 0)),
+    "Identity": lambda c: c.x,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": lambda c: np.squeeze(c.x, c.integers(1, "axes") or None),
+    "Tile": lambda c: np.tile(c.x, c.integers(1, "repeats")),
+    "Transpose": lambda c: np.transpose(c.x, c.get("perm")),
+    "Unsqueeze": lambda c: np.expand_dims(c.x, c.integers(1, "axes")),
+}
+_UFUNCS = {
+    "Abs": np.abs, "Add": np.add, "And": np.logical_and, "Ceil": np.ceil, "Cos": np.cos, "Equal": np.equal,
+    "Exp": np.exp, "Floor": np.floor, "Greater": np.greater, "GreaterOrEqual": np.greater_equal, "IsNaN": np.isnan,
+    "Less": np.less, "LessOrEqual": np.less_equal, "Log": np.log, "Max": np.maximum, "Min": np.minimum,
+    "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not, "Or": np.logical_or, "Reciprocal": np.reciprocal,
+    "Round": np.rint, "Sign": np.sign, "Sin": np.sin, "Sqrt": np.sqrt, "Sub": np.subtract, "Sum": np.add,
+    "Tanh": np.tanh, "Xor": np.logical_xor,
+}  # fmt: skip
+_ARITHMETIC: dict[str, Callable[[_Call], Any]] = {
+    **{name: _elementwise(function) for name, function in _UFUNCS.items()},
+    "Cast": _cast,
+    "Clip": _clip,
+    "ConstantOfShape": _filled,
+    "CumSum": _running_sum,
+    "Div": _divide,
+    "MatMul": _product,
+    "Mod": _modulo,
+    "NonZero": lambda c: np.array(np.nonzero(c.x), np.int64),
+    "Pad": _pad,
+    "Pow": _power,
+    "Range": _range,
+    "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how)), "f"),
+    "ReduceMax": _reduction(np.max),
+    "ReduceMean": _reduction(np.mean, "f"),
+    "ReduceMin": _reduction(np.min),
+    "ReduceProd": _reduction(np.prod),
+    "ReduceSum": _reduction(np.sum),
+    "Relu": lambda c: np.maximum(c.x, 0),
+    "ScatterND": _scatter,
+    "Sigmoid": lambda c: 1 / (1 + np.exp(-c.x)),
+    "Trilu": lambda c: (np.triu if c.get("upper", 1) else np.tril)(c.x, *c.integers(1, "k")),
+    "Where": lambda c: np.where(*c.arrays),
+}
