@@ -75,6 +75,16 @@ def is_standard(node: ir.Node) -> bool:
     return node.domain == edit.STANDARD and onnx.defs.has(node.op_type)
 
 
+def constant_nodes(model: ir.Model) -> set[ir.Node]:
+    """The nodes of constants that folding has left. TensorRT computes them once, when it builds the engine."""
+    found: set[ir.Node] = set()
+    for node in edit.walk(model):
+        fixed = [value.is_initializer() or value.producer() in found for value in edit.inputs_of(node)]
+        if fixed and all(fixed) and is_standard(node) and not edit.subgraphs(node):
+            found.add(node)
+    return found
+
+
 def finish(model: ir.Model) -> None:
     """Drops what is unused, makes names unique, and declares the domains in use."""
     passes.RemoveUnusedNodesPass()(model)

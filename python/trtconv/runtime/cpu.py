@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtconv import limits
 from trtconv.arrays import Array
 from trtconv.converter import require_portable
 from trtconv.errors import Error, import_extra
-from trtconv.graph import canonicalize, edit, model_file, nodes
-from trtconv.runtime import rows
+from trtconv.graph import edit, nodes
+from trtconv.runtime import rows, segments
 from trtconv.signature import join_inputs, specs_of
 
 Scope = dict[ir.Value, Any]
 Step = Callable[[Scope], None]
-_PURPOSE = "running an ONNX file on the CPU"
 
 
 class CpuModel:
@@ -25,33 +25,29 @@ class CpuModel:
     def __init__(self, model: ir.Model) -> None:
         require_portable(model)
         self.inputs, self.outputs = specs_of(model.graph.inputs), specs_of(model.graph.outputs)
+        self.limits = limits.of_model(model)
         self._program = _Program(model, model.graph)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         named = join_inputs(inputs, named, self.inputs)
         arrays = [spec.accept(named[name]) for name, spec in self.inputs.items()]
+        limits.check(self.limits, {name: array.shape for name, array in zip(self.inputs, arrays, strict=True)})
         return rows.trim_rows(dict(zip(self.outputs, self._program.run(arrays, {}), strict=True)))
 
     def healthy(self) -> bool:
         return True
 
 
-def _subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
-    return {
-        name: attribute.value for name, attribute in node.attributes.items() if attribute.type == ir.AttributeType.GRAPH
-    }
-
-
 def _nested(node: ir.Node) -> Iterator[ir.Node]:
     yield node
-    for graph in _subgraphs(node).values():
+    for graph in edit.subgraphs(node).values():
         yield from graph.all_nodes()
 
 
 def _reads(group: Sequence[ir.Node]) -> list[ir.Value]:
     """What these nodes and their subgraphs take from outside."""
     inner = [each for node in group for each in _nested(node)]
-    graphs = [graph for node in inner for graph in _subgraphs(node).values()]
+    graphs = [graph for node in inner for graph in edit.subgraphs(node).values()]
     own = {value for node in inner for value in node.outputs}
     own.update(value for graph in graphs for value in (*graph.inputs, *graph.initializers.values()))
     read = [value for node in inner for value in edit.inputs_of(node)] + [
@@ -70,7 +66,7 @@ class _Program:
     def __init__(self, model: ir.Model, graph: ir.Graph) -> None:
         self._graph = graph
         groups: list[tuple[bool, list[ir.Node]]] = []
-        for standard, found in itertools.groupby(graph, lambda node: all(map(canonicalize.is_standard, _nested(node)))):
+        for standard, found in itertools.groupby(graph, lambda node: all(map(segments.can_run, _nested(node)))):
             run = list(found)
             groups += [(True, run)] if standard else [(False, [node]) for node in run]
         self._steps: list[tuple[Step, set[ir.Value]]] = []
@@ -93,56 +89,20 @@ class _Program:
 
 
 def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], writes: list[ir.Value]) -> Step:
-    onnxruntime = import_extra("onnxruntime", "torch", _PURPOSE)
-    weights = [value for value in reads if value.is_initializer()]
-    if sum(value.const_value.nbytes for value in weights if value.const_value) > model_file.LARGEST_INLINE_BYTES:
-        weights = []  # They do not fit into a serialised model, so they are fed as inputs.
-    feeds = [value for value in reads if value not in weights]
-    view = ir.GraphView(feeds, writes, nodes=group, initializers=weights, name="segment")
-    proto = ir.to_proto(
-        ir.Model(
-            ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=min(model.ir_version, 10)
-        )
+    segment = segments.Segment(model, group, reads, writes)
+    return lambda scope: scope.update(
+        zip(writes, segment([_fetch(scope, value) for value in segment.feeds]), strict=True)
     )
-    ir.serde.serialize_graph_into(proto.graph, view)  # type: ignore[arg-type]
-    proto.graph.ClearField("value_info")
-    for port in (*proto.graph.input, *proto.graph.output):
-        port.type.tensor_type.ClearField("shape")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False  # A model may have hundreds of segments.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    place = f"the layers from '{group[0].name}' to '{group[-1].name}'"
-    try:
-        session = onnxruntime.InferenceSession(_with_weights(proto, view), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # Its exceptions have no common base.
-        raise Error(f"ONNX Runtime cannot load {place}: {error}") from None
-
-    def step(scope: Scope) -> None:
-        try:
-            results = session.run(None, {value.name: _fetch(scope, value) for value in feeds})
-        except Exception as error:
-            raise Error(f"ONNX Runtime cannot run {place}: {error}") from None
-        scope.update(zip(writes, results, strict=True))
-
-    return step
-
-
-def _with_weights(proto: Any, view: ir.GraphView) -> bytes:
-    for stored, value in zip(proto.graph.initializer, view.initializers.values(), strict=True):
-        if stored.external_data:
-            stored.CopyFrom(ir.to_proto(ir.tensor(np.array(edit.constant(value)), name=value.name)))
-    return bytes(proto.SerializeToString())
 
 
 def _single_step(model: ir.Model, node: ir.Node) -> Step:
     operator = nodes.operator_of(node)
-    programs = {name: _Program(model, graph) for name, graph in _subgraphs(node).items()}
-    if operator is None and not edit.is_op(node, "If", "Loop"):
+    programs = {name: _Program(model, graph) for name, graph in edit.subgraphs(node).items()}
+    if operator is None and not edit.is_op(node, "If", "Loop", "Scan"):
         with nodes.at_layer(node):
             raise Error("it cannot run on a CPU. Cut the graph before it with `trtconv convert --outputs`.")
     if operator is not None:
-        run_node = import_extra("trtconv_torch.cpu_nodes", "torch", _PURPOSE).run_node
+        run_node = import_extra("trtconv_torch.cpu_nodes", "torch", segments.PURPOSE).run_node
         attributes = nodes.own_attributes(node)
 
     def step(scope: Scope) -> None:
@@ -152,6 +112,8 @@ def _single_step(model: ir.Model, node: ir.Node) -> Step:
                 results = run_node(operator, inputs, attributes)
         elif node.op_type == "If":
             results = programs["then_branch" if inputs[0].item() else "else_branch"].run([], scope)
+        elif node.op_type == "Scan":
+            results = _scan(programs["body"], inputs, node, scope)
         else:
             results = _loop(programs["body"], inputs, len(node.outputs), scope)
         scope.update(zip(node.outputs, results, strict=False))
@@ -172,3 +134,23 @@ def _loop(body: _Program, inputs: list[Any], output_count: int, scope: Scope) ->
         for scan, item in zip(scans, scanned, strict=False):
             scan.append(item)
     return [*carried, *(np.stack(scan) if scan else np.zeros(0, np.float32) for scan in scans)]
+
+
+def _scan(body: _Program, inputs: list[Any], node: ir.Node, scope: Scope) -> list[Any]:
+    attributes = edit.attributes_of(node)
+    kept = len(inputs) - attributes["num_scan_inputs"]
+
+    def orders(side: str) -> Iterator[tuple[int, int]]:
+        axes, backwards = (
+            attributes.get(f"scan_{side}_{name}", itertools.repeat(0)) for name in ("axes", "directions")
+        )
+        return ((axis, -1 if backward else 1) for axis, backward in zip(axes, backwards, strict=False))
+
+    state, turns = inputs[:kept], []
+    series = [np.moveaxis(x, axis, 0)[::step] for x, (axis, step) in zip(inputs[kept:], orders("input"), strict=False)]
+    for items in zip(*series, strict=True):
+        results = body.run([*state, *(np.asarray(item, order="C") for item in items)], scope)
+        state = results[:kept]
+        turns.append(results[kept:])
+    scanned = zip(zip(*turns, strict=True), orders("output"), strict=False)
+    return [*state, *(np.stack(items[::step], axis) for items, (axis, step) in scanned)]

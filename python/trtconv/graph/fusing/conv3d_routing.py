@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconv.errors import Error, quoted
-from trtconv.graph import edit, nodes
+from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.fusing import reasons
 from trtconv.graph.fusing.standard_conv import conv_arguments
 from trtconv.graph.lowering import to_standard
 from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE, GROUP_NORM
@@ -42,30 +43,39 @@ def route_layers(model: ir.Model, choice: Choice) -> None:
     for node, _ in nodes.our_nodes(model, CONV, CONV_TRANSPOSE, GROUP_NORM):
         if choice == "native" if node.op_type == GROUP_NORM.node_type else not wants_plugin(node):
             to_standard.expand(model, node)
+    of_constants = canonicalize.constant_nodes(model)
     for node in edit.walk(model, "Conv", "ConvTranspose"):
+        if node in of_constants:
+            continue
         # In 2D, TensorRT needs us only for depthwise transposed layers.
         arguments = conv_arguments(node, 3) or (conv_arguments(node, 2) if node.op_type == "ConvTranspose" else None)
         if arguments and wants_plugin(node) and (len(arguments["pads"]) == 6 or rule_prefers_plugin(node)):
             nodes.replace_node(node, CONV if node.op_type == "Conv" else CONV_TRANSPOSE, **arguments)
+        elif len(edit.shape_of(edit.input_at(node, 1)) or ()) == 5 and choice != "native":
+            fixed = "it is quantised, or its weight's shape or its padding is not given by constants"
+            reasons.decline(node, "3D plugin", "TensorRT's own kernel was chosen for its shape" if arguments else fixed)
     if choice != "native":
         for node in edit.walk(model, "InstanceNormalization", "GroupNormalization"):
-            _adopt_norm(node)
+            if node not in of_constants:
+                _adopt_norm(node)
 
 
 def _adopt_norm(node: ir.Node) -> None:
     source, last = edit.inputs_of(node)[0], node
     shape, scale, bias = edit.shape_of(source), node.inputs[1], node.inputs[2]
-    if shape is None or not isinstance(shape[1], int):
+    if shape is None or len(shape) < 3 or not isinstance(shape[1], int):
         return
     groups = node.attributes.get_int("num_groups", shape[1])
     # PyTorch writes GroupNorm as an InstanceNorm of the groups, between two Reshapes.
     before, after = edit.producer(source, "Reshape"), edit.sole_consumer(node.outputs[0])
+    before = before if node.op_type == "InstanceNormalization" else None
     if len(shape) == 3 and before and after and edit.is_op(after, "Reshape") and _undoes(after, before, shape[0]):
         source, last = edit.inputs_of(before)[0], after
         shape = edit.shape_of(source) or ()
     if (
         len(shape) != 5
         or not isinstance(shape[1], int)
+        or groups < 1
         or shape[1] % groups
         or edit.producer(source, "DequantizeLinear")
     ):
@@ -73,6 +83,7 @@ def _adopt_norm(node: ir.Node) -> None:
     if edit.shape_of(scale) != (shape[1],):  # One value for each group.
         arrays = [edit.constant(value) for value in (scale, bias)]
         if any(array is None for array in arrays):
+            reasons.decline(node, "3D plugin", "its scale and bias for each group are not constants")
             return
         scale, bias = (
             edit.Emitter(last).constant(np.repeat(np.asarray(array), shape[1] // groups)) for array in arrays

@@ -6,10 +6,11 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
-from trtconv.graph.fusing import epilogue
+from trtconv.graph.fusing import epilogue, reasons
 from trtconv.graph.fusing.standard_conv import conv_arguments
 from trtconv.operators.masked import ACTIVE_PIXELS, MASKED_CONV
 
+_FOLD = "masked convolution"
 # Every value of their output is a value of their first input.
 _SELECTING = (
     "Cast",
@@ -29,25 +30,36 @@ _SELECTING = (
 )
 
 
-def is_binary(value: ir.Value | None) -> bool:
-    """Whether every element is 0 or 1 for every input."""
-    node, array = value.producer() if value is not None else None, edit.constant(value)
-    if value is None or value.dtype == ir.DataType.BOOL:
-        return value is not None
-    if array is not None:
-        return bool(np.isin(array, (0, 1)).all())
-    if node is None or node.domain != edit.STANDARD or value.index() != 0:
-        return False
-    if node.op_type == "Resize":
-        attributes = edit.attributes_of(node)
+def _binary_values(model: ir.Model) -> set[ir.Value]:
+    """The computed tensors whose every element is 0 or 1 for every input."""
+    found: set[ir.Value] = set()
+
+    for node in edit.walk(model):
+        sources = _sources(node)
+        if sources and node.outputs and all(_is_binary(value, found) for value in sources):
+            found.add(node.outputs[0])
+    return found
+
+
+def _is_binary(value: ir.Value, computed: set[ir.Value]) -> bool:
+    if value in computed or value.dtype == ir.DataType.BOOL:
+        return True
+    array = edit.constant(value)
+    return array is not None and bool(((array == 0) | (array == 1)).all())
+
+
+def _sources(node: ir.Node) -> list[ir.Value]:
+    """The inputs that make the node's first output binary if they all are. Empty if none do."""
+    inputs, attributes = edit.inputs_of(node), edit.attributes_of(node)
+    if edit.is_op(node, "Resize", "Upsample"):
         nearest = attributes.get("mode", "nearest") == "nearest" and not attributes.get("extrapolation_value")
-        return nearest and is_binary(node.inputs[0])
-    if node.op_type == "Sub":
-        minuend = edit.constant(node.inputs[0])
-        return minuend is not None and bool((minuend == 1).all()) and is_binary(node.inputs[1])
-    if node.op_type in ("Concat", "Max", "Min", "Mul", "Where"):
-        return all(map(is_binary, node.inputs))
-    return node.op_type in _SELECTING and is_binary(node.inputs[0])
+        return inputs[:1] if nearest else []
+    if edit.is_op(node, "Sub"):
+        minuend = edit.constant(edit.input_at(node, 0))
+        return inputs[1:] if minuend is not None and (minuend == 1).all() else []
+    if edit.is_op(node, "Concat", "Max", "Min", "Mul", "Where"):
+        return inputs
+    return inputs[:1] if edit.is_op(node, *_SELECTING) else []
 
 
 def _listed(emit: edit.Emitter, mask: ir.Value) -> dict[str, ir.Value]:
@@ -81,38 +93,55 @@ def from_mmcv(node: ir.Node) -> None:
 
 def adopt_masked_convolutions(model: ir.Model) -> None:
     """Finds Conv, then perhaps BatchNorm and ReLU, then Mul by a hard mask or Where with a constant."""
+    binary = _binary_values(model)
     for conv in edit.walk(model, "Conv"):
         value, affines, activation = conv.outputs[0], [], "none"
         while (follower := edit.sole_consumer(value)) and activation == "none" and not _masking(follower, value):
             if edit.is_op(follower, "Relu"):
                 activation = "relu"
-            elif (affine := epilogue.channel_affine(follower, value)) and all(
-                edit.constant(bias) is not None for bias in edit.inputs_of(conv)[2:]
-            ):
+            elif affine := epilogue.channel_affine(follower, value):
                 affines.append(affine)
             else:
                 break
             value = follower.outputs[0]
-        found = follower and _masking(follower, value)
-        arguments = conv_arguments(conv, 2) if found else None
-        if follower is None or not found or arguments is None or (activation == "relu" and found[1] < 0):
+        if follower is None or not (found := _masking(follower, value)):
             continue
-        if all(np.isfinite(np.float32(part)).all() for affine in affines for part in affine):
-            node = nodes.replace_node(
-                follower,
-                MASKED_CONV,
-                **arguments,
-                **_listed(edit.Emitter(follower), found[0]),
-                fill=found[1],
-                activation=activation,
-            )
+        (mask, fill), arguments = found, conv_arguments(conv, 2)
+        merged = _merge(affines, edit.input_at(conv, 2))
+        shape = edit.shape_of(value) or ()
+        if not _is_binary(mask, binary):
+            reasons.decline(conv, _FOLD, f"'{mask.name}' is not known to hold only 0 and 1")
+        elif not any(edit.same_shape(edit.shape_of(mask), (batch, 1, *shape[2:])) for batch in (1, shape[0])):
+            reasons.decline(conv, _FOLD, f"'{mask.name}' is not known to have the output's height and width")
+        elif arguments is None:
+            reasons.decline(conv, _FOLD, "it is quantised, or its weight's shape or its padding is dynamic")
+        elif activation == "relu" and not fill >= 0:
+            reasons.decline(conv, _FOLD, f"its Relu would change the fill of {fill:g}")
+        elif affines and merged is None:
+            reasons.decline(conv, _FOLD, "the scale and bias before the mask are not constant and finite")
+        else:
+            listed = _listed(edit.Emitter(follower), mask)
+            node = nodes.replace_node(follower, MASKED_CONV, **arguments, **listed, fill=fill, activation=activation)
             node.name = conv.name
-            for affine in affines:
-                epilogue.apply_affine(node, affine)
+            if merged is not None:
+                nodes.set_input(node, "bias", None)
+                epilogue.apply_affine(node, merged)
+
+
+def _merge(affines: list[epilogue.Affine], bias: ir.Value | None) -> epilogue.Affine | None:
+    """The convolution's bias and the steps after it as one step, if FP32 holds that."""
+    addend = np.zeros(()) if bias is None else edit.constant(bias)
+    if addend is None or not affines:
+        return None
+    factor = np.ones(())
+    with np.errstate(all="ignore"):
+        for scale, shift in affines:
+            factor, addend = factor * scale, addend * scale + shift
+        return (factor, addend) if np.isfinite(np.array([factor, addend], np.float32)).all() else None
 
 
 def _masking(node: ir.Node, value: ir.Value) -> tuple[ir.Value, float] | None:
-    """The mask and the fill, if `node` applies one mask to all channels of `value`."""
+    """The mask and the fill, if `node` may apply one mask to all channels of `value`."""
     fill: Array | None
     if edit.is_op(node, "Mul"):
         mask, fill = edit.other_input(node, value), np.zeros(())
@@ -120,8 +149,7 @@ def _masking(node: ir.Node, value: ir.Value) -> tuple[ir.Value, float] | None:
         mask, fill = edit.inputs_of(node)[0], edit.constant(node.inputs[2])
     else:
         return None
-    shape, mask_shape = edit.shape_of(value), edit.shape_of(mask)
-    if fill is None or fill.size != 1 or fill.ndim > 4 or shape is None or len(shape) != 4 or not is_binary(mask):
+    shape, mask_shape = edit.shape_of(value) or (), edit.shape_of(mask) or ()
+    if fill is None or fill.size != 1 or fill.ndim > 4 or len(shape) != 4 or len(mask_shape) != 4:
         return None
-    fits = any(edit.same_shape(mask_shape, (batch, 1, *shape[2:])) for batch in (1, shape[0]))
-    return (mask, float(fill.item())) if fits else None
+    return (mask, float(fill.item())) if mask_shape[1] == 1 and mask_shape[2:] != (1, 1) else None

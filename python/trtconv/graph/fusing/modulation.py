@@ -6,7 +6,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from trtconv.graph import edit, nodes
+from trtconv.graph.fusing import reasons
 from trtconv.operators.deformable import DEFORM_CONV
+
+_FOLD = "offset split"
 
 
 class Channels(NamedTuple):
@@ -17,11 +20,17 @@ class Channels(NamedTuple):
     stop: int
 
 
+Traced = dict[ir.Value, Channels]
+
+
 def fold_modulation(model: ir.Model) -> None:
+    traced: Traced = {}
+    for node in edit.walk(model, "Concat", "Slice", "Split"):
+        traced |= {value: found for value in node.outputs if (found := _trace(node, value, traced))}
     for node, _ in nodes.our_nodes(model, DEFORM_CONV):
         if nodes.get_input(node, "mask") is not None:
             _fold_gain_and_sigmoid(node)
-            _join_mask(node)
+            _join_mask(node, traced)
 
 
 def _fold_gain_and_sigmoid(node: ir.Node) -> None:
@@ -45,11 +54,16 @@ def _fold_gain(node: ir.Node) -> bool:
     return False
 
 
-def _join_mask(node: ir.Node) -> None:
-    offset, mask = (_trace(nodes.get_input(node, port)) for port in ("offset", "mask"))
-    if offset is None or mask is None or offset.source is not mask.source:
-        return
-    if (offset.start, offset.stop, mask.stop) == (0, mask.start, _channel_count(mask.source)):
+def _join_mask(node: ir.Node, traced: Traced) -> None:
+    offset, mask = (_channels(nodes.get_input(node, port), traced) for port in ("offset", "mask"))
+    if offset is None or mask is None:
+        reasons.decline(node, _FOLD, "the channel counts of its offsets and mask are not known")
+    elif offset.source is not mask.source:
+        if nodes.get_input(node, "mask") in traced:
+            reasons.decline(node, _FOLD, "its offsets are not a plain part of the tensor that holds its mask")
+    elif (offset.start, offset.stop, mask.stop) != (0, mask.start, _channel_count(mask.source)):
+        reasons.decline(node, _FOLD, f"'{mask.source.name}' does not hold just the offsets and then the mask")
+    else:
         edit.set_attributes(node, joint_mask=1)
         nodes.set_input(node, "offset", offset.source)
         nodes.set_input(node, "mask", None)
@@ -60,19 +74,24 @@ def _channel_count(value: ir.Value | None) -> int | None:
     return shape[1] if shape and len(shape) > 1 and isinstance(shape[1], int) else None
 
 
-def _trace(value: ir.Value | None) -> Channels | None:
-    """Follows splits, slices and concatenations of channels back to one tensor."""
+def _channels(value: ir.Value | None, traced: Traced) -> Channels | None:
     count = _channel_count(value)
-    if value is None or value.shape is None or count is None:
+    return None if value is None or count is None else traced.get(value, Channels(value, 0, count))
+
+
+def _trace(node: ir.Node, value: ir.Value, traced: Traced) -> Channels | None:
+    """Follows a split, a slice or a concatenation of channels back to one tensor."""
+    count = _channel_count(value)
+    if value.shape is None or count is None or not node.inputs:
         return None
-    node, axes = value.producer(), (1, 1 - len(value.shape))
-    found = None
-    if node is not None and edit.is_op(node, "Concat") and node.attributes.get_int("axis") in axes:
-        found = _join([_trace(part) for part in node.inputs])
-    elif node is not None and edit.is_op(node, "Split", "Slice") and (whole := _trace(node.inputs[0])):
-        start = _split_start(node, value, axes) if node.op_type == "Split" else _slice_start(node, whole, axes)
-        found = None if start is None else Channels(whole.source, whole.start + start, whole.start + start + count)
-    return found or Channels(value, 0, count)
+    axes = (1, 1 - len(value.shape))
+    if node.op_type == "Concat":
+        parts = [_channels(part, traced) for part in node.inputs]
+        return _join(parts) if node.attributes.get_int("axis") in axes else None
+    if (whole := _channels(node.inputs[0], traced)) is None:
+        return None
+    start = _split_start(node, value, axes) if node.op_type == "Split" else _slice_start(node, whole, axes)
+    return None if start is None else Channels(whole.source, whole.start + start, whole.start + start + count)
 
 
 def _join(parts: list[Channels | None]) -> Channels | None:

@@ -33,10 +33,13 @@ def adopt_offset_convolutions(model: ir.Model, in_fp32: Collection[ir.Node]) -> 
 
 
 def _steers(value: ir.Value) -> bool:
-    for node, index in value.uses():
-        operator = nodes.operator_of(node)
-        if operator is ACTIVE_PIXELS or (operator and operator.inputs[index].role == Role.POSITIONS):
-            return True
-        if edit.is_op(node, *_THRESHOLDS) and _steers(node.outputs[0]):
-            return True
+    reached, pending = {value}, [value]
+    while pending:
+        for node, index in pending.pop().uses():
+            operator = nodes.operator_of(node)
+            if operator is ACTIVE_PIXELS or (operator and operator.inputs[index].role == Role.POSITIONS):
+                return True
+            if edit.is_op(node, *_THRESHOLDS) and node.outputs[0] not in reached:
+                reached.add(node.outputs[0])
+                pending.append(node.outputs[0])
     return False

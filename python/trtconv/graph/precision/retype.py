@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.precision.rules import FLOAT, FLOATS
+from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Operator, Role
 
-_TYPE_NAMES = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "tensor(bfloat16)", FLOAT: "tensor(float)"}
+_TYPE_NAMES = {ir.DataType(each.onnx_type): f"tensor({each.dtype.removesuffix('32')})" for each in PRECISIONS.values()}
 
 
 def retype(model: ir.Model, storage: ir.DataType, in_fp32: Collection[ir.Node]) -> None:
@@ -52,9 +53,7 @@ class _Retyper:
         output_types = [value.dtype for value in graph.outputs]
         for node in list(graph):
             dtype = FLOAT if node in self._in_fp32 else self._storage
-            subgraphs = [
-                attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH
-            ]
+            subgraphs = edit.subgraphs(node).values()
             for subgraph in subgraphs:
                 self.run(subgraph)
             if operator := nodes.operator_of(node):
@@ -76,7 +75,11 @@ class _Retyper:
 
     def _keep_stated_types(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
-            if value is not None and (stated := self._stated[value]) in FLOATS:
+            if (
+                value is not None
+                and isinstance(value.type, ir.TensorType)
+                and (stated := self._stated[value]) in FLOATS
+            ):
                 self._convert(node, index, FLOAT if stated in (None, ir.DataType.DOUBLE) else stated)
 
     def _retype_ours(self, node: ir.Node, operator: Operator, dtype: ir.DataType) -> None:
@@ -88,8 +91,8 @@ class _Retyper:
             value.type = ir.TensorType(wanted[port.role])
 
     def _retype_standard(self, node: ir.Node, dtype: ir.DataType) -> bool:
-        """False if the node cannot run in this type, or not all of its types are known."""
-        if any(value.dtype is None for value in (*edit.inputs_of(node), *node.outputs)):
+        """False if the node cannot run in this type, or does not work on tensors of known types."""
+        if not all(isinstance(value.type, ir.TensorType) for value in (*edit.inputs_of(node), *node.outputs)):
             return False
         free_inputs, free_outputs = _free_ports(node.op_type, self._opset, dtype)
         float_outputs = [(index, value) for index, value in enumerate(node.outputs) if value.dtype in FLOATS]

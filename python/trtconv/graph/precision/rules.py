@@ -1,17 +1,20 @@
 """Decides which nodes stay in FP32 when a model is built in half precision. docs/precision.md gives the rules."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
 
+from trtconv.arrays import Array
 from trtconv.errors import Error, quoted
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Role
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-STORAGE = {"fp32": FLOAT, "tf32": FLOAT, "fp16": HALF, "bf16": ir.DataType.BFLOAT16}
+STORAGE = {name: ir.DataType(precision.onnx_type) for name, precision in PRECISIONS.items()}
 FLOATS = (*STORAGE.values(), ir.DataType.DOUBLE)
 LARGEST_HALF = 65504.0
 # In the metadata of a node that a rewrite made, and that half precision would spoil.
@@ -27,6 +30,9 @@ MOVES = (
 # The inputs of standard nodes that hold coordinates.
 _COORDINATES = {"GridSample": (1,), "Resize": (1, 2), "RoiAlign": (1,), "NonMaxSuppression": (0,), "Range": (0, 1, 2)}
 _COORDINATE_PORTS = ("offset", "positions", "points")
+# What comes out of these is as large as what goes in.
+_SHIFTS = ("Add", "Cast", "Neg", "Sub", "Sum", "Where", *MOVES)
+_ON_POSITIONS = (*_SHIFTS, "Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round")
 
 
 def check_precision(precision: str) -> None:
@@ -65,6 +71,7 @@ def nodes_in_fp32(model: ir.Model, precision: str, keep_fp32: Collection[str]) -
     if precision == "fp16":
         kept |= _overflowing(model, kept)
 
+    kept |= canonicalize.constant_nodes(model) | _position_readers(model)
     coordinates = _coordinate_chains(model)
     counted: set[ir.Node | None] = set()  # Computed from indices, which half precision cannot count to.
     for node in edit.walk(model):
@@ -111,7 +118,7 @@ def _coordinate_chains(model: ir.Model) -> set[ir.Node]:
     for node in edit.walk(model):
         if nodes.operator_of(node):
             pending += [nodes.get_input(node, port) for port in _COORDINATE_PORTS]
-        elif edit.is_op(node, "Cast") and node.outputs[0].dtype in (ir.DataType.INT32, ir.DataType.INT64):
+        elif _takes_whole_part(node):
             pending += node.inputs
         elif node.domain == edit.STANDARD:
             pending += [edit.input_at(node, index) for index in _COORDINATES.get(node.op_type, ())]
@@ -125,19 +132,70 @@ def _coordinate_chains(model: ir.Model) -> set[ir.Node]:
     return chains
 
 
-def _overflowing(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
-    found = set()
+def _takes_whole_part(node: ir.Node) -> bool:
+    to_integers = edit.is_op(node, "Cast") and node.outputs[0].dtype in (ir.DataType.INT32, ir.DataType.INT64)
+    return to_integers or edit.is_op(node, "Floor", "Ceil")
+
+
+def _position_readers(model: ir.Model) -> set[ir.Node]:
+    """Sampling that is written out takes a position's floor, and then the difference of the two for its weights."""
+    positions: set[ir.Value] = set()
+    pending = [value for node in edit.walk(model) if _takes_whole_part(node) for value in edit.inputs_of(node)]
+    while pending:
+        value = pending.pop()
+        if value.dtype in FLOATS and value not in positions and edit.constant(value) is None:
+            positions.add(value)
+            if (source := edit.producer(value, *_ON_POSITIONS)) and not _is_heavy(source):
+                pending += edit.inputs_of(source)
+    readers = set()
     for node in edit.walk(model):
-        operator = nodes.operator_of(node)
-        for index, value in enumerate(node.inputs):
-            if node in kept or node in found or value is None or value.dtype not in (FLOAT, ir.DataType.DOUBLE):
-                continue
-            array = edit.constant(value)
-            if array is None or (operator and operator.inputs[index].role in (Role.FLOATS, Role.POSITIONS)):
-                continue
-            largest = np.max(np.abs(array), where=np.isfinite(array), initial=0)
-            if largest > LARGEST_HALF:
-                found.add(node)
-                message = f"layer '{node.name}' stays in FP32: it has a constant of {largest:.3g}, beyond FP16's 65504."
-                warnings.warn(message, stacklevel=1)
+        read = [value in positions for value in edit.inputs_of(node)]
+        if any(read) and not _is_heavy(node):
+            readers.add(node)
+            is_fraction = node.op_type == "Sub" and all(read)
+            if edit.is_op(node, *_ON_POSITIONS) and not is_fraction:
+                positions.update(value for value in node.outputs if value.dtype in FLOATS)
+    return readers
+
+
+def _magnitude(array: Array) -> float:
+    return float(np.max(np.abs(array), where=np.isfinite(array), initial=0))
+
+
+def _stated_magnitudes(node: ir.Node) -> tuple[list[float], float]:
+    """Of the node's constants that half precision would round, and of what it adds to its output or fills it with."""
+    operator, attributes = nodes.operator_of(node), edit.attributes_of(node)
+    rounded = [
+        _magnitude(array)
+        for index, value in enumerate(node.inputs)
+        if value is not None and value.dtype in (FLOAT, ir.DataType.DOUBLE)
+        if not (operator and operator.inputs[index].role in (Role.FLOATS, Role.POSITIONS))
+        if (array := edit.constant(value)) is not None
+    ]
+    written = []
+    if operator:
+        written = [attributes.get("fill"), edit.constant(nodes.get_input(node, "bias"))]
+    elif edit.is_op(node, "ConstantOfShape", "Pad") and node.outputs[0].dtype in FLOATS and "value" in attributes:
+        written = [attributes["value"] if node.op_type == "Pad" else attributes["value"].numpy()]
+    return rounded, max((_magnitude(np.asarray(x, np.float64)) for x in written if x is not None), default=0)
+
+
+def _overflowing(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
+    """The nodes with a constant beyond FP16's range, and those that it reaches, as a mask of -1e9 does a Softmax."""
+    found, large = set(), dict[ir.Value, float]()
+    for node in edit.walk(model):
+        rounded, written = _stated_magnitudes(node)
+        own, arriving = max([*rounded, written]), [large[value] for value in edit.inputs_of(node) if value in large]
+        if own > LARGEST_HALF and node not in kept:
+            message = f"layer '{node.name}' stays in FP32: it has a constant of {own:.3g}, beyond FP16's 65504."
+            warnings.warn(message, stacklevel=1)
+        if own > LARGEST_HALF or arriving:
+            found.add(node)
+        leaving = written
+        if edit.is_op(node, "Mul"):
+            leaving = math.prod([*rounded, *arriving])
+        elif edit.is_op(node, *_SHIFTS):
+            leaving = max([own, *arriving])
+        if leaving > LARGEST_HALF:
+            large.update({value: leaving for value in node.outputs if value.dtype in FLOATS})
     return found
