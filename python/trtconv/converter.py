@@ -47,7 +47,7 @@ def convert(
     model = load_model(source)
     if outputs:
         require_portable(model)
-        canonicalize.normalise(model)
+        canonicalize.normalise(model, keep_unused=True)
         cutting.cut_at(model, [outputs] if isinstance(outputs, str) else outputs)
     rewrite(model, "keep" if standard else conv3d, capacity)
     if standard:

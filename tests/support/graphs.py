@@ -50,6 +50,7 @@ def onnx_runtime(path, inputs):
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
     return onnxruntime.InferenceSession(path, options).run(None, inputs)
 
 

@@ -9,7 +9,7 @@ from trtconv.graph import edit, nodes
 from trtconv.operators.spec import DOMAIN
 
 
-def normalise(model: ir.Model) -> None:
+def normalise(model: ir.Model, keep_unused: bool = False) -> None:
     """Inlines functions, turns constants into initializers that are not inputs, and gives everything a name."""
     _check_sources(model)
     if "ai.onnx" in model.opset_imports:  # The standard domain's other name.
@@ -24,7 +24,7 @@ def normalise(model: ir.Model) -> None:
     for node in edit.walk(model):
         node.name = node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
     model.ir_version = max(model.ir_version, 4)  # Before that, each initializer had to be an input too.
-    finish(model)
+    (passes.NameFixPass() if keep_unused else finish)(model)
 
 
 def _check_sources(model: ir.Model) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtconv.graph import canonicalize, inference, sparse_counts
 from trtconv.graph.folding import constants
 from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
-from trtconv.graph.importing import axes, foreign
+from trtconv.graph.importing import axes, foreign, pooling
 
 Pass = Callable[[ir.Model], object]
 
@@ -18,6 +18,7 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         # Importing.
         canonicalize.normalise,
         axes.name_dynamic_axes,
+        pooling.settle_ceil_mode,
         foreign.adopt_foreign_nodes,
         *([partial(sparse_counts.set_capacity, rows=capacity)] if capacity is not None else []),
         constants.fold_constants,
