@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -115,12 +116,11 @@ class Tracer:
                 "torch.cond, or take the example input's branch for good with --follow-example (follow_example=True)."
             )
         if "Constraints violated" in str(error):
-            causes = " ".join(line.strip(" -") for line in str(error).splitlines() if line.lstrip().startswith("- "))
-            for index, name in enumerate(self.names):
-                causes = causes.replace(f"L['tensors'][{index}]", name)
+            fixed = dict.fromkeys(re.findall(r"L\['tensors'\]\[(\d+)\]\.size\(\)\[(\d+)\]", str(error)))
+            named = ", ".join(f"{self.names[int(index)]}.shape[{axis}]" for index, axis in fixed)
             return _Retry(
-                f"the model fixes an axis that was asked to be dynamic.{recorder.fixing()}\n"
-                f"Change that line, or leave the axis out of the dynamic ones. PyTorch says: {causes[:800]}"
+                f"the model fixes an axis that was asked to be dynamic: {named or summary(error)}.{recorder.fixing()}\n"
+                "Change that line, or leave the axis out of the dynamic ones."
             )
         if isinstance(error, torch.onnx.OnnxExporterError):
             return _Retry(

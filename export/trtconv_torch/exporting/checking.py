@@ -51,6 +51,7 @@ class Checker:
         types = {value.dtype for node in graph.graph for value in node.outputs}
         self._tolerance = eager.tolerance([ours for theirs, ours in _LOW_PRECISIONS.items() if theirs in types])
         self._outcomes: dict[tuple[int, ...], bool | None] = {}
+        self._changed_read = Place()  # The first line that read another value in the last run than on the example.
         self.passed: list[Shapes] = []
         self.unjudged: set[str] = set()
 
@@ -62,11 +63,12 @@ class Checker:
     def at_other_sizes(self, space: SizeSpace, guards: Sequence[Guard]) -> list[Guard]:
         """The guards without those that prove harmless, and with bounds that keep out what proves wrong."""
         doubtful = [guard for guard in guards if is_doubtful(space, guard)]
-        kept = [guard for guard in guards if guard not in doubtful]
-        for index, guard in enumerate(list(doubtful)):
+        kept = space.simplified(guard for guard in guards if guard not in doubtful)
+        doubtful = [guard for guard in doubtful if space.simplified([*kept, guard]) != kept]
+        for guard in doubtful[:_MOST_GUARD_PROBES]:
             others = [other for other in doubtful if other != guard]
-            probe = space.breaking(guard, kept + others) or space.breaking(guard, kept)
-            if probe and index < _MOST_GUARD_PROBES and self._matches(space, probe):
+            probes = space.breaking(guard, kept + others) or space.breaking(guard, kept)
+            if probes and all(self._matches(space, probe) for probe in probes):
                 doubtful.remove(guard)
         kept = space.simplified(kept + doubtful)
         for wanted in self._probes(space.example):
@@ -91,6 +93,7 @@ class Checker:
             point = space.example | {axis: size}
             return self._matches(space, point) if all(space.holds(guard, point) for guard in kept) else None
 
+        place = self._changed_read
         changed = [axis for axis, size in probe.items() if size != space.example[axis]]
         outcomes = {axis: alone(axis, probe[axis]) for axis in changed}
         blamed = [axis for axis in changed if outcomes[axis] is False]
@@ -98,7 +101,7 @@ class Checker:
         origin = "it differs from the model at " + ", ".join(
             f"{name}:{format_shape(shapes[name])}" for name in dict(changed)
         )
-        like, bounds = Guard(Limit(True, origin), Cause.DECISION, Place()), []
+        like, bounds = Guard(Limit(True, place.brief() or origin), Cause.DECISION, place), []
         for axis in blamed or [axis for axis in changed if outcomes[axis] is None] or changed:
             bad, good = probe[axis], space.example[axis]
             while blamed and bad + 1 < good:
@@ -122,6 +125,7 @@ class Checker:
             want = self._run_model(inputs, *([read] if self._followed else []))
         except CannotRun:
             return None
+        self._changed_read = self._followed.first_change(read) if self._followed else Place()
         loses_values = any(inputs[name].numel() < example.numel() for name, example in self._examples.items())
         if self._followed and loses_values and read.numbers() != self._followed.numbers():
             return None
@@ -147,10 +151,11 @@ class Checker:
 
     def _difference(self, inputs: dict[str, Tensor], got: dict[str, Tensor], want: Sequence[Tensor]) -> str | None:
         """An error counts if it is also far beyond what rounding, ties and random numbers do to the model itself."""
-        if len(want) != len([name for name in got if not rows.has_counts([name])]):
+        got = {name: tensor for name, tensor in got.items() if not rows.has_counts([name])}
+        if len(want) != len(got):
             return f"the model has {len(want)} outputs"
         jittered: list[list[Tensor]] = []
-        for index, ((name, ours), theirs) in enumerate(zip(got.items(), want, strict=False)):
+        for index, ((name, ours), theirs) in enumerate(zip(got.items(), want, strict=True)):
             error = eager.distance(ours, theirs)
             if error <= self._tolerance:
                 continue
@@ -170,5 +175,5 @@ class Checker:
 
 
 def is_doubtful(space: SizeSpace, guard: Guard) -> bool:
-    """Whether one matching run where the guard fails shows that it is not needed."""
+    """Whether matching runs where the guard fails show that it is not needed."""
     return guard.cause == Cause.BRANCH or (guard.cause == Cause.DECISION and space.excludes_only(guard, 1))

@@ -48,6 +48,10 @@ class ExampleValues(TorchFunctionMode):
     def numbers(self) -> list[Any]:
         return [value for values in self._by_line.values() for value in values if not isinstance(value, bool)]
 
+    def first_change(self, other: "ExampleValues") -> places.Place:
+        lines = (line for line, values in self._by_line.items() if line and other._by_line.get(line) != values)
+        return next((places.Place(*line) for line in lines), places.Place())
+
     def replay(self) -> Callable[[], Any]:
         """A function that gives the next value that its caller's line read, or None."""
         queues = {line: iter(values) for line, values in self._by_line.items()}

@@ -76,8 +76,10 @@ def _running_extreme(largest: bool, input: Tensor, dim: int) -> Any:
     length = input.shape[dim]
     positions = torch.arange(length, device=input.device)
     values, indices = input, positions.view([-1] + [1] * (input.dim() - 1 - dim % input.dim())).expand_as(input)
+    # A dynamic axis gets steps for a far longer one, and the comparison leaves a guard.
+    enough = max(16 * length.node.hint, 1024) if isinstance(length, SymInt) and length.node.hint else length
     reach = 1
-    while reach < length:
+    while reach < enough or reach < length:
         earlier = (positions - reach).clamp(min=0)
         other = values.index_select(dim, earlier)
         stays = (values >= other if largest else values <= other) | (values != values)

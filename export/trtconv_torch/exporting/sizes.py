@@ -69,12 +69,14 @@ class SizeSpace:
                 sizes = next((each for each in tries if self._all(unbroken, each)), sizes)
         return sizes if self._all(keep, sizes) and sizes != self.example else None
 
-    def breaking(self, guard: Guard, keep: Sequence[Guard]) -> Sizes | None:
+    def breaking(self, guard: Guard, keep: Sequence[Guard]) -> list[Sizes]:
+        """Along each of the guard's axes, the two nearest sizes at which it fails and the others hold."""
+        found: list[Sizes] = []
         for axis in self.axes_of(guard):
-            for size in (*self._near(axis, self.example[axis]), 0):
-                if not self.holds(guard, sizes := self.example | {axis: size}) and self._all(keep, sizes):
-                    return sizes
-        return None
+            points = (self.example | {axis: size} for size in self._near(axis, self.example[axis]))
+            found += itertools.islice((at for at in points if not self.holds(guard, at) and self._all(keep, at)), 2)
+        empty = (self.example | {axis: 0} for axis in self.axes_of(guard))
+        return found or [at for at in empty if not self.holds(guard, at) and self._all(keep, at)][:1]
 
     def simplified(self, guards: Iterable[Guard]) -> list[Guard]:
         """Without those that follow from others. Only the model's own decisions can exclude a size of zero."""

@@ -13,6 +13,7 @@ from trtconv.errors import Error, quoted
 from trtconv.graph import edit, inference
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator
+from trtconv_torch import markers
 from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.library import split_arguments, torch_op
 
@@ -32,7 +33,7 @@ def _translator(operator: Operator) -> Callable[..., Any]:
 
 def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
     inference.register_schemas()
-    table = {torch_op(operator): _translator(operator) for operator in OPERATORS}
+    table = {torch_op(operator): _translator(operator) for operator in OPERATORS} | markers.translations()
     exported = torch.onnx.export(
         program, (), dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=table
     )
