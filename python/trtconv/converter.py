@@ -1,11 +1,12 @@
 """`convert`: any ONNX file to one with our nodes."""
 
+import warnings
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from trtconv.errors import Error
-from trtconv.files import PathLike, check_writable
+from trtconv.files import PathLike, check_distinct, check_writable, same_file
 from trtconv.graph import canonicalize, inference, nodes, pipeline
 from trtconv.graph.fusing import conv3d_routing
 from trtconv.graph.importing import cutting
@@ -44,7 +45,11 @@ def convert(
         raise Error("layers can be kept in FP32 only together with a precision.")
     if standard and (precision or tensorrt8):
         raise Error("a standard file is for other runtimes, so it takes no precision and is not for TensorRT 8.")
+    in_place = same_file(source, destination)
+    if not in_place:
+        check_distinct(source, destination)
     model = load_model(source)
+    was_portable = nodes.PRECISION_KEY not in model.metadata_props
     if outputs:
         require_portable(model)
         canonicalize.normalise(model, keep_unused=True)
@@ -53,6 +58,15 @@ def convert(
     if standard:
         _make_standard(model)
     prepare(model, precision, keep_fp32, tensorrt8)
+    losses = {
+        f"serves only {precision} engines": precision and was_portable,
+        "lacks the layers after the chosen outputs": outputs,
+        "has standard nodes in place of trtconv's": standard,
+        "has its newer nodes written out for TensorRT 8": tensorrt8,
+    }
+    if in_place and (lost := [loss for loss, applies in losses.items() if applies]):
+        message = f"{source} is replaced by a file that {' and '.join(lost)}. The original cannot be had back from it."
+        warnings.warn(message, stacklevel=2)
     save_model(model, destination)
 
 

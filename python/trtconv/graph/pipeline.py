@@ -27,10 +27,9 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         # Fusing.
         masking.adopt_masked_convolutions,
         canonicalize.merge_duplicates,
+        sparse_counts.attach_counts,
         modulation.fold_modulation,
         *routing_passes(conv3d),
-        sparse_counts.expose_counts,
-        canonicalize.finish,
     ]
 
 
