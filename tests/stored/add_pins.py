@@ -1,0 +1,49 @@
+"""python -m tests.stored.add_pins: pins each version of an operator that has no pins. It never replaces a file."""
+
+import ctypes
+import gzip
+import json
+import random
+
+from tests.support import pinned_calls, pins
+from tests.support.examples import BY_NAME
+from tests.support.kernels import ARITHMETICS
+from tests.support.plugin_host import Host
+from tests.support.random_layers import Layers
+from tests.support.stored import NEWEST
+from trtconv import native
+
+LAYERS = 40  # Of each operator. A quarter are small enough for the reference.
+
+
+def pin(host, name, number):
+    generator, small = random.Random(f"{name} {number}"), number % 4 == 0
+    shapes, attributes = getattr(Layers(generator, small), name)()
+    layer = {
+        "operator": name,
+        "arithmetic": generator.choice(ARITHMETICS),
+        "fp32_offsets": generator.random() < 0.5,
+        "shapes": shapes,
+        "attributes": attributes,
+    }
+    plugin = pinned_calls.plugin_of(layer)
+    found = {"layer": layer, "plugin": plugin, **pins.requests(host, plugin)}
+    if "weight" in shapes:
+        found["packed_weight"] = pinned_calls.packed_weight(layer)
+    if "offset" in shapes and small:
+        found["offset_fingerprint"] = pinned_calls.offset_fingerprint(layer)
+    return found
+
+
+def main():
+    host = Host(11)
+    ctypes.CDLL(str(native.library_path("trtconv_trt11")))
+    for name in BY_NAME:
+        found = [pin(host, name, number) for number in range(LAYERS)]
+        path = NEWEST / "pins" / f"{name}.{found[0]['plugin']['attributes']['version']}.json.gz"
+        if not path.exists():
+            path.write_bytes(gzip.compress(json.dumps(found).encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    main()
