@@ -17,6 +17,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
                       "later. Name a newer nvcc in CUDACXX.")
 endif()
 include(cmake/architectures.cmake)
+include(cmake/ccache.cmake)
 include(GNUInstallDirs)
 
 set(CMAKE_CUDA_ARCHITECTURES OFF) # TRTCONV_GENCODE says it.
@@ -29,7 +30,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 set(CMAKE_INSTALL_RPATH "$ORIGIN")
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>")
 
 # In a wheel the libraries lie inside the Python package.
 if(SKBUILD)

@@ -36,8 +36,10 @@ float Attributes::real(const std::string& name) const {
   return values[0];
 }
 
+const std::string& Attributes::text(const std::string& name) const { return get<std::string>(name, "text"); }
+
 int Attributes::choice(const std::string& name, std::initializer_list<std::string_view> options) const {
-  const std::string& value = get<std::string>(name, "text");
+  const std::string& value = text(name);
   const auto found = std::find(options.begin(), options.end(), value);
   require(found != options.end(), "the attribute '", name, "' has the unknown value '", value, "'");
   return static_cast<int>(found - options.begin());

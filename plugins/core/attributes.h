@@ -30,6 +30,7 @@ class TRTCONV_EXPORT Attributes {
   bool flag(const std::string& name) const { return integer(name, 0, 1) != 0; }
   const Floats& reals(const std::string& name) const;
   float real(const std::string& name) const;
+  const std::string& text(const std::string& name) const;
   // The position of the attribute's text among `options`.
   int choice(const std::string& name, std::initializer_list<std::string_view> options) const;
 

@@ -1,23 +1,11 @@
 // What the convolutions have in common: packed weights, groups, and the work fused after the sum.
 #pragma once
 
+#include "core/activation.h"
 #include "core/operator.h"
 #include "core/window.h"
 
 namespace trtconv {
-
-struct Activation {
-  enum Kind { kNone, kRelu, kLeakyRelu, kGelu };
-
-  // From the attributes `activation` and `alpha`.
-  static Activation from(const Attributes& attributes) {
-    return {static_cast<Kind>(attributes.choice("activation", {"none", "relu", "leaky_relu", "gelu"})),
-            attributes.real("alpha")};
-  }
-
-  Kind kind;
-  float alpha;
-};
 
 // `activation(sum * scale + bias + residual)`. Each tensor may be absent.
 struct Fusion {

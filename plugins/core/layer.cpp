@@ -12,11 +12,40 @@ const OperatorSpec& find_spec(std::string_view name) {
   fail("this trtconv has no operator '", name, "'");
 }
 
-DataType usual_type(Role role, Arithmetic arithmetic) {
-  if (role == Role::kIndices) return DataType::kInt32;
-  if (role == Role::kFloats || arithmetic == Arithmetic::kFp32 || arithmetic == Arithmetic::kTf32)
-    return DataType::kFloat;
-  return arithmetic == Arithmetic::kFp16 ? DataType::kHalf : DataType::kBFloat16;
+const Precision& find_precision(const Attributes& attributes) {
+  require(attributes.all().count("arithmetic") != 0,
+          "the node has no precision yet. Build with `trtconv build`, or first run `trtconv convert --precision`");
+  const std::string& name = attributes.text("arithmetic");
+  for (const Precision& precision : kPrecisions) {
+    if (name == precision.name) return precision;
+  }
+  fail("the attribute 'arithmetic' has the unknown value '", name, "'");
+}
+
+DataType usual_type(Role role, const Precision& precision) {
+  switch (role) {
+    case Role::kFeatures:
+    case Role::kPositions:
+    case Role::kWeights: return precision.type;
+    case Role::kFloats: return DataType::kFloat;
+    case Role::kIndices: return DataType::kInt32;
+  }
+  fail("a tensor has an unknown role");
+}
+
+// A default never stands in while there is an attribute of an unknown name, which may be its own, misspelt.
+Attributes with_defaults(const OperatorSpec& spec, const Attributes& given) {
+  Attributes all = given;
+  for (const AttributeSpec& attribute : spec.attributes) {
+    if (attribute.default_value && !given.all().count(attribute.name))
+      all.set(attribute.name, *attribute.default_value);
+  }
+  if (all.all().size() == given.all().size()) return all;
+  const std::vector<const char*> known = Layer::attribute_names(spec);
+  for (const auto& [name, value] : given.all()) {
+    require(std::find(known.begin(), known.end(), name) != known.end(), spec.name, " has no attribute '", name, "'");
+  }
+  return all;
 }
 
 bool is_map(const Port& port) {
@@ -37,13 +66,15 @@ void require_within_limits(const Tensor& tensor) {
 }  // namespace
 
 Layer::Layer(std::string_view operator_name, Attributes attributes)
-    : spec_(find_spec(operator_name)), attributes_(std::move(attributes)) {
-  const int32_t version = attributes_.integer("version", 1);
-  require(version <= kNodeVersion, "the node has version ", version, ", and this trtconv reads up to ", kNodeVersion,
-          ". Upgrade trtconv");
-  require(attributes_.all().count("arithmetic") != 0,
-          "the node has no precision yet. Build with `trtconv build`, or first run `trtconv convert --precision`");
-  arithmetic_ = static_cast<Arithmetic>(attributes_.choice("arithmetic", {"fp32", "tf32", "fp16", "bf16"}));
+    : Layer(find_spec(operator_name), std::move(attributes)) {}
+
+Layer::Layer(const OperatorSpec& spec, Attributes attributes)
+    : spec_(spec), attributes_(std::move(attributes)), version_(attributes_.integer("version", 1)) {
+  require(version_ <= spec_.version, "the node has version ", version_, ", and this trtconv reads ", spec_.name,
+          " up to version ", spec_.version, ". Upgrade trtconv");
+  precision_ = find_precision(attributes_);
+  require(spec_.types.empty() || std::count(spec_.types.begin(), spec_.types.end(), precision_.type) != 0, spec_.name,
+          " has no kernel for ", name_of(precision_.type), ". Keep the layer in FP32, or use another precision");
 
   const Attributes::Ints& types = attributes_.integers("input_types", 0);
   require(types.size() <= spec_.inputs.size(), "the node has more inputs than ", spec_.name, " takes");
@@ -54,37 +85,37 @@ Layer::Layer(std::string_view operator_name, Attributes attributes)
       require(port.optional, "the input '", port.name, "' is missing");
       continue;
     }
-    require(type == usual_type(port.role, arithmetic_) || (port.role == Role::kPositions && type == DataType::kFloat),
+    require(type == usual_type(port.role, precision_) || (port.role == Role::kPositions && type == DataType::kFloat),
             "the input '", port.name, "' cannot have ONNX type ", types[i], " with this arithmetic");
-    slots_.push_back({&port, static_cast<int>(i), type});
+    bindings_.push_back({&port, static_cast<int>(i), type});
   }
-  input_count_ = static_cast<int>(slots_.size());
+  input_count_ = static_cast<int>(bindings_.size());
   for (const Port& port : spec_.outputs) {
-    slots_.push_back({&port, output_count(), usual_type(port.role, arithmetic_)});
+    bindings_.push_back({&port, output_count(), usual_type(port.role, precision_)});
   }
-  operator_ = spec_.create(attributes_);
+  operator_ = spec_.create(with_defaults(spec_, attributes_));
 }
 
 std::vector<const char*> Layer::attribute_names(const OperatorSpec& spec) {
   std::vector<const char*> names = {"version", "arithmetic", "input_types"};
-  names.insert(names.end(), spec.attributes.begin(), spec.attributes.end());
+  for (const AttributeSpec& attribute : spec.attributes) names.push_back(attribute.name);
   return names;
 }
 
 Layout Layer::preferred_layout(int position, int rank) const {
-  const Slot& slot = slots_.at(position);
-  const bool image_or_volume = is_map(*slot.port) && (rank == 4 || rank == 5);
-  return image_or_volume && size_of(slot.type) == 2 ? Layout::kChannelsLast : Layout::kLinear;
+  const Binding& binding = bindings_.at(position);
+  const bool image_or_volume = is_map(*binding.port) && (rank == 4 || rank == 5);
+  return image_or_volume && size_of(binding.type) == 2 ? Layout::kChannelsLast : Layout::kLinear;
 }
 
 Call Layer::bind(const std::vector<Tensor>& tensors) const {
-  Call call{arithmetic_};
+  Call call{version_, precision_, Tensors(spec_.inputs.size()), Tensors(spec_.outputs.size())};
   for (int position = 0; position < static_cast<int>(tensors.size()); ++position) {
-    const Slot& slot = slots_.at(position);
-    Tensor& tensor = (position < input_count_ ? call.inputs : call.outputs).at(slot.index);
+    const Binding& binding = bindings_.at(position);
+    Tensor& tensor = (position < input_count_ ? call.inputs : call.outputs).at(binding.index);
     tensor = tensors[position];
-    tensor.name = slot.port->name;
-    tensor.type = slot.type;
+    tensor.name = binding.port->name;
+    tensor.type = binding.type;
     require_within_limits(tensor);
   }
   return call;
@@ -103,11 +134,11 @@ std::vector<Shape> Layer::output_shapes(const std::vector<Tensor>& inputs) const
 }
 
 Call Layer::checked_call(const std::vector<Tensor>& tensors) const {
-  require(tensors.size() == slots_.size(), "got ", tensors.size(), " tensors instead of ", slots_.size());
+  require(tensors.size() == bindings_.size(), "got ", tensors.size(), " tensors instead of ", bindings_.size());
   for (size_t position = 0; position < tensors.size(); ++position) {
     const Tensor& tensor = tensors[position];
-    const Port& port = *slots_[position].port;
-    require(tensor.type == slots_[position].type, port.name, " has another type than the node declares");
+    const Port& port = *bindings_[position].port;
+    require(tensor.type == bindings_[position].type, port.name, " has another type than the node declares");
     require(tensor.layout == Layout::kLinear || (tensor.layout == Layout::kChannelsLast && is_map(port)), port.name,
             " has a layout that the operator does not take");
     for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
@@ -123,7 +154,7 @@ Call Layer::checked_call(const std::vector<Tensor>& tensors) const {
 void Layer::check(const std::vector<Tensor>& tensors) const { checked_call(tensors); }
 
 size_t Layer::workspace_bytes(const std::vector<Tensor>& tensors) const {
-  require(tensors.size() == slots_.size(), "got ", tensors.size(), " tensors instead of ", slots_.size());
+  require(tensors.size() == bindings_.size(), "got ", tensors.size(), " tensors instead of ", bindings_.size());
   return operator_->workspace_bytes(bind(tensors));
 }
 
@@ -134,10 +165,11 @@ void Layer::launch(const std::vector<Tensor>& tensors, void* workspace, cudaStre
 
   const auto aligned = [](const void* data) { return data != nullptr && reinterpret_cast<uintptr_t>(data) % 16 == 0; };
   for (size_t position = 0; position < tensors.size(); ++position) {
-    require(empty(tensors[position]) || aligned(tensors[position].data), slots_[position].port->name,
+    require(empty(tensors[position]) || aligned(tensors[position].data), bindings_[position].port->name,
             " must have an address that is a multiple of 16");
   }
   call.workspace = workspace;
+  // No more than the host asked for, since the size follows the node's version and does not shrink as shapes grow.
   call.workspace_bytes = operator_->workspace_bytes(call);
   require(call.workspace_bytes == 0 || aligned(workspace),
           "the workspace must have an address that is a multiple of 16");

@@ -13,19 +13,18 @@ namespace trtconv {
 // then the outputs. The attribute `input_types` says which are present.
 class TRTCONV_EXPORT Layer {
  public:
-  // The newest `version` attribute that this library understands.
-  static constexpr int32_t kNodeVersion = 1;
-
   Layer(std::string_view operator_name, Attributes attributes);
+  Layer(const OperatorSpec& spec, Attributes attributes);
 
   // The operator's own attributes, and those that every layer has.
   static std::vector<const char*> attribute_names(const OperatorSpec& spec);
 
   const OperatorSpec& spec() const { return spec_; }
+  // As they were given, without the defaults.
   const Attributes& attributes() const { return attributes_; }
   int input_count() const { return input_count_; }
-  int output_count() const { return static_cast<int>(slots_.size()) - input_count_; }
-  DataType type(int position) const { return slots_.at(position).type; }
+  int output_count() const { return static_cast<int>(bindings_.size()) - input_count_; }
+  DataType type(int position) const { return bindings_.at(position).type; }
   bool has_tactics() const { return operator_->has_tactics(); }
   // The layout to ask of an engine for a tensor of this rank.
   Layout preferred_layout(int position, int rank) const;
@@ -39,7 +38,7 @@ class TRTCONV_EXPORT Layer {
   void launch(const std::vector<Tensor>& tensors, void* workspace, cudaStream_t stream, Tactic tactic = {}) const;
 
  private:
-  struct Slot {
+  struct Binding {
     const Port* port;
     int index;  // Among the declared inputs or outputs.
     DataType type;
@@ -50,8 +49,9 @@ class TRTCONV_EXPORT Layer {
 
   const OperatorSpec& spec_;
   Attributes attributes_;
-  Arithmetic arithmetic_;
-  std::vector<Slot> slots_;
+  int32_t version_;
+  Precision precision_;
+  std::vector<Binding> bindings_;
   int input_count_;
   std::unique_ptr<Operator> operator_;
 };

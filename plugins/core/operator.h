@@ -2,15 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/attributes.h"
 #include "core/tensor.h"
 
 namespace trtconv {
-
-// How products are computed. Sums are always FP32.
-enum class Arithmetic { kFp32, kTf32, kFp16, kBf16 };
 
 // What a tensor is for, which settles the types and layouts that it may have.
 enum class Role {
@@ -28,7 +26,7 @@ struct Port {
   bool channels_first = true;  // False if axis 1 is not the channels, so that it is only ever linear.
 };
 
-// One choice among the kernels that could run a layer. Zeros leave it to the rule.
+// One choice among the kernels that could run a layer. Zeros leave it to the cost model.
 struct Tactic {
   int32_t tile_columns = 0;
   int32_t splits = 0;
@@ -36,7 +34,9 @@ struct Tactic {
 };
 
 struct Call {
-  Arithmetic arithmetic;
+  // The node's. An engine stores the workspace size, the layouts and the packed weights of this version.
+  int32_t version;
+  Precision precision;
   Tensors inputs;
   Tensors outputs;
   void* workspace = nullptr;
@@ -52,19 +52,35 @@ class Operator {
 
   // Checks the inputs' shapes, which may be symbolic, and gives the outputs'.
   virtual std::vector<Shape> output_shapes(const Tensors& inputs) const = 0;
-  // Must not shrink as a dimension grows: an engine asks once, with its largest shapes.
+  // Must not shrink as a dimension grows: an engine asks once, with its largest shapes. Must never change for a
+  // `Call::version` that was released: a kernel that needs more takes a new version, and runs only for that.
   virtual size_t workspace_bytes(const Call&) const { return 0; }
-  // Whether a Tactic's tile and splits change what is launched.
+  // Whether TensorRT should time the Tactics. It times on arbitrary data, so not where a count or a mask decides the
+  // work.
   virtual bool has_tactics() const { return false; }
   // Only launches: no allocation, no synchronisation, no copy to the host. Not called if every output is empty.
   virtual void launch(const Call& call) const = 0;
 };
 
+// Without a default it is required. One that a later version adds needs the default that keeps older nodes as they
+// were.
+struct AttributeSpec {
+  AttributeSpec(const char* name) : name(name) {}  // NOLINT(google-explicit-constructor)
+  AttributeSpec(const char* name, int32_t value) : name(name), default_value(Attributes::Ints{value}) {}
+  AttributeSpec(const char* name, float value) : name(name), default_value(Attributes::Floats{value}) {}
+  AttributeSpec(const char* name, const char* value) : name(name), default_value(std::string(value)) {}
+
+  const char* name;
+  std::optional<Attributes::Value> default_value;
+};
+
 struct OperatorSpec {
   const char* name;
-  std::vector<Port> inputs;
+  int32_t version;              // The newest. Every older one must still run.
+  std::vector<DataType> types;  // That its features may have. Empty if it has no features.
+  std::vector<Port> inputs;     // A later version may append optional ones.
   std::vector<Port> outputs;
-  std::vector<const char*> attributes;
+  std::vector<AttributeSpec> attributes;
   std::unique_ptr<Operator> (*create)(const Attributes&);
 };
 

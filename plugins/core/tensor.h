@@ -1,15 +1,13 @@
 // A view of a tensor that the host owns.
 #pragma once
 
-#include <array>
 #include <cstddef>
+#include <vector>
 
+#include "core/precision.h"
 #include "core/shape.h"
 
 namespace trtconv {
-
-// The values are ONNX's.
-enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt32 = 6, kHalf = 10, kBFloat16 = 16 };
 
 enum class Layout : int32_t {
   kLinear = 0,
@@ -17,9 +15,9 @@ enum class Layout : int32_t {
   kChannelsLast = 1,
 };
 
+// Of channels-last tensors and of packed weights. Engines store both, so it cannot change.
 constexpr int kChannelAlignment = 8;
 
-constexpr size_t size_of(DataType type) { return type == DataType::kHalf || type == DataType::kBFloat16 ? 2 : 4; }
 constexpr int64_t padded_channels(int64_t channels) {
   return (channels + kChannelAlignment - 1) / kChannelAlignment * kChannelAlignment;
 }
@@ -54,6 +52,6 @@ struct Tensor {
 };
 
 // An operator's inputs or outputs in their declared order. Those left out are absent.
-using Tensors = std::array<Tensor, 12>;
+using Tensors = std::vector<Tensor>;
 
 }  // namespace trtconv

@@ -1,22 +1,28 @@
 #pragma once
 
-#include "core/convolution.h"
+#include "core/activation.h"
 
 namespace trtconv {
 
-// NaN stays NaN, as in PyTorch. GELU is long, so code that is unrolled far leaves it out.
-template <bool kWithGelu = true, int kCount>
+template <int kKind>
+__device__ float activated(float x, float alpha);
+
+#define TRTCONV_DEFINE(kind, name, formula)                                   \
+  template <>                                                                 \
+  __device__ inline float activated<Activation::kind>(float x, float alpha) { \
+    return formula;                                                           \
+  }
+TRTCONV_ACTIVATIONS(TRTCONV_DEFINE)
+#undef TRTCONV_DEFINE
+
+// Branches once for all values. The caller knows that the activation's kind is at most `kLast`.
+template <int kLast = Activation::kKinds - 1, int kKind = 0, int kCount>
 __device__ void activate(const Activation& activation, float (&values)[kCount]) {
-  if (activation.kind == Activation::kNone) return;
-  if (activation.kind == Activation::kRelu) {
+  if (kKind == kLast || activation.kind == kKind) {
 #pragma unroll
-    for (float& value : values) value = value < 0.f ? 0.f : value;
-  } else if (!kWithGelu || activation.kind == Activation::kLeakyRelu) {
-#pragma unroll
-    for (float& value : values) value = value < 0.f ? value * activation.alpha : value;
-  } else {
-#pragma unroll
-    for (float& value : values) value *= 0.5f + 0.5f * erff(value * 0.70710678f);
+    for (float& value : values) value = activated<kKind>(value, activation.alpha);
+  } else if constexpr (kKind < kLast) {
+    activate<kLast, kKind + 1>(activation, values);
   }
 }
 

@@ -36,7 +36,7 @@ __device__ int block_sum(int first, int end, Value value) {
 
 template <class Weight>
 __global__ __launch_bounds__(kThreads) void count_chunks(int items, const Weight weight, int* counts) {
-  await_earlier_kernels();
+  pdl_wait();
   const int sum = block_sum<kItemsPerThread>(blockIdx.x * kChunk, min(items, (blockIdx.x + 1) * kChunk), weight);
   if (threadIdx.x == 0) counts[blockIdx.x] = sum;
 }
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kThreads) void count_chunks(int items, const Weight
 template <class Weight, class Place, class Finish>
 __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight weight, const int* counts,
                                                        const Place place, const Finish finish) {
-  await_earlier_kernels();
+  pdl_wait();
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
   __shared__ int before;
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight w
 }  // namespace compaction
 
 // `weight(item)` is how many places an item takes. Calls `place(item, weight, places before it)` for every item, and
-// `finish(all places)` once. `counts` has room for `compaction_counts(items)`.
+// `finish(all places)` once. `counts` holds `compaction_counts(items)`.
 template <class Weight, class Place, class Finish>
 void compact(int64_t items, int* counts, cudaStream_t stream, const Weight& weight, const Place& place,
              const Finish& finish) {

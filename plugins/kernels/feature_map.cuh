@@ -37,7 +37,7 @@ struct MapStrides {
 // Read and written in runs of up to eight channels of one pixel.
 template <class T>
 struct FeatureMap : MapStrides {
-  static constexpr int kRun = kChannelAlignment, kSize = Vector<T>::kSize, kVectors = kRun / kSize;
+  static constexpr int kRun = kRunWidth, kSize = Vector<T>::kSize, kVectors = kRun / kSize;
 
   FeatureMap() = default;
   explicit FeatureMap(const Tensor& tensor) : MapStrides(tensor), data(tensor.as<T>()) {}
@@ -105,6 +105,7 @@ struct FeatureMap : MapStrides {
   // The run that holds the last channel also zeroes the padding. A negative pixel is skipped.
   template <int kRows>
   __device__ void store(const int (&pixels)[kRows], int channel, int count, const float (&values)[kRows][kRun]) const {
+    static_assert(kRun == kChannelAlignment, "a whole run must reach the end of the padding");
     const bool last = channel + count == channels;
     if (channels_last && channel % kRun == 0 && (count == kRun || last)) {
       Runs<kRows> runs(values);

@@ -1,4 +1,4 @@
-// Launching kernels. On Hopper each may start while the one before it ends, which hides the gap between them.
+// Launching kernels. On Hopper, programmatic dependent launch (PDL) lets each start while the one before it ends.
 #pragma once
 
 #include <algorithm>
@@ -9,18 +9,18 @@
 
 namespace trtconv {
 
-__device__ inline void let_later_kernels_start() {
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 // Every kernel calls this before it touches global memory, and before it returns.
-__device__ inline void await_earlier_kernels() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  let_later_kernels_start();
+  pdl_launch_dependents();
 }
 
 struct Grid {
@@ -49,7 +49,7 @@ void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   }
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, stream, attributes, 0};
-  if (device.overlaps_launches) {
+  if (device.pdl) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -64,12 +64,12 @@ inline unsigned block_count(int64_t items, int64_t items_per_block) {
 }
 
 constexpr int kForEachThreads = 256;
-// The blocks that a multiprocessor runs at once, if they need few registers.
+// The blocks that an SM runs at once, if they need few registers.
 constexpr int kOneWave = 8;
 
 template <class Body>
 __global__ __launch_bounds__(kForEachThreads) void for_each_kernel(int64_t count, const __grid_constant__ Body body) {
-  await_earlier_kernels();
+  pdl_wait();
   const int64_t index = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x;
   if (index < count) body(index);
 }
@@ -83,7 +83,7 @@ void for_each(int64_t count, cudaStream_t stream, const Body& body) {
 template <class Count, class Body>
 __global__ __launch_bounds__(kForEachThreads) void for_each_counted_kernel(const __grid_constant__ Count count,
                                                                            const __grid_constant__ Body body) {
-  await_earlier_kernels();
+  pdl_wait();
   const uint32_t end = count();
   for (uint32_t index = blockIdx.x * kForEachThreads + threadIdx.x; index < end; index += gridDim.x * kForEachThreads)
     body(static_cast<int>(index));
@@ -93,10 +93,10 @@ __global__ __launch_bounds__(kForEachThreads) void for_each_counted_kernel(const
 // items that wait for long, but each block past the count costs a little.
 template <class Count, class Body>
 void for_each_counted(int64_t capacity, cudaStream_t stream, const Count& count, const Body& body,
-                      int multiprocessor_blocks = 16) {
+                      int blocks_per_sm = 16) {
   require(capacity <= INT32_MAX, "the layer is too large for one launch");
-  const unsigned blocks = std::min<unsigned>(block_count(capacity, kForEachThreads),
-                                             multiprocessor_blocks * current_device().multiprocessors);
+  const unsigned blocks =
+      std::min<unsigned>(block_count(capacity, kForEachThreads), blocks_per_sm * current_device().sm_count);
   launch_kernel(for_each_counted_kernel<Count, Body>, {blocks, kForEachThreads}, stream, count, body);
 }
 

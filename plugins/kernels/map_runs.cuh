@@ -10,12 +10,12 @@ namespace trtconv {
 template <class Body>
 void for_each_run(const Tensor& map, cudaStream_t stream, const Body& body) {
   const int channels = static_cast<int>(map.size(1));
-  const RunOrder order(map.size(0) * map.volume(2), ceil_div(channels, kChannelAlignment),
+  const RunOrder order(map.size(0) * map.volume(2), ceil_div(channels, kRunWidth),
                        map.channels_last() || map.volume(2) == 1);
   for_each(order.count(), stream, [=] __device__(int64_t index) {
     const RunOrder::Item item = order(index);
-    const int channel = item.run * kChannelAlignment;
-    body(item.pixel, channel, min(kChannelAlignment, channels - channel));
+    const int channel = item.run * kRunWidth;
+    body(item.pixel, channel, min(kRunWidth, channels - channel));
   });
 }
 

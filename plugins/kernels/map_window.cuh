@@ -35,7 +35,7 @@ struct WindowShape {
   Divisor width;
 };
 
-// A team of eight threads shares a pixel, and each has one vector of it.
+// A load group of eight threads shares a pixel, and each has one vector of it.
 template <class T>
 class MapWindow {
  public:
@@ -52,10 +52,11 @@ class MapWindow {
         top_(corner(y, shape.image[0], shape.height)),
         left_(corner(x, shape.image[1], shape.width.value())) {}
 
-  // The caller synchronises the teams before and after. A thread without a vector passes -1.
-  __device__ void fill(uint32_t memory, const VectorMap<T>& map, int image, int vector, int team, int teams) {
+  // The caller synchronises the load groups before and after. A thread without a vector passes -1.
+  __device__ void fill(uint32_t memory, const VectorMap<T>& map, int image, int vector, int load_group,
+                       int load_groups) {
     address_ = memory + threadIdx.x % 8 * kVectorBytes;
-    for (int cell = team; cell < shape_.height * shape_.width.value(); cell += teams) {
+    for (int cell = load_group; cell < shape_.height * shape_.width.value(); cell += load_groups) {
       const auto [row, column] = shape_.width.divide(cell);
       const unsigned y = top_ + row, x = left_ + column;
       const bool real = vector >= 0 && y < shape_.image[0] && x < shape_.image[1];

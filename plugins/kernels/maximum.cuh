@@ -9,16 +9,16 @@ class RunMaximum {
  public:
   template <class T>
   __device__ void add(const FeatureMap<T>& map, int pixel, int channel, int count) {
-    float values[kChannelAlignment];
+    float values[kRunWidth];
     map.load(pixel, channel, count, values);
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) {
+    for (int i = 0; i < kRunWidth; ++i) {
       if (empty_ || values[i] > largest[i] || isnan(values[i])) largest[i] = values[i];
     }
     empty_ = false;
   }
 
-  float largest[kChannelAlignment] = {};
+  float largest[kRunWidth] = {};
 
  private:
   bool empty_ = true;

@@ -1,28 +1,21 @@
 // Sixteen bytes of channels: the unit in which kernels read and write features.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
 
-#include "core/tensor.h"
+#include "kernels/element.cuh"
 
 namespace trtconv {
 
 constexpr int kVectorBytes = 16;
 
-// Calls `body` with a value of the C++ type of these floats.
-template <class Body>
-void with_element(DataType type, Body&& body) {
-  if (type == DataType::kHalf) return body(__half{});
-  if (type == DataType::kBFloat16) return body(__nv_bfloat16{});
-  body(float{});
-}
+// Kernels finish and store channels in runs of this many: it is the width of an epilogue.
+constexpr int kRunWidth = 8;
 
 template <class T>
 struct alignas(kVectorBytes) Vector {
+  static_assert(std::is_same_v<T, float> || sizeof(T) == 2, "a word holds one float or a pair of 16-bit elements");
   static constexpr int kSize = kVectorBytes / sizeof(T);
 
   uint32_t words[4];
@@ -48,10 +41,8 @@ struct alignas(kVectorBytes) Vector {
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         result.words[i] = __float_as_uint(values[i]);
-      } else if constexpr (std::is_same_v<T, __half>) {
-        result.set_pair(i, __floats2half2_rn(values[2 * i], values[2 * i + 1]));
       } else {
-        result.set_pair(i, __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+        result.set_pair(i, ElementTraits<T>::round(values[2 * i], values[2 * i + 1]));
       }
     }
     return result;
@@ -73,13 +64,8 @@ struct alignas(kVectorBytes) Vector {
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
         words[i] = __float_as_uint(fmaf(weight, other[i], (*this)[i]));
-#if __CUDA_ARCH__ < 800
-      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {  // sm_75 has no arithmetic in BF16.
-        set_pair(i, __floats2bfloat162_rn(fmaf(float(weight), other[2 * i], (*this)[2 * i]),
-                                          fmaf(float(weight), other[2 * i + 1], (*this)[2 * i + 1])));
-#endif
       } else {
-        set_pair(i, __hfma2(Pair(weight, weight), other.pair(i), pair(i)));
+        set_pair(i, ElementTraits<T>::fma(weight, other.pair(i), pair(i)));
       }
     }
   }
@@ -95,7 +81,7 @@ struct alignas(kVectorBytes) Vector {
   }
 
  private:
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  using Pair = typename ElementTraits<T>::Pair;
 
   __device__ Pair pair(int i) const { return reinterpret_cast<const Pair&>(words[i]); }
   __device__ void set_pair(int i, Pair value) { words[i] = reinterpret_cast<const uint32_t&>(value); }

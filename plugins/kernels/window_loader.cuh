@@ -23,8 +23,7 @@ struct AllPixels {
 
 // `Pixels` says which pixel of the output a row is.
 template <class T, class Pixels>
-struct WindowLoader : gemm::LoaderDefaults {
-  using Element = T;
+struct WindowLoader : gemm::LoaderBase<T> {
   static constexpr bool kRowsOnDevice = Pixels::kOnDevice;
   static constexpr int kFirstAxis = 3 - Pixels::kMostAxes;
 
@@ -37,7 +36,7 @@ struct WindowLoader : gemm::LoaderDefaults {
 
   class Cursor {
    public:
-    __device__ Cursor(const WindowLoader& loader, const gemm::Work& work, const gemm::Slot&) : loader_(loader) {
+    __device__ Cursor(const WindowLoader& loader, const gemm::WorkTile& work, const gemm::KSlice&) : loader_(loader) {
       const WindowGeometry& g = loader.window;
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i) {
@@ -53,16 +52,16 @@ struct WindowLoader : gemm::LoaderDefaults {
     }
 
     template <int, class Writer>
-    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) const {
+    __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice&, const Writer& writer) const {
       const WindowGeometry& g = loader_.window;
-      TapOrder::Tap tap = loader_.tap_order(slot.tap);
+      TapOrder::Tap tap = loader_.tap_order(slice.tap);
       uint32_t step = 0;
 #pragma unroll
       for (int axis = kFirstAxis; axis < 3; ++axis) {
         tap.at[axis] *= g.dilation[axis];
         step = step * g.input[axis] + tap.at[axis];
       }
-      step = step * loader_.input.pitch + slot.vector;
+      step = step * loader_.input.pitch + slice.vector;
       uint32_t vectors[gemm::kRowsPerThread];
       bool inside[gemm::kRowsPerThread];
 #pragma unroll
@@ -72,7 +71,7 @@ struct WindowLoader : gemm::LoaderDefaults {
         for (int axis = kFirstAxis; axis < 3; ++axis)
           inside[i] &= origins_[i][axis] + tap.at[axis] < static_cast<uint32_t>(g.input[axis]);
       }
-      writer.template copy_rows<gemm::Cache::kL1>(loader_.input, vectors, inside, slot.channels);
+      writer.template copy_rows<gemm::Cache::kL1>(loader_.input, vectors, inside, slice.channels);
     }
 
    private:

@@ -17,7 +17,7 @@ int64_t staged_channels(const Tensor& input, int groups) {
 template <class T>
 __global__ __launch_bounds__(256) void transpose(const FeatureMap<T> source, const FeatureMap<T> destination,
                                                  int pixels) {
-  await_earlier_kernels();
+  pdl_wait();
   constexpr int kSize = Vector<T>::kSize, kVectors = kSide / kSize;
   __shared__ uint4 tile[kSide][kVectors + 1];
   const int channel_tiles = ceil_div(source.channels, kSide);
@@ -53,7 +53,7 @@ void copy_channels_last(const Tensor& input, const Tensor& staged, int groups, c
   const Divisor group_pitch(padded_channels(group_channels));
   for_each_run(staged, stream, [=] __device__(int pixel, int channel, int count) {
     const auto [group, within] = group_pitch.divide(channel);
-    float values[kChannelAlignment];
+    float values[kRunWidth];
     source.load(pixel, group * group_channels + within, min(count, group_channels - within), values);
     destination.store(pixel, channel, count, values);
   });
@@ -81,8 +81,8 @@ Tensor stage_input(const Tensor& input, Scratch& scratch, cudaStream_t stream, i
   staged.layout = Layout::kChannelsLast;
   if (const size_t bytes = staged_bytes(input, groups)) {
     staged.data = scratch.take<char>(bytes);
-    with_element(input.type,
-                 [&](auto element) { copy_channels_last<decltype(element)>(input, staged, groups, stream); });
+    dispatch_dtype(FloatTypes{}, input.type,
+                   [&](auto element) { copy_channels_last<decltype(element)>(input, staged, groups, stream); });
   }
   return staged;
 }

@@ -29,6 +29,9 @@ function(add_adapter name major)
   # The registry keeps pointers into the library, so a dlclose must not unload it.
   target_link_options(${target} PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined")
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  # Polygraphy opens us before it imports tensorrt. dlopen then finds the wheels that pip put beside our package.
+  set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH
+               "$ORIGIN/../../tensorrt_libs" "$ORIGIN/../../tensorrt_rtx_libs" "$ORIGIN/../../tensorrt")
   install(TARGETS ${target} EXPORT trtconv DESTINATION ${TRTCONV_LIBRARY_DESTINATION})
 endfunction()
 

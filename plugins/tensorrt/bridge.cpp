@@ -9,28 +9,28 @@
 namespace trtconv::tensorrt {
 namespace {
 
-DataType from_tensorrt(nv::DataType type) {
-  switch (type) {
-    case nv::DataType::kFLOAT: return DataType::kFloat;
-    case nv::DataType::kHALF: return DataType::kHalf;
-    case nv::DataType::kINT32: return DataType::kInt32;
+constexpr std::pair<DataType, nv::DataType> kTypes[] = {
+    {DataType::kFloat, nv::DataType::kFLOAT},
+    {DataType::kHalf, nv::DataType::kHALF},
+    {DataType::kInt32, nv::DataType::kINT32},
 #if TRTCONV_TENSORRT >= 10
-    case nv::DataType::kBF16: return DataType::kBFloat16;
+    {DataType::kBFloat16, nv::DataType::kBF16},
 #endif
-    default: return DataType::kAbsent;
+};
+
+// No layer takes a tensor that is present and of the type kAbsent.
+DataType from_tensorrt(nv::DataType type) {
+  for (const auto& [ours, theirs] : kTypes) {
+    if (theirs == type) return ours;
   }
+  return DataType::kAbsent;
 }
 
 nv::DataType to_tensorrt(DataType type) {
-  switch (type) {
-    case DataType::kFloat: return nv::DataType::kFLOAT;
-    case DataType::kHalf: return nv::DataType::kHALF;
-    case DataType::kInt32: return nv::DataType::kINT32;
-#if TRTCONV_TENSORRT >= 10
-    case DataType::kBFloat16: return nv::DataType::kBF16;
-#endif
-    default: fail("this TensorRT has no BF16");
+  for (const auto& [ours, theirs] : kTypes) {
+    if (ours == type) return theirs;
   }
+  fail("this TensorRT has no ", name_of(type));
 }
 
 nv::TensorFormat format_of(Layout layout, int rank) {

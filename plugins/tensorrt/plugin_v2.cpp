@@ -35,8 +35,8 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
   }
   nv::DimsExprs getOutputDimensions(int32_t index, const nv::DimsExprs* inputs, int32_t input_count,
                                     nv::IExprBuilder& builder) noexcept override {
-    nv::DimsExprs outputs[std::tuple_size_v<Tensors>] = {};
-    if (bridge_.output_shapes(inputs, input_count, outputs, builder) != 0) return {-1, {}};
+    std::vector<nv::DimsExprs> outputs(bridge_.output_count());
+    if (bridge_.output_shapes(inputs, input_count, outputs.data(), builder) != 0) return {-1, {}};
     return outputs[index];
   }
   bool supportsFormatCombination(int32_t position, const nv::PluginTensorDesc* tensors, int32_t,

@@ -5,6 +5,10 @@ foreach(major 10 11)
   target_link_libraries(plugin_host${major} PRIVATE trtconv trtconv_settings ${CMAKE_DL_LIBS})
 endforeach()
 
+# An operator that has grown, against the core alone.
+add_library(grown_operator SHARED grown_operator.cpp)
+target_link_libraries(grown_operator PRIVATE trtconv trtconv_settings)
+
 # The library, TensorRT 11's adapter and that host as one, under AddressSanitizer and UBSan. Its GPU runs nothing, so the
 # operators' files get no device code. The files that hold only kernels are too slow to compile again.
 get_target_property(sources trtconv SOURCES)

@@ -62,9 +62,9 @@ cudaError_t __wrap_cudaOccupancyMaxActiveClusters(int* clusters, const void*, co
 
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* kernel, void**) {
   const dim3 grid = launch->gridDim, block = launch->blockDim;
-  const size_t room = with_more_shared_memory.count(kernel) ? shared_bytes : 48 << 10;
+  const size_t limit = with_more_shared_memory.count(kernel) ? shared_bytes : 48 << 10;
   ++launches;
-  if (launch->dynamicSmemBytes > room) return cudaErrorInvalidValue;
+  if (launch->dynamicSmemBytes > limit) return cudaErrorInvalidValue;
   for (unsigned i = 0; i < launch->numAttrs; ++i) {
     const cudaLaunchAttribute& attribute = launch->attrs[i];
     if (attribute.id == cudaLaunchAttributeClusterDimension &&

@@ -1,21 +1,25 @@
 // The usual epilogue policy.
 //
-// An epilogue gives `place(pixel)`, which is worked out once for each row, and `store(channel, count, places, sums)`,
-// which finishes up to eight channels of several rows. Few warps run it, so what it costs is its latency: it takes
-// the rows together, and branches once for all of them. A negative pixel is skipped. Where `has_whole_runs()`,
-// `store_whole` does the same for an aligned run of eight, and issues all its loads before it waits for one. Where
-// it also `is_short()`, `store_all` finishes all the runs that a thread holds, and branches once for all of those.
+// An epilogue gives `place(pixel)`, which is worked out once for each row, and `store(channel, count, places,
+// accumulators)`, which finishes up to eight channels of several rows. Few warps run it, so what it costs is its
+// latency: it takes the rows together, and branches once for all of them. A negative pixel is skipped. Where
+// `has_whole_runs()`, `store_whole` does the same for an aligned run of eight, and issues all its loads before it waits
+// for one. Where it also `has_cheap_activation()`, `store_all` finishes all the runs that a thread holds, and branches
+// once for all of those.
 #pragma once
 
+#include "core/convolution.h"
 #include "kernels/activation.cuh"
 #include "kernels/feature_map.cuh"
 #include "kernels/gemm/per_channel.cuh"
 
 namespace trtconv::gemm {
 
+// `T` is the type of the output and the residual, which need not be that of the operands.
 template <class T>
 class FusedEpilogue {
  public:
+  using Output = T;
   using Place = int;
 
   FusedEpilogue(const Fusion& fusion, const Tensor& output)
@@ -23,7 +27,9 @@ class FusedEpilogue {
         bias_(fusion.bias.as<float>()),
         residual_(fusion.residual),
         output_(output),
-        activation_(fusion.activation) {}
+        activation_(fusion.activation) {
+    require_element<T>(output);
+  }
 
   // Whether neighbouring threads should take neighbouring channels, or else neighbouring pixels.
   __device__ bool channels_last() const { return output_.channels_last; }
@@ -32,49 +38,49 @@ class FusedEpilogue {
     return output_.has_whole_runs() && (!residual_.data || residual_.has_whole_runs());
   }
 
-  // Whether its code is short enough to be repeated for every run.
-  __device__ bool is_short() const { return activation_.kind != Activation::kGelu; }
+  // Whether the activation's code is short enough to be repeated for every run.
+  __device__ bool has_cheap_activation() const { return activation_.kind <= Activation::kLastCheap; }
   __device__ Target target(int channel, const int (&pixels)[2]) const { return {channel, {pixels[0], pixels[1]}}; }
 
   template <int kRuns>
-  __device__ void store_all(const Target (&targets)[kRuns], Sums (&values)[kRuns][2]) const {
+  __device__ void store_all(const Target (&targets)[kRuns], AccumulatorRun (&values)[kRuns][2]) const {
     scale_and_shift(scale_, bias_, targets, values);
     finish_all(targets, values);
   }
 
   // `adjust(row, values)` comes between the bias and the residual.
   template <int kRows, class Adjust>
-  __device__ void store_whole(int channel, const int (&pixels)[kRows], Sums (&values)[kRows], Adjust adjust) const {
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], AccumulatorRun (&values)[kRows],
+                              Adjust adjust) const {
     const WholeAffine affine(scale_, bias_, channel);
     typename FeatureMap<T>::template Runs<kRows> residual = {};
     if (residual_.data) residual = residual_.load_whole(pixels, channel);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) affine(values[row]), adjust(row, values[row]);
     if (residual_.data) residual.for_each([&](int row, int i, float value) { values[row][i] += value; });
-    activate(activation_, reinterpret_cast<float (&)[kRows * kChannelAlignment]>(values));
+    activate(activation_, reinterpret_cast<float (&)[kRows * kRunWidth]>(values));
     output_.store_whole(pixels, channel, {values});
   }
   template <int kRows>
-  __device__ void store_whole(int channel, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
-    store_whole(channel, pixels, values, [](int, Sums&) {});
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], AccumulatorRun (&values)[kRows]) const {
+    store_whole(channel, pixels, values, [](int, AccumulatorRun&) {});
   }
 
   template <int kRows>
-  __device__ void store(int channel, int count, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
+  __device__ void store(int channel, int count, const int (&pixels)[kRows], AccumulatorRun (&values)[kRows]) const {
     scale_and_shift(scale_, bias_, channel, count, values);
     finish(channel, count, pixels, values);
   }
 
   // Adds the residual, activates and stores.
   template <int kRows>
-  __device__ void finish(int channel, int count, const int (&pixels)[kRows], Sums (&values)[kRows]) const {
-    auto& all = reinterpret_cast<float (&)[kRows * kChannelAlignment]>(values);
+  __device__ void finish(int channel, int count, const int (&pixels)[kRows], AccumulatorRun (&values)[kRows]) const {
+    auto& all = reinterpret_cast<float (&)[kRows * kRunWidth]>(values);
     if (residual_.data) {
-      Sums residual[kRows];
+      AccumulatorRun residual[kRows];
       residual_.load(pixels, channel, count, residual);
 #pragma unroll
-      for (int i = 0; i < kRows * kChannelAlignment; ++i)
-        all[i] += residual[i / kChannelAlignment][i % kChannelAlignment];
+      for (int i = 0; i < kRows * kRunWidth; ++i) all[i] += residual[i / kRunWidth][i % kRunWidth];
     }
     activate(activation_, all);
     output_.store(pixels, channel, count, values);
@@ -82,7 +88,7 @@ class FusedEpilogue {
 
  protected:
   template <int kRuns>
-  __device__ void finish_all(const Target (&targets)[kRuns], Sums (&values)[kRuns][2]) const {
+  __device__ void finish_all(const Target (&targets)[kRuns], AccumulatorRun (&values)[kRuns][2]) const {
     if (residual_.data) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
@@ -91,7 +97,7 @@ class FusedEpilogue {
         });
       }
     }
-    activate<false>(activation_, reinterpret_cast<float (&)[kRuns * 2 * kChannelAlignment]>(values));
+    activate<Activation::kLastCheap>(activation_, reinterpret_cast<float (&)[kRuns * 2 * kRunWidth]>(values));
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) output_.store_whole(targets[run].pixels, targets[run].channel, {values[run]});
   }

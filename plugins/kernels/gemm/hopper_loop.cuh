@@ -1,4 +1,4 @@
-// The main loop for sm_90a. Blocks are persistent. Producer warps fetch A while the copy engine brings the weights, and
+// The main loop for sm_90a. Blocks are persistent. Producer warps fetch A while TMA brings the weights, and
 // two warpgroups multiply 64 rows each and finish them.
 #pragma once
 
@@ -10,17 +10,17 @@ namespace trtconv::gemm {
 
 template <class Loader, int kColumns>
 struct HopperPipeline {
-  // A crew is the 256 threads that fetch one step. Where the registers allow two, they take turns.
-  static constexpr int kCrews = kColumns <= 64 && !Loader::kKeepsSteps ? 2 : 1;
-  static constexpr int kBlockThreads = (1 + kCrews) * kThreads;
-  static constexpr int kLoadsInFlight = Loader::kKeepsSteps ? 32 : kCrews == 1 && kColumns < 256 ? 16 : 8;
+  // A producer group is the 256 threads that fetch one step. Where the registers allow two, they take turns.
+  static constexpr int kProducerGroups = kColumns <= 64 && !Loader::kKeepsSteps ? 2 : 1;
+  static constexpr int kBlockThreads = (1 + kProducerGroups) * kThreads;
+  static constexpr int kLoadsInFlight = Loader::kKeepsSteps ? 32 : kProducerGroups == 1 && kColumns < 256 ? 16 : 8;
   // A loader that copies needs few registers, and the consumers take the rest. A spill would wait for L2.
   static constexpr int kRegisters = 65536 / kBlockThreads / 8 * 8;
   static constexpr int kProducerRegisters = Loader::kCopies       ? 64
                                             : Loader::kKeepsSteps ? 152
                                             : kColumns == 256     ? 80
                                                                   : kRegisters;
-  static constexpr int kConsumerRegisters = kRegisters + kCrews * (kRegisters - kProducerRegisters);
+  static constexpr int kConsumerRegisters = kRegisters + kProducerGroups * (kRegisters - kProducerRegisters);
 
   // What the stages leave of shared memory is L1, through which loaders read.
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
@@ -28,59 +28,60 @@ struct HopperPipeline {
   static constexpr int kLoaderAt = kStages * kStageBytes;
   static_assert(ClusterTile<kColumns>::kBytes <= kLoaderAt);
   static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
-  static constexpr int kSharedBytes = kBarriersAt + hopper::Ring::kBytes;
+  static constexpr int kSharedBytes = kBarriersAt + hopper::MbarrierPipeline::kBytes;
 };
 
 // All producers of a block, for a loader that has shared memory of its own.
 template <int kCount>
 struct Producers {
-  static constexpr int kTeams = kCount / kTeamLanes;
+  static constexpr int kLoadGroups = kCount / kLoadGroupLanes;
 
-  __device__ static int team() { return (threadIdx.x - kThreads) / kTeamLanes; }
+  __device__ static int load_group() { return (threadIdx.x - kThreads) / kLoadGroupLanes; }
   __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory"); }
 };
 
 template <int kColumns, class Loader>
 __device__ void produce(const Loader& loader, const Problem& problem, const CUtensorMap& weights, uint32_t shared,
-                        hopper::Ring ring) {
+                        hopper::MbarrierPipeline pipeline) {
   using Pipe = HopperPipeline<Loader, kColumns>;
-  constexpr int kCrews = Pipe::kCrews;
+  constexpr int kProducerGroups = Pipe::kProducerGroups;
   const Schedule schedule(problem, loader);
-  int turns_to_wait = kCrews == 1 ? 0 : hopper::warp_number() / 8 - 1;
-  if constexpr (Loader::kSharedBytes == 0) ring.advance(turns_to_wait);
+  int turns_to_wait = kProducerGroups == 1 ? 0 : hopper::warp_number() / 8 - 1;
+  if constexpr (Loader::kSharedBytes == 0) pipeline.advance(turns_to_wait);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const Work work = schedule.work(block);
-    Slot slot = problem.depth.slot<Loader::kWholeSteps>(work.first_step + turns_to_wait);
-    typename Loader::Cursor cursor(loader, work, slot);
+    const WorkTile work = schedule.work(block);
+    KSlice slice = problem.k_order.slice<Loader::kWholeSteps>(work.first_step + turns_to_wait);
+    typename Loader::Cursor cursor(loader, work, slice);
     const auto fetch = [&](int step) {
-      const uint32_t stage = shared + ring.stage() * Pipe::kStageBytes;
-      ring.wait_until_free();
+      const uint32_t stage = shared + pipeline.stage() * Pipe::kStageBytes;
+      pipeline.wait_until_free();
       // A step is as late as its slowest warp, so the warps take turns at asking for the weights.
-      if ((threadIdx.x - step / kCrews * 32) % kThreads == 0) {
-        ring.expect(kColumns * kStepBytes);
-        ring.copy(stage + kRowTileBytes, weights, slot.tap * problem.padded_channels + slot.channel, 0,
-                  hopper::ColumnOrder(problem.columns).coordinate(work.group * problem.columns + work.first_column), 0);
+      if ((threadIdx.x - step / kProducerGroups * 32) % kThreads == 0) {
+        pipeline.expect(kColumns * kStepBytes);
+        pipeline.copy(stage + kRowTileBytes, weights, slice.tap * problem.padded_channels + slice.channel, 0,
+                      hopper::ColumnOrder(problem.columns).coordinate(work.group * problem.columns + work.first_column),
+                      0);
       }
       __syncwarp();
-      const Slot next = problem.depth.slot<Loader::kWholeSteps>(step + kCrews);
-      cursor.template fetch<Pipe::kLoadsInFlight>(slot, next,
-                                                  StageWriter<std::is_same_v<typename Loader::Element, float>>(stage));
-      Loader::kCopies ? ring.mark_full_after_copies() : ring.mark_full();
-      slot = next;
+      const KSlice next = problem.k_order.slice<Loader::kWholeSteps>(step + kProducerGroups);
+      cursor.template fetch<Pipe::kLoadsInFlight>(slice, next,
+                                                  StageWriter<std::is_same_v<typename Loader::Operand, float>>(stage));
+      Loader::kCopies ? pipeline.mark_full_after_copies() : pipeline.mark_full();
+      slice = next;
     };
     const int end = work.first_step + work.steps;
     if constexpr (Loader::kSharedBytes > 0) {
 #pragma unroll 1
-      for (int step = work.first_step; step < end; ++step, ring.advance()) {
-        cursor.enter(problem.depth.slot<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
-                     Producers<kCrews * kThreads>());
-        if (kCrews == 1 || (turns_to_wait ^= 1)) fetch(step);
+      for (int step = work.first_step; step < end; ++step, pipeline.advance()) {
+        cursor.enter(problem.k_order.slice<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
+                     Producers<kProducerGroups * kThreads>());
+        if (kProducerGroups == 1 || (turns_to_wait ^= 1)) fetch(step);
       }
     } else {
       int step = work.first_step + turns_to_wait;
 #pragma unroll 1
-      for (; step < end; step += kCrews, ring.advance(kCrews)) fetch(step);
-      turns_to_wait = kCrews == 1 ? 0 : step - end;
+      for (; step < end; step += kProducerGroups, pipeline.advance(kProducerGroups)) fetch(step);
+      turns_to_wait = kProducerGroups == 1 ? 0 : step - end;
     }
   }
   if constexpr (Loader::kCopies) {
@@ -92,7 +93,7 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
 
 template <int kColumns, class Loader, class Epilogue>
 __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Problem& problem, char* shared,
-                        hopper::Ring ring) {
+                        hopper::MbarrierPipeline pipeline) {
   using Pipe = HopperPipeline<Loader, kColumns>;
   // Behind a loader that copies, the tensor cores are the limit, so a step starts before the last has ended.
   constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
@@ -100,33 +101,34 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
   const Schedule schedule(problem, loader);
 
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const Work work = schedule.work(block);
-    float sums[kColumns / 2] = {};
+    const WorkTile work = schedule.work(block);
+    Accumulator<typename Loader::Operand> accumulators[kColumns / 2] = {};
     int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step, ring.advance()) {
-      const uint32_t stage = shared_address(shared) + ring.stage() * Pipe::kStageBytes;
+    for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
+      const uint32_t stage = shared_address(shared) + pipeline.stage() * Pipe::kStageBytes;
       const uint64_t a = hopper::matrix_descriptor<kStepBytes>(stage + warp / 4 * 64 * kStepBytes);
       const uint64_t b = hopper::matrix_descriptor<kStepBytes>(stage + kRowTileBytes);
-      ring.wait_until_full();
+      pipeline.wait_until_full();
       hopper::fence_async_proxy();  // Here and not in the producers, where it would wait for their early loads.
-      hopper::pin(sums);
+      hopper::pin(accumulators);
       hopper::wgmma_fence();
 #pragma unroll
-      for (int vector = 0; vector < kTeamLanes; vector += 2)
-        hopper::wgmma<typename Loader::Element>(sums, a + vector, b + vector);
+      for (int vector = 0; vector < kLoadGroupLanes; vector += 2)
+        hopper::wgmma<typename Loader::Operand>(accumulators, a + vector, b + vector);
       hopper::wgmma_commit();
       hopper::wgmma_wait<kStepsInFlight>();
-      if (step >= kStepsInFlight) ring.mark_free(kStepsInFlight ? previous : ring.stage());
-      previous = ring.stage();
+      if (step >= kStepsInFlight) pipeline.mark_free(kStepsInFlight ? previous : pipeline.stage());
+      previous = pipeline.stage();
     }
     hopper::wgmma_wait<0>();
-    hopper::pin(sums);
-    if constexpr (kStepsInFlight) ring.mark_free(previous);
+    hopper::pin(accumulators);
+    if constexpr (kStepsInFlight) pipeline.mark_free(previous);
 
     if (work.partial >= 0 && problem.cluster > 1)  // It is the block's last work, so the stages are free.
-      return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared), sums);
-    deliver_tile(loader, epilogue, problem, work, rows, sums);
+      return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared),
+                            accumulators);
+    deliver_tile(loader, epilogue, problem, work, rows, accumulators);
   }
   if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }
@@ -140,17 +142,17 @@ __global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Pipe = HopperPipeline<Loader, kColumns>;
   extern __shared__ __align__(1024) char memory[];
-  const hopper::Ring ring(shared_address(memory) + Pipe::kBarriersAt, Pipe::kStages);
-  if (threadIdx.x == 0) ring.initialise(1 + (Loader::kCopies ? kThreads : kThreads / 32), kThreads / 32);
-  if (threadIdx.x == 32) hopper::prefetch_description(weights);
+  const hopper::MbarrierPipeline pipeline(shared_address(memory) + Pipe::kBarriersAt, Pipe::kStages);
+  if (threadIdx.x == 0) pipeline.initialise(1 + (Loader::kCopies ? kThreads : kThreads / 32), kThreads / 32);
+  if (threadIdx.x == 32) hopper::prefetch_tensor_map(weights);
   __syncthreads();
-  await_earlier_kernels();
+  pdl_wait();
   if (hopper::warp_number() < kThreads / 32) {
     hopper::set_registers<Pipe::kRegisters, Pipe::kConsumerRegisters>();
-    consume<kColumns>(loader, epilogue, problem, memory, ring);
+    consume<kColumns>(loader, epilogue, problem, memory, pipeline);
   } else {
     hopper::set_registers<Pipe::kRegisters, Pipe::kProducerRegisters>();
-    produce<kColumns>(loader, problem, weights, shared_address(memory), ring);
+    produce<kColumns>(loader, problem, weights, shared_address(memory), pipeline);
   }
 #endif
 }

@@ -1,5 +1,5 @@
-// How the Hopper loop's sums leave the registers: straight to the epilogue or, when K is split over the blocks of a
-// cluster, through their shared memory.
+// How the Hopper loop's accumulators leave the registers: straight to the epilogue or, with split-K in
+// a cluster, through their shared memory.
 #pragma once
 
 #include "kernels/gemm/results.cuh"
@@ -11,25 +11,27 @@ namespace trtconv::gemm {
 // A thread's run of each of its two rows, which lie eight apart.
 struct HeldRuns {
   template <int kRows>
-  __device__ void operator()(const int (&rows)[kRows], Sums (&sums)[kRows]) const {
+  __device__ void operator()(const int (&rows)[kRows], AccumulatorRun (&accumulators)[kRows]) const {
 #pragma unroll
-    for (int i = 0; i < kRows * kChannelAlignment; ++i) {
-      const int row = i / kChannelAlignment, column = i % kChannelAlignment;
-      sums[row][column] = (kRows == 2 ? row : rows[row] & 8) ? runs[1][column] : runs[0][column];
+    for (int i = 0; i < kRows * kRunWidth; ++i) {
+      const int row = i / kRunWidth, column = i % kRunWidth;
+      accumulators[row][column] = (kRows == 2 ? row : rows[row] & 8) ? runs[1][column] : runs[0][column];
     }
   }
 
-  Sums runs[2];
+  AccumulatorRun runs[2];
 };
 
 // Calls `visit(run within the tile, held)` for this thread's run in every 32 columns.
 template <int kCount, class Visit>
-__device__ void for_each_held_run(const Problem& problem, const Work& work, const float (&sums)[kCount], Visit visit) {
+__device__ void for_each_held_run(const Problem& problem, const WorkTile& work, const float (&accumulators)[kCount],
+                                  Visit visit) {
   const int parts = min(kCount / 16, ceil_div(problem.columns - work.first_column, 32));
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) {
     HeldRuns held;
-    hopper::ColumnOrder(problem.columns).take(reinterpret_cast<const float (&)[1][kCount]>(sums), part, held.runs);
+    hopper::ColumnOrder(problem.columns)
+        .take(reinterpret_cast<const float (&)[1][kCount]>(accumulators), part, held.runs);
     visit(4 * part + threadIdx.x % 4, held);
   }
 }
@@ -37,33 +39,34 @@ __device__ void for_each_held_run(const Problem& problem, const Work& work, cons
 __device__ inline int upper_held_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
 template <class Loader, class Epilogue, int kCount>
-__device__ void deliver_tile(const Loader& loader, const Epilogue& epilogue, const Problem& problem, const Work& work,
-                             int rows, const float (&sums)[kCount]) {
+__device__ void deliver_tile(const Loader& loader, const Epilogue& epilogue, const Problem& problem,
+                             const WorkTile& work, int rows, const float (&accumulators)[kCount]) {
   const RowPair<Epilogue> pair(loader, epilogue, work, rows, upper_held_row(), upper_held_row() + 8);
-  if (work.partial < 0 && problem.whole_runs && epilogue.is_short() &&
+  if (work.partial < 0 && problem.whole_runs && epilogue.has_cheap_activation() &&
       work.first_column + 2 * kCount <= problem.columns) {
-    // The more registers the sums take, the fewer are left for the loads that are issued together.
+    // The more registers the accumulators take, the fewer are left for the loads that are issued together.
     constexpr int kParts = kCount / 16, kAtOnce = kParts < 4 ? kParts : 4;
-    const int channel = work.group * problem.columns + work.first_column + threadIdx.x % 4 * kChannelAlignment;
+    const int channel = work.group * problem.columns + work.first_column + threadIdx.x % 4 * kRunWidth;
 #pragma unroll
     for (int first = 0; first < kParts; first += kAtOnce) {
       Target targets[kAtOnce];
-      Sums values[kAtOnce][2];
+      AccumulatorRun values[kAtOnce][2];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         targets[i] = pair.target(epilogue, channel + 32 * (first + i));
-        hopper::ColumnOrder::take_dealt(sums, first + i, values[i]);
+        hopper::ColumnOrder::take_dealt(accumulators, first + i, values[i]);
       }
       epilogue.store_all(targets, values);
     }
     return;
   }
-  for_each_held_run(problem, work, sums, [&](int run, const HeldRuns& held) {
-    pair.deliver(epilogue, problem, work, run * kChannelAlignment, held);
+  for_each_held_run(problem, work, accumulators, [&](int run, const HeldRuns& held) {
+    pair.deliver(epilogue, problem, work, run * kRunWidth, held);
   });
 }
 
-// A block's sums in shared memory. The halves of each run of eight lie apart, so that a warp reads without gaps.
+// A block's accumulators in shared memory. The halves of each run of eight lie apart, so that a warp reads without
+// gaps.
 template <int kColumns>
 struct ClusterTile {
   static constexpr int kRowBytes = (kColumns + 16) * sizeof(float), kHalfBytes = kRowBytes / 2;
@@ -75,8 +78,8 @@ struct ClusterTile {
 
   // Adds up one run of some rows over the blocks that share the tile, two blocks at a time.
   template <int kRows>
-  __device__ void operator()(const int (&rows)[kRows], Sums (&totals)[kRows]) const {
-    auto& all = reinterpret_cast<float (&)[kRows * kChannelAlignment]>(totals);
+  __device__ void operator()(const int (&rows)[kRows], AccumulatorRun (&totals)[kRows]) const {
+    auto& all = reinterpret_cast<float (&)[kRows * kRunWidth]>(totals);
 #pragma unroll
     for (float& value : all) value = 0.f;
 #pragma unroll 1
@@ -97,8 +100,8 @@ struct ClusterTile {
   int first_rank, end_rank;
 };
 
-__device__ inline bool adds_in_cluster(const Problem& problem, const Cut& cut) {
-  return problem.cluster > 1 && cut.split_tiles > 0;
+__device__ inline bool adds_in_cluster(const Problem& problem, const SplitKPlan& plan) {
+  return problem.cluster > 1 && plan.split_tiles > 0;
 }
 
 // For the threads that have no part in `add_in_cluster`.
@@ -109,10 +112,10 @@ __device__ inline void stand_by_in_cluster() {
 
 // Each of a tile's splits finishes its share of the rows. It adds in a fixed order, so every run gives the same bits.
 template <class Loader, class Epilogue, int kCount>
-__device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, const Problem& problem, Work work,
-                               int rows, int splits, uint32_t memory, const float (&sums)[kCount]) {
+__device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, const Problem& problem, WorkTile work,
+                               int rows, int splits, uint32_t memory, const float (&accumulators)[kCount]) {
   using Tile = ClusterTile<2 * kCount>;
-  constexpr int kRuns = 2 * kCount / kChannelAlignment;
+  constexpr int kRuns = 2 * kCount / kRunWidth;
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");  // The other warpgroup may still read `memory`.
   const auto keep = [&](int run, const HeldRuns& held) {
 #pragma unroll
@@ -125,11 +128,11 @@ __device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, c
 #pragma unroll
     for (int part = 0; part < kCount / 16; ++part) {
       HeldRuns held;
-      hopper::ColumnOrder::take_dealt(sums, part, held.runs);
+      hopper::ColumnOrder::take_dealt(accumulators, part, held.runs);
       keep(4 * part + threadIdx.x % 4, held);
     }
   } else {
-    for_each_held_run(problem, work, sums, keep);
+    for_each_held_run(problem, work, accumulators, keep);
   }
   hopper::arrive_in_cluster();
 
@@ -145,7 +148,7 @@ __device__ void add_in_cluster(const Loader& loader, const Epilogue& epilogue, c
   while (row < end) {
     row += 2 * kThreads / kRuns;
     const RowPair<Epilogue> next(loader, epilogue, work, rows, row, row + 1);
-    pair.deliver(epilogue, problem, work, run * kChannelAlignment, tile);
+    pair.deliver(epilogue, problem, work, run * kRunWidth, tile);
     pair = next;
   }
   hopper::arrive_in_cluster_unordered();  // No block may end while another reads its memory.

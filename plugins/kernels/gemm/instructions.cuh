@@ -122,10 +122,16 @@ __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t 
 
 // A 16 x 8 product over 32 bytes of K.
 template <class T>
-__device__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  if constexpr (std::is_same_v<T, __half>) mma_fp16(d, a, b0, b1);
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) mma_bf16(d, a, b0, b1);
-  if constexpr (std::is_same_v<T, float>) mma_tf32(d, a, b0, b1);
+__device__ void mma(Accumulator<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, __half>) {
+    mma_fp16(d, a, b0, b1);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    mma_bf16(d, a, b0, b1);
+  } else if constexpr (std::is_same_v<T, float>) {
+    mma_tf32(d, a, b0, b1);
+  } else {
+    static_assert(kUnhandled<T>, "there is no mma for this operand type");
+  }
 }
 
 }  // namespace trtconv::gemm

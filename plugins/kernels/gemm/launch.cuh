@@ -1,9 +1,10 @@
-// The implicit GEMM that every convolution shares: chooses a main loop and a tile for a loader, and launches them.
+// The implicit GEMM that the convolutions share: chooses a main loop and a tile for a loader, and launches them.
 #pragma once
 
 #include <climits>
 #include <functional>
 
+#include "kernels/gemm/contracts.cuh"
 #include "kernels/gemm/hopper_loop.cuh"
 #include "kernels/gemm/portable_loop.cuh"
 #include "kernels/gemm/tile_choice.h"
@@ -19,18 +20,18 @@ struct Request {
   int rows;      // The most there can be.
   Scratch scratch;
   bool rows_vary = false;  // Whether usually far fewer are real.
-  // Launches a kernel that needs nothing of the main loop's, and may run on the multiprocessors that it leaves idle.
+  // Launches a kernel that needs nothing of the main loop's, and may run on the SMs that it leaves idle.
   std::function<void()> beside = [] {};
 };
 
 // wgmma cuts FP32 off at TF32. So only a loader that computes, and can round, brings TF32 to it.
 inline bool uses_hopper_loop(const Call& call, bool loader_copies) {
-  const bool fits = call.arithmetic == Arithmetic::kTf32 ? !loader_copies : call.arithmetic != Arithmetic::kFp32;
+  const bool fits = call.precision.tensor_cores && !(call.precision.type == DataType::kFloat && loader_copies);
   return fits && !call.tactic.portable && current_device().hopper;
 }
 
 template <class Loader, class Epilogue>
-class Launcher {
+class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
  public:
   Launcher(const Loader& loader, const Epilogue& epilogue, const Request& request)
       : loader_(loader), epilogue_(epilogue), request_(request), device_(current_device()) {
@@ -39,13 +40,15 @@ class Launcher {
     problem_.columns = static_cast<int>(weight.size(0) / request.groups);
     problem_.padded_channels = static_cast<int>(weight.size(weight.shape.rank() - 1));
     problem_.taps = static_cast<int>(weight.volume(1) / problem_.padded_channels);
-    problem_.depth = DepthOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
+    problem_.k_order = KOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
     problem_.weights = weight.data;
-    problem_.partial_sums = Scratch(request.scratch).take<float>(0);
-    problem_.whole_runs = epilogue.has_whole_runs() && problem_.columns % kChannelAlignment == 0;
+    problem_.partials = Scratch(request.scratch).take<float>(0);
+    problem_.whole_runs = epilogue.has_whole_runs() && problem_.columns % kRunWidth == 0;
     require(int64_t{ceil_div(request.rows, kTileRows)} * ceil_div(problem_.columns, 32) * request.groups < INT_MAX / 2,
             "the layer is too large for one launch");
-    require(request.call.arithmetic != Arithmetic::kBf16 || device_.compute_capability >= 80, "this GPU has no BF16");
+    require_element<T>(weight);
+    require(device_.compute_capability >= request.call.precision.compute_capability, "this GPU has no ",
+            name_of(weight.type));
   }
 
   void launch() {
@@ -55,7 +58,7 @@ class Launcher {
     }
     if constexpr (Loader::kPortableLoop) {
       if constexpr (kFloat) {
-        if (request_.call.arithmetic == Arithmetic::kFp32 || device_.compute_capability < 80) {
+        if (!request_.call.precision.tensor_cores || device_.compute_capability < 80) {
           choose<false, 64, 64>();
           return launch_portable<WarpMultiply<float, 64, false>>();
         }
@@ -67,7 +70,7 @@ class Launcher {
   }
 
  private:
-  using T = typename Loader::Element;
+  using T = typename Loader::Operand;
 
   template <bool kHopper, int kNarrowest, int kWidest>
   void choose() {
@@ -101,7 +104,7 @@ class Launcher {
     const CUtensorMap weights =
         hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
     const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
-    const unsigned needed = ceil_div<unsigned>(problem_.known_cut.blocks(), cluster) * cluster;
+    const unsigned needed = ceil_div<unsigned>(problem_.known_plan.blocks(), cluster) * cluster;
     const unsigned blocks = Loader::kRowsOnDevice ? resident : std::min(needed, resident);
     launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster},
                   request_.call.stream, loader_, epilogue_, problem_, weights);
@@ -111,7 +114,7 @@ class Launcher {
   template <class Multiply>
   void launch_portable() {
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_cut.blocks();
+    const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_plan.blocks();
     const size_t bytes = size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
     launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
                   epilogue_, problem_);
@@ -121,10 +124,10 @@ class Launcher {
   void finish() {
     request_.beside();
     if (!problem_.has_second_kernel()) return;
-    const int most = 8 * device_.multiprocessors;
-    const int parts = problem_.known_cut.split_tiles * problem_.tile_columns / kChannelAlignment;
+    const int most = 8 * device_.sm_count;
+    const int parts = problem_.known_plan.split_tiles * problem_.tile_columns / kRunWidth;
     const unsigned blocks = Loader::kRowsOnDevice ? most : std::min(parts, most);
-    launch_kernel(reduce_splits<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
+    launch_kernel(reduce_split_k<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
                   problem_);
   }
 

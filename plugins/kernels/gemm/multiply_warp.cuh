@@ -29,8 +29,8 @@ class WarpMultiply {
       for (int n = 0; n < kColumnBlocks; ++n) {
         const int row = first_row() + m * 16 + lane() / 4;
         const int column = first_column() + n * 8 + lane() % 4 * 2;
-        visit(row, column, sums_[m][n][0], sums_[m][n][1]);
-        visit(row + 8, column, sums_[m][n][2], sums_[m][n][3]);
+        visit(row, column, accumulators_[m][n][0], accumulators_[m][n][1]);
+        visit(row + 8, column, accumulators_[m][n][2], accumulators_[m][n][3]);
       }
     }
   }
@@ -53,7 +53,7 @@ class WarpMultiply {
 
   __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile) {
 #pragma unroll
-    for (int vector = 0; vector < kTeamLanes; vector += 2) {
+    for (int vector = 0; vector < kLoadGroupLanes; vector += 2) {
       uint32_t a[kRowBlocks][4];
 #pragma unroll
       for (int m = 0; m < kRowBlocks; ++m) {
@@ -65,8 +65,8 @@ class WarpMultiply {
         load_operand(b, b_tile + n * 8 * kStepBytes + swizzled(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2));
 #pragma unroll
         for (int m = 0; m < kRowBlocks; ++m) {
-          mma<T>(sums_[m][n], a[m], b[0], b[1]);
-          mma<T>(sums_[m][n + 1], a[m], b[2], b[3]);
+          mma<T>(accumulators_[m][n], a[m], b[0], b[1]);
+          mma<T>(accumulators_[m][n + 1], a[m], b[2], b[3]);
         }
       }
     }
@@ -74,7 +74,7 @@ class WarpMultiply {
 
   __device__ void multiply_scalars(uint32_t a_tile, uint32_t b_tile) {
 #pragma unroll 2
-    for (int vector = 0; vector < kTeamLanes; ++vector) {
+    for (int vector = 0; vector < kLoadGroupLanes; ++vector) {
       Vector<float> a[2 * kRowBlocks];
 #pragma unroll
       for (int i = 0; i < 2 * kRowBlocks; ++i) a[i] = load_shared<float>(a_tile + swizzled(i * 8 + lane() / 4, vector));
@@ -83,14 +83,14 @@ class WarpMultiply {
         const Vector<float> b = load_shared<float>(b_tile + swizzled(j / 2 * 8 + lane() % 4 * 2 + j % 2, vector));
 #pragma unroll
         for (int i = 0; i < 2 * kRowBlocks; ++i) {
-          float& sum = sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
+          float& sum = accumulators_[i / 2][j / 2][i % 2 * 2 + j % 2];
           sum = fmaf(a[i][3], b[3], fmaf(a[i][2], b[2], fmaf(a[i][1], b[1], fmaf(a[i][0], b[0], sum))));
         }
       }
     }
   }
 
-  float sums_[kRowBlocks][kColumnBlocks][4] = {};
+  Accumulator<T> accumulators_[kRowBlocks][kColumnBlocks][4] = {};
 };
 
 }  // namespace trtconv::gemm

@@ -1,36 +1,36 @@
-// Applies what each channel has one of, such as a scale or a bias, to runs of eight sums.
+// Applies what each channel has one of, such as a scale or a bias, to runs of eight accumulators.
 #pragma once
 
-#include "core/tensor.h"
+#include "kernels/vector.cuh"
 
 namespace trtconv::gemm {
 
-using Sums = float[kChannelAlignment];
+using AccumulatorRun = float[kRunWidth];
 
-__device__ inline void load_sums(const float* source, Sums& sums) {
+__device__ inline void load_run(const float* source, AccumulatorRun& accumulators) {
   const float4 low = reinterpret_cast<const float4*>(source)[0], high = reinterpret_cast<const float4*>(source)[1];
-  sums[0] = low.x, sums[1] = low.y, sums[2] = low.z, sums[3] = low.w;
-  sums[4] = high.x, sums[5] = high.y, sums[6] = high.z, sums[7] = high.w;
+  accumulators[0] = low.x, accumulators[1] = low.y, accumulators[2] = low.z, accumulators[3] = low.w;
+  accumulators[4] = high.x, accumulators[5] = high.y, accumulators[6] = high.z, accumulators[7] = high.w;
 }
 
 // Calls `apply(value, that of its channel)` for each value, unless `all` is null.
 template <int kRows, class Apply>
-__device__ void per_channel(const float* all, int channel, int count, Sums (&values)[kRows], Apply apply) {
+__device__ void per_channel(const float* all, int channel, int count, AccumulatorRun (&values)[kRows], Apply apply) {
   if (!all) return;
-  Sums operands;
-  if (count == kChannelAlignment && channel % 4 == 0) {
-    load_sums(all + channel, operands);
+  AccumulatorRun operands;
+  if (count == kRunWidth && channel % 4 == 0) {
+    load_run(all + channel, operands);
   } else {
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) operands[i] = all[channel + min(i, count - 1)];
+    for (int i = 0; i < kRunWidth; ++i) operands[i] = all[channel + min(i, count - 1)];
   }
 #pragma unroll
-  for (int i = 0; i < kRows * kChannelAlignment; ++i)
-    apply(values[i / kChannelAlignment][i % kChannelAlignment], operands[i % kChannelAlignment]);
+  for (int i = 0; i < kRows * kRunWidth; ++i) apply(values[i / kRunWidth][i % kRunWidth], operands[i % kRunWidth]);
 }
 
 template <int kRows>
-__device__ void scale_and_shift(const float* scale, const float* bias, int channel, int count, Sums (&values)[kRows]) {
+__device__ void scale_and_shift(const float* scale, const float* bias, int channel, int count,
+                                AccumulatorRun (&values)[kRows]) {
   per_channel(scale, channel, count, values, [](float& value, float factor) { value *= factor; });
   per_channel(bias, channel, count, values, [](float& value, float addend) { value += addend; });
 }
@@ -39,17 +39,17 @@ __device__ void scale_and_shift(const float* scale, const float* bias, int chann
 class WholeAffine {
  public:
   __device__ WholeAffine(const float* scale, const float* bias, int channel) {
-    if (scale) load_sums(scale + channel, scale_);
-    if (bias) load_sums(bias + channel, bias_);
+    if (scale) load_run(scale + channel, scale_);
+    if (bias) load_run(bias + channel, bias_);
   }
 
-  __device__ void operator()(Sums& values) const {
+  __device__ void operator()(AccumulatorRun& values) const {
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) values[i] = fmaf(values[i], scale_[i], bias_[i]);
+    for (int i = 0; i < kRunWidth; ++i) values[i] = fmaf(values[i], scale_[i], bias_[i]);
   }
 
  private:
-  Sums scale_ = {1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}, bias_ = {};
+  AccumulatorRun scale_ = {1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}, bias_ = {};
 };
 
 // Where an aligned run of two rows goes.
@@ -59,21 +59,21 @@ struct Target {
 
 // Calls `apply(value, that of its channel)` for each value of every target, unless `all` is null.
 template <int kRuns, class Apply>
-__device__ void per_channel(const float* all, const Target (&targets)[kRuns], Sums (&values)[kRuns][2], Apply apply) {
+__device__ void per_channel(const float* all, const Target (&targets)[kRuns], AccumulatorRun (&values)[kRuns][2],
+                            Apply apply) {
   if (!all) return;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    Sums operands;
-    load_sums(all + targets[run].channel, operands);
+    AccumulatorRun operands;
+    load_run(all + targets[run].channel, operands);
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i)
-      apply(values[run][0][i], operands[i]), apply(values[run][1][i], operands[i]);
+    for (int i = 0; i < kRunWidth; ++i) apply(values[run][0][i], operands[i]), apply(values[run][1][i], operands[i]);
   }
 }
 
 template <int kRuns>
 __device__ void scale_and_shift(const float* scale, const float* bias, const Target (&targets)[kRuns],
-                                Sums (&values)[kRuns][2]) {
+                                AccumulatorRun (&values)[kRuns][2]) {
   per_channel(scale, targets, values, [](float& value, float factor) { value *= factor; });
   per_channel(bias, targets, values, [](float& value, float addend) { value += addend; });
 }

@@ -1,4 +1,4 @@
-// Where a tile's sums go: to the epilogue or, when K is split, to a second kernel that adds them up first.
+// Where a tile's accumulators go: to the epilogue or, with split-K, to a second kernel that adds them up first.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
@@ -12,7 +12,8 @@ template <class Epilogue>
 class RowPair {
  public:
   template <class Loader>
-  __device__ RowPair(const Loader& loader, const Epilogue& epilogue, const Work& work, int rows, int upper, int lower)
+  __device__ RowPair(const Loader& loader, const Epilogue& epilogue, const WorkTile& work, int rows, int upper,
+                     int lower)
       : rows_{upper, lower} {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -21,35 +22,35 @@ class RowPair {
     }
   }
 
-  // Eight columns of both. `read(rows, sums)` gives the sums of one row or of both.
+  // Eight columns of both. `read(rows, accumulators)` gives the accumulators of one row or of both.
   template <class Read>
-  __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const Work& work, int tile_column,
+  __device__ void deliver(const Epilogue& epilogue, const Problem& problem, const WorkTile& work, int tile_column,
                           Read read) const {
     const int column = work.first_column + tile_column, channel = work.group * problem.columns + column;
     if (column >= problem.columns) return;
     if (work.partial >= 0) {
-      Sums sums[2];
-      read(rows_, sums);
+      AccumulatorRun accumulators[2];
+      read(rows_, accumulators);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
-        Vector<float>::from_floats(sums[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
+        Vector<float>::from_floats(accumulators[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
       }
     } else if (problem.whole_runs) {
-      Sums sums[2];
-      read(rows_, sums);
-      epilogue.store_whole(channel, places_, sums);
+      AccumulatorRun accumulators[2];
+      read(rows_, accumulators);
+      epilogue.store_whole(channel, places_, accumulators);
     } else {
-      // One at a time, since both would need so many registers that the tile's sums were spilled.
+      // One at a time, since both would need so many registers that the tile's accumulators were spilled.
 #pragma unroll 1
       for (int i = 0; i < 2; ++i) {
         const int row[1] = {i ? rows_[1] : rows_[0]};
         const typename Epilogue::Place place[1] = {i ? places_[1] : places_[0]};
-        Sums sums[1];
-        read(row, sums);
-        int first = channel, count = min(kChannelAlignment, problem.columns - column);
+        AccumulatorRun accumulators[1];
+        read(row, accumulators);
+        int first = channel, count = min(kRunWidth, problem.columns - column);
         asm volatile("" : "+r"(first), "+r"(count));  // Or all that follows from them is hoisted, and then spilled.
-        epilogue.store(first, count, place, sums);
+        epilogue.store(first, count, place, accumulators);
       }
     }
   }
@@ -63,33 +64,33 @@ class RowPair {
 
 constexpr int kReduceThreads = 128;
 
-// Adds the splits' sums in a fixed order, so that every run gives the same bits.
+// Adds the splits' accumulators in a fixed order, so that every run gives the same bits.
 template <class Loader, class Epilogue>
-__global__ __launch_bounds__(kReduceThreads) void reduce_splits(const __grid_constant__ Loader loader,
-                                                                const __grid_constant__ Epilogue epilogue,
-                                                                const __grid_constant__ Problem problem) {
-  await_earlier_kernels();
-  const int rows = loader.rows(), row_runs = problem.tile_columns / kChannelAlignment;
+__global__ __launch_bounds__(kReduceThreads) void reduce_split_k(const __grid_constant__ Loader loader,
+                                                                 const __grid_constant__ Epilogue epilogue,
+                                                                 const __grid_constant__ Problem problem) {
+  pdl_wait();
+  const int rows = loader.rows(), row_runs = problem.tile_columns / kRunWidth;
   const Schedule schedule(problem, loader);
   // A tile has as many blocks' worth of runs as a row has runs.
   static_assert(kReduceThreads == kTileRows);
   for (int part = blockIdx.x; part < schedule.split_tiles * row_runs; part += gridDim.x) {
     const int tile = part / row_runs, run = part % row_runs * kReduceThreads + threadIdx.x;
-    const Work work = schedule.whole(schedule.whole_tiles + tile);
-    const int row = work.first_row + run / row_runs, column = work.first_column + run % row_runs * kChannelAlignment;
+    const WorkTile work = schedule.whole(schedule.whole_tiles + tile);
+    const int row = work.first_row + run / row_runs, column = work.first_column + run % row_runs * kRunWidth;
     if (row >= rows || column >= problem.columns) continue;
     const typename Epilogue::Place place[1] = {epilogue.place(loader.output_pixel(row))};
-    Sums total[1] = {};
+    AccumulatorRun total[1] = {};
 #pragma unroll 8
     for (int split = 0; split < schedule.splits; ++split) {
-      Sums sums;
-      load_sums(problem.partial_tile(tile * schedule.splits + split) + run * kChannelAlignment, sums);
+      AccumulatorRun accumulators;
+      load_run(problem.partial_tile(tile * schedule.splits + split) + run * kRunWidth, accumulators);
 #pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) total[0][i] += sums[i];
+      for (int i = 0; i < kRunWidth; ++i) total[0][i] += accumulators[i];
     }
     const int channel = work.group * problem.columns + column;
     problem.whole_runs ? epilogue.store_whole(channel, place, total)
-                       : epilogue.store(channel, min(kChannelAlignment, problem.columns - column), place, total);
+                       : epilogue.store(channel, min(kRunWidth, problem.columns - column), place, total);
   }
 }
 

@@ -1,4 +1,4 @@
-// How a GEMM is cut into blocks of work. It runs on the device too, for loaders whose row count is only known there.
+// The tile scheduler, with split-K. It runs on the device too, for loaders whose row count is only known there.
 #pragma once
 
 #include "core/tensor.h"
@@ -8,8 +8,8 @@ namespace trtconv::gemm {
 
 constexpr int kMaxSplits = 32, kLargestCluster = 8;
 
-// Tiles that fill whole waves of blocks run whole. The rest would leave much of the GPU idle, so they are split over K.
-struct Cut {
+// Tiles that fill whole waves of blocks run whole. The rest would leave much of the GPU idle, so they use split-K.
+struct SplitKPlan {
   int whole_tiles, split_tiles, splits;
   int split_steps, longer_splits;  // The first splits have one step more.
 
@@ -23,7 +23,7 @@ struct Problem {
   int columns;  // Output channels of a group.
   int taps;
   int padded_channels;  // Input channels of a group, as the weights store them.
-  DepthOrder depth;
+  KOrder k_order;
   const void* weights;
 
   bool whole_runs;  // Whether the epilogue's `store_whole` serves.
@@ -33,17 +33,17 @@ struct Problem {
   int resident_blocks;                   // How many blocks the GPU runs at once.
   // The blocks of a cluster add up their splits in each other's shared memory. With 1, a second kernel does that.
   int cluster;
-  float* partial_sums;  // For the second kernel: [split block, row, column]
-  int split_blocks;     // The most there may be.
+  float* partials;   // For the second kernel: [split block, row, column]
+  int split_blocks;  // The most there may be.
   int most_splits;
-  Cut known_cut;  // Of all the rows there can be.
+  SplitKPlan known_plan;  // Of all the rows there can be.
 
-  __device__ float* partial_tile(int index) const { return partial_sums + int64_t{index} * kTileRows * tile_columns; }
+  __device__ float* partial_tile(int index) const { return partials + int64_t{index} * kTileRows * tile_columns; }
 
   bool has_second_kernel() const { return cluster == 1 && most_splits > 1; }
 
-  __host__ __device__ Cut cut(int rows) const {
-    const int tiles = ceil_div<unsigned>(rows, kTileRows) * row_tile_width.value(), steps = depth.steps();
+  __host__ __device__ SplitKPlan plan_split_k(int rows) const {
+    const int tiles = ceil_div<unsigned>(rows, kTileRows) * row_tile_width.value(), steps = k_order.steps();
     const int rest = static_cast<unsigned>(tiles) % resident_blocks;
     int splits = min(most_splits, static_cast<int>(static_cast<unsigned>(split_blocks) / max(rest, 1)));
     if (cluster > 1) splits = splits >= 8 ? 8 : splits >= 4 ? 4 : min(splits, 2);
@@ -53,33 +53,34 @@ struct Problem {
   }
 };
 
-struct Work {
+struct WorkTile {
   int first_row, first_column, group, first_step, steps;
   int partial;  // Its number among the split blocks, or -1 if it has all of K.
 };
 
-class Schedule : public Cut {
+class Schedule : public SplitKPlan {
  public:
   template <class Loader>
   __device__ Schedule(const Problem& problem, const Loader& loader)
-      : Cut(Loader::kRowsOnDevice ? problem.cut(loader.rows()) : problem.known_cut), problem_(problem) {}
+      : SplitKPlan(Loader::kRowsOnDevice ? problem.plan_split_k(loader.rows()) : problem.known_plan),
+        problem_(problem) {}
 
   // Blocks that read the same rows are neighbours, so they meet in L2. So are a tile's splits, which share a cluster.
-  __device__ Work work(int block) const {
+  __device__ WorkTile work(int block) const {
     if (block < whole_tiles) return whole(block);
     const int partial = block - whole_tiles;
     const int tile = __fdividef(partial + 0.5f, splits), split = partial - tile * splits;  // Exact for such small ones.
-    Work work = whole(whole_tiles + tile);
+    WorkTile work = whole(whole_tiles + tile);
     work.first_step = split * split_steps + min(split, longer_splits);
     work.steps = split_steps + (split < longer_splits);
     work.partial = partial;
     return work;
   }
 
-  __device__ Work whole(int tile) const {
+  __device__ WorkTile whole(int tile) const {
     const auto [row_tile, in_row] = problem_.row_tile_width.divide(tile);
     const auto [group, column_tile] = problem_.column_tiles.divide(in_row);
-    return {row_tile * kTileRows, column_tile * problem_.tile_columns, group, 0, problem_.depth.steps(), -1};
+    return {row_tile * kTileRows, column_tile * problem_.tile_columns, group, 0, problem_.k_order.steps(), -1};
   }
 
  private:

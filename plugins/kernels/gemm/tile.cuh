@@ -1,8 +1,9 @@
 // The shape of a block's work, and its layout in shared memory.
 //
 // A block multiplies 128 rows by 32 to 256 columns. It walks K in steps of 128 bytes: eight vectors, one for each
-// lane of a team. A stage of the pipeline holds one step of A and then one of the weights, as rows of 128 bytes with
-// the swizzle that both ldmatrix and wgmma read without bank conflicts.
+// lane of a load group, which is the eight threads that fetch one row. A stage of the pipeline holds one step of A and
+// then one of the weights, as rows of 128 bytes with the swizzle that both ldmatrix and wgmma read without bank
+// conflicts.
 #pragma once
 
 #include "kernels/gemm/instructions.cuh"
@@ -12,16 +13,16 @@ namespace trtconv::gemm {
 
 constexpr int kThreads = 256;
 constexpr int kTileRows = 128;
-constexpr int kTeamLanes = 8;
-constexpr int kTeams = kThreads / kTeamLanes;
-constexpr int kRowsPerThread = kTileRows / kTeams;
-constexpr int kStepBytes = kTeamLanes * kVectorBytes;
+constexpr int kLoadGroupLanes = 8;
+constexpr int kLoadGroups = kThreads / kLoadGroupLanes;
+constexpr int kRowsPerThread = kTileRows / kLoadGroups;
+constexpr int kStepBytes = kLoadGroupLanes * kVectorBytes;
 constexpr int kRowTileBytes = kTileRows * kStepBytes;
 
-__device__ inline int team() { return threadIdx.x % kThreads / kTeamLanes; }
-__device__ inline int team_lane() { return threadIdx.x % kTeamLanes; }
+__device__ inline int load_group() { return threadIdx.x % kThreads / kLoadGroupLanes; }
+__device__ inline int load_lane() { return threadIdx.x % kLoadGroupLanes; }
 // The i-th of the rows that this thread loads.
-__device__ inline int thread_row(int i) { return team() + i * kTeams; }
+__device__ inline int thread_row(int i) { return load_group() + i * kLoadGroups; }
 
 __device__ inline uint32_t swizzled(int row, int vector) {
   return row * kStepBytes + ((vector ^ (row % 8)) * kVectorBytes);
@@ -31,7 +32,7 @@ __device__ inline uint32_t swizzled(int row, int vector) {
 template <bool kRoundsToTf32 = false>
 class StageWriter {
  public:
-  __device__ explicit StageWriter(uint32_t tile) : address_(tile + swizzled(team(), team_lane())) {}
+  __device__ explicit StageWriter(uint32_t tile) : address_(tile + swizzled(load_group(), load_lane())) {}
 
   template <class T>
   __device__ void store(int i, Vector<T> vector) const {
@@ -63,13 +64,13 @@ class StageWriter {
   }
 
  private:
-  __device__ uint32_t address(int i) const { return address_ + i * kTeams * kStepBytes; }
+  __device__ uint32_t address(int i) const { return address_ + i * kLoadGroups * kStepBytes; }
 
   uint32_t address_;
 };
 
 // The part of K that one thread loads in one step.
-struct Slot {
+struct KSlice {
   int tap;
   int channel;   // The vector's first, within the group.
   int channels;  // How many of the vector's are real. Zero in padding and past the end of K.
@@ -78,28 +79,28 @@ struct Slot {
 
 // The order of K. Where the channels fill whole steps, all taps of one step's channels come before the next channels,
 // so that neighbouring taps find their pixels in L1. Otherwise a step runs on from one tap into the next.
-class DepthOrder {
+class KOrder {
  public:
-  DepthOrder() = default;
-  DepthOrder(int taps, int channels, int padded_channels, int vector_size)
+  KOrder() = default;
+  KOrder(int taps, int channels, int padded_channels, int vector_size)
       : channels_(channels), vector_size_(vector_size), taps_(taps) {
     const int tap_vectors = padded_channels / vector_size;
     vectors_ = taps * tap_vectors;
-    run_ = Divisor(tap_vectors % kTeamLanes == 0 ? kTeamLanes : tap_vectors);
+    run_ = Divisor(tap_vectors % kLoadGroupLanes == 0 ? kLoadGroupLanes : tap_vectors);
     pass_ = Divisor(int64_t{run_.value()} * taps);
   }
 
-  __host__ __device__ int steps() const { return ceil_div<unsigned>(vectors_, kTeamLanes); }
+  __host__ __device__ int steps() const { return ceil_div<unsigned>(vectors_, kLoadGroupLanes); }
 
   // With `kWholeSteps` the caller knows that the channels fill whole steps, and a warp works most of it out as one.
   template <bool kWholeSteps>
-  __device__ Slot slot(int step) const {
+  __device__ KSlice slice(int step) const {
     if constexpr (kWholeSteps) {
       const auto [pass, tap] = taps_.divide(min(step, steps() - 1));
-      const int in_tap = pass * kTeamLanes + team_lane();
+      const int in_tap = pass * kLoadGroupLanes + load_lane();
       return {tap, in_tap * vector_size_, vector_size_, in_tap};
     }
-    const int vector = step * kTeamLanes + team_lane();
+    const int vector = step * kLoadGroupLanes + load_lane();
     const auto [pass, in_pass] = pass_.divide(min(vector, vectors_ - 1));
     const auto [tap, in_run] = run_.divide(in_pass);
     const int in_tap = pass * run_.value() + in_run, channel = in_tap * vector_size_;

@@ -12,18 +12,18 @@ size_t tile_bytes(int columns) { return size_t{kTileRows} * columns * sizeof(flo
 
 // The constants were fitted on an H200. A step is bound by shared memory, through which both operands pass.
 double cycles(const Problem& problem, const TileOptions& options, int rows) {
-  const Cut cut = problem.cut(rows);
-  const int columns = problem.tile_columns, steps = problem.depth.steps();
+  const SplitKPlan plan = problem.plan_split_k(rows);
+  const int columns = problem.tile_columns, steps = problem.k_order.steps();
   const double sharing = columns <= options.widest_sharing ? 2 : 1;
   const double step = sharing * (options.loader_cycles + 3.5 * columns);
   const double tile = sharing * (700 + options.loader_cycles + 20 * columns);
-  double total = 4700 + ceil_div(cut.whole_tiles, problem.resident_blocks) * (steps * step + tile);
-  if (options.rows_vary && problem.has_second_kernel()) total += cut.split_tiles ? 2100 : 5300;
-  if (cut.split_tiles == 0) return total;
-  total += ceil_div(steps, cut.splits) * step + tile;
-  if (problem.cluster > 1) return total + 1000 + 15 * columns + 450 * cut.splits;
+  double total = 4700 + ceil_div(plan.whole_tiles, problem.resident_blocks) * (steps * step + tile);
+  if (options.rows_vary && problem.has_second_kernel()) total += plan.split_tiles ? 2100 : 5300;
+  if (plan.split_tiles == 0) return total;
+  total += ceil_div(steps, plan.splits) * step + tile;
+  if (problem.cluster > 1) return total + 1000 + 15 * columns + 450 * plan.splits;
   if (!problem.whole_runs) total += 4000;
-  return total + 4400 + cut.splits * (100 + cut.split_tiles * tile_bytes(columns) / 950.);
+  return total + 4400 + plan.splits * (100 + plan.split_tiles * tile_bytes(columns) / 950.);
 }
 
 // Where the rows vary, a product, so that each share counts by how much slower it gets.
@@ -38,12 +38,12 @@ double cost(const Problem& problem, const TileOptions& options) {
 }  // namespace
 
 void choose_tile(Problem& problem, const TileOptions& options) {
-  const int multiprocessors = current_device().multiprocessors, forced = options.tactic.splits;
+  const int sm_count = current_device().sm_count, forced = options.tactic.splits;
   Problem trial = problem;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](int cluster, int resident_blocks, int split_blocks, int splits) {
     trial.cluster = cluster, trial.resident_blocks = resident_blocks, trial.split_blocks = split_blocks;
-    trial.most_splits = std::min({splits, kMaxSplits, trial.depth.steps()});
+    trial.most_splits = std::min({splits, kMaxSplits, trial.k_order.steps()});
     if (const double found = cost(trial, options); found < least) least = found, problem = trial;
   };
 
@@ -53,7 +53,7 @@ void choose_tile(Problem& problem, const TileOptions& options) {
     trial.tile_columns = columns;
     trial.column_tiles = Divisor(ceil_div(trial.columns, columns));
     trial.row_tile_width = Divisor(int64_t{trial.column_tiles.value()} * trial.groups);
-    const int resident = multiprocessors * (columns <= options.widest_sharing ? 2 : 1);
+    const int resident = sm_count * (columns <= options.widest_sharing ? 2 : 1);
     const int stored = static_cast<int>(std::min<size_t>(options.scratch_bytes / tile_bytes(columns), 1 << 16));
 
     bool forced_in_cluster = false;
@@ -68,9 +68,9 @@ void choose_tile(Problem& problem, const TileOptions& options) {
     }
     if (last || options.tactic.tile_columns > 0) break;
   }
-  problem.known_cut = problem.cut(options.rows);
-  // Clusters leave some multiprocessors unused, and cost a little to launch.
-  if (!options.rows_vary && problem.known_cut.split_tiles == 0) problem.most_splits = problem.cluster = 1;
+  problem.known_plan = problem.plan_split_k(options.rows);
+  // Clusters leave some SMs unused, and cost a little to launch.
+  if (!options.rows_vary && problem.known_plan.split_tiles == 0) problem.most_splits = problem.cluster = 1;
 }
 
 }  // namespace trtconv::gemm

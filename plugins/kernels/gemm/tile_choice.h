@@ -1,4 +1,4 @@
-// Chooses a tile's width and a split over K, from a model of the cycles that each choice takes.
+// Chooses a tile's width and its split-K, from a model of the cycles that each choice takes.
 // `python -m benchmarks tile_rule` holds the choice against the best one on random shapes.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace trtconv::gemm {
 // What a main loop offers for one loader and one call.
 struct TileOptions {
   int narrowest, widest;
-  int widest_sharing;  // Up to this width, two blocks share a multiprocessor.
+  int widest_sharing;  // Up to this width, two blocks share an SM.
   bool clusters;
   int loader_cycles;
   int rows;

@@ -6,7 +6,7 @@
 
 namespace trtconv::hopper {
 
-__global__ void never_launched() { await_earlier_kernels(); }
+__global__ void never_launched() { pdl_wait(); }
 
 int resident_clusters(int blocks) {
   static std::mutex mutex;

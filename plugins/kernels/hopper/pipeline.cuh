@@ -1,4 +1,4 @@
-// A ring of stages in shared memory between producers and consumers, and the bulk copies that fill it.
+// An mbarrier pipeline of stages in shared memory between producers and consumers, and the TMA copies that fill it.
 #pragma once
 
 #include "kernels/hopper/tensor_map.h"
@@ -6,12 +6,12 @@
 
 namespace trtconv::hopper {
 
-// A thread's place in the ring. Each stage has a barrier that says it is full, and one that says it is free.
-class Ring {
+// A thread's place in the pipeline. Each stage has a barrier that says it is full, and one that says it is free.
+class MbarrierPipeline {
  public:
   static constexpr int kBytes = 128;  // For up to eight stages.
 
-  __device__ Ring(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
+  __device__ MbarrierPipeline(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
   // By one thread, before a __syncthreads.
   __device__ void initialise(int producer_arrivals, int consumer_arrivals) const {
@@ -37,7 +37,7 @@ class Ring {
     TRTCONV_SM90A_ASM("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full()) : "memory");
   }
 
-  // One arrival, and the promise of bulk copies of this size.
+  // One arrival, and the promise of TMA copies of this size.
   __device__ void expect(int bytes) const {
     TRTCONV_SM90A_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
   }
@@ -72,7 +72,7 @@ class Ring {
   int stages_, stage_ = 0, phase_ = 0;
 };
 
-__device__ inline void prefetch_description(const CUtensorMap& map) {
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   TRTCONV_SM90A_ASM("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 

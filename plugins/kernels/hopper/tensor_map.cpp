@@ -19,6 +19,8 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
     sizes[rank] = axis.size, strides[rank] = axis.stride * size_of(tensor.type), box[rank] = axis.box, steps[rank] = 1;
     ++rank;
   }
+  require(tensor.type == DataType::kFloat || size_of(tensor.type) == 2, "there is no TMA copy of ",
+          name_of(tensor.type));
   const auto type = tensor.type == DataType::kFloat ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto swizzle = box[0] * size_of(tensor.type) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
@@ -31,8 +33,7 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
     check_cuda(cudaFree(nullptr), "start");
     status = describe();
   }
-  require(status == CUDA_SUCCESS, "the driver refused to describe ", tensor.name, " for bulk copies (error ", status,
-          ")");
+  require(status == CUDA_SUCCESS, "the driver refused to describe ", tensor.name, " for TMA (error ", status, ")");
   return map;
 }
 

@@ -45,27 +45,31 @@ __device__ void wgmma_wait() {
   TRTCONV_REGISTERS_32                                                               \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TRTCONV_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define TRTCONV_SUMS_16(i) TRTCONV_SUMS_4(i), TRTCONV_SUMS_4(i + 4), TRTCONV_SUMS_4(i + 8), TRTCONV_SUMS_4(i + 12)
-#define TRTCONV_SUMS_32(i) TRTCONV_SUMS_16(i), TRTCONV_SUMS_16(i + 16)
-#define TRTCONV_SUMS_64(i) TRTCONV_SUMS_32(i), TRTCONV_SUMS_32(i + 32)
+#define TRTCONV_ACCUMULATORS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define TRTCONV_ACCUMULATORS_16(i)                                                         \
+  TRTCONV_ACCUMULATORS_4(i), TRTCONV_ACCUMULATORS_4(i + 4), TRTCONV_ACCUMULATORS_4(i + 8), \
+      TRTCONV_ACCUMULATORS_4(i + 12)
+#define TRTCONV_ACCUMULATORS_32(i) TRTCONV_ACCUMULATORS_16(i), TRTCONV_ACCUMULATORS_16(i + 16)
+#define TRTCONV_ACCUMULATORS_64(i) TRTCONV_ACCUMULATORS_32(i), TRTCONV_ACCUMULATORS_32(i + 32)
 
-#define TRTCONV_WGMMA(sums, kind, operands)                                            \
-  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##sums \
-                    "}, " operands ";" : TRTCONV_SUMS_##sums(0) : "l"(a),              \
+#define TRTCONV_WGMMA(count, kind, operands)                                            \
+  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##count \
+                    "}, " operands ";" : TRTCONV_ACCUMULATORS_##count(0) : "l"(a),      \
                     "l"(b))
 
 // d += a * b for 64 rows, twice as many columns as `d` has elements, and 32 bytes of K.
-#define TRTCONV_DEFINE_WGMMA(sums, shape, descriptors)                               \
-  template <class T>                                                                 \
-  __device__ void wgmma(float (&d)[sums], uint64_t a, uint64_t b) {                  \
-    if constexpr (std::is_same_v<T, __half>) {                                       \
-      TRTCONV_WGMMA(sums, shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0");   \
-    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                         \
-      TRTCONV_WGMMA(sums, shape "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, 0, 0"); \
-    } else {                                                                         \
-      TRTCONV_WGMMA(sums, shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1");        \
-    }                                                                                \
+#define TRTCONV_DEFINE_WGMMA(count, shape, descriptors)                               \
+  template <class T>                                                                  \
+  __device__ void wgmma(Accumulator<T>(&d)[count], uint64_t a, uint64_t b) {          \
+    if constexpr (std::is_same_v<T, __half>) {                                        \
+      TRTCONV_WGMMA(count, shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0");   \
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                          \
+      TRTCONV_WGMMA(count, shape "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, 0, 0"); \
+    } else if constexpr (std::is_same_v<T, float>) {                                  \
+      TRTCONV_WGMMA(count, shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1");        \
+    } else {                                                                          \
+      static_assert(kUnhandled<T>, "there is no wgmma for this operand type");        \
+    }                                                                                 \
   }
 
 TRTCONV_DEFINE_WGMMA(16, "m64n32", "%16, %17")
@@ -75,17 +79,17 @@ TRTCONV_DEFINE_WGMMA(64, "m64n128", "%64, %65")
 // The instruction for 256 columns needs more registers than a block of 512 threads starts with. B has rows of 128
 // bytes.
 template <class T>
-__device__ void wgmma(float (&d)[128], uint64_t a, uint64_t b) {
-  auto& halves = reinterpret_cast<float (&)[2][64]>(d);
+__device__ void wgmma(Accumulator<T> (&d)[128], uint64_t a, uint64_t b) {
+  auto& halves = reinterpret_cast<Accumulator<T>(&)[2][64]>(d);
   wgmma<T>(halves[0], a, b);
   wgmma<T>(halves[1], a, b + 128 * 128 / 16);
 }
 
-// Stops the compiler from moving a use of the sums across a fence or a wait.
+// Stops the compiler from moving a use of the accumulators across a fence or a wait.
 template <int kCount>
-__device__ void pin(float (&sums)[kCount]) {
+__device__ void pin(float (&accumulators)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum));
+  for (float& sum : accumulators) asm volatile("" : "+f"(sum));
 }
 
 }  // namespace trtconv::hopper

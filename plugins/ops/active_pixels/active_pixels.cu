@@ -39,6 +39,8 @@ class ActivePixels final : public Operator {
 
 OperatorSpec active_pixels_spec() {
   return {"TrtconvActivePixels",
+          /*version=*/1,
+          /*types=*/{},
           {{"mask", Role::kIndices}},
           {{"pixels", Role::kIndices}, {"count", Role::kIndices}},
           {},

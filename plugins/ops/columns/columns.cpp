@@ -61,6 +61,8 @@ class Col2Vol final : public Columns {
 
 OperatorSpec vol2col_spec() {
   return {"TrtconvVol2Col",
+          /*version=*/1,
+          ColumnsTypes::all(),
           {{"input", Role::kFeatures}},
           {{"columns", Role::kFeatures}},
           {"kernel_shape", "strides", "pads", "dilations"},
@@ -69,6 +71,8 @@ OperatorSpec vol2col_spec() {
 
 OperatorSpec col2vol_spec() {
   return {"TrtconvCol2Vol",
+          /*version=*/1,
+          ColumnsTypes::all(),
           {{"columns", Role::kFeatures}},
           {{"output", Role::kFeatures}},
           {"output_size", "kernel_shape", "strides", "pads", "dilations"},

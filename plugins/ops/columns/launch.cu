@@ -50,7 +50,7 @@ void fold(const Tensor& columns, const Tensor& volume, const WindowGeometry& g, 
                  ? reach / g.stride[axis]
                  : -1;
     };
-    float sums[kChannelAlignment] = {};
+    float sums[kRunWidth] = {};
     for (int u = 0; u < g.kernel[0]; ++u) {
       for (int v = 0; v < g.kernel[1]; ++v) {
         const int z = window(0, u), y = window(1, v);
@@ -58,7 +58,7 @@ void fold(const Tensor& columns, const Tensor& volume, const WindowGeometry& g, 
           const int x = window(2, w);
           if (z < 0 || y < 0 || x < 0) continue;
 #pragma unroll
-          for (int i = 0; i < kChannelAlignment; ++i) {
+          for (int i = 0; i < kRunWidth; ++i) {
             if (i < count) sums[i] += float(column[i * taps * length + (z * g.output[1] + y) * g.output[2] + x]);
           }
         }
@@ -69,11 +69,13 @@ void fold(const Tensor& columns, const Tensor& volume, const WindowGeometry& g, 
 }
 
 void launch_vol2col(const Tensor& volume, const Tensor& columns, const WindowGeometry& window, cudaStream_t stream) {
-  with_element(volume.type, [&](auto element) { unfold<decltype(element)>(volume, columns, window, stream); });
+  dispatch_dtype(ColumnsTypes{}, volume.type,
+                 [&](auto element) { unfold<decltype(element)>(volume, columns, window, stream); });
 }
 
 void launch_col2vol(const Tensor& columns, const Tensor& volume, const WindowGeometry& window, cudaStream_t stream) {
-  with_element(volume.type, [&](auto element) { fold<decltype(element)>(columns, volume, window, stream); });
+  dispatch_dtype(ColumnsTypes{}, volume.type,
+                 [&](auto element) { fold<decltype(element)>(columns, volume, window, stream); });
 }
 
 }  // namespace trtconv

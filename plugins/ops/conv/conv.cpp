@@ -53,13 +53,22 @@ class Conv final : public Operator {
 
 OperatorSpec conv_spec() {
   return {"TrtconvConv",
+          /*version=*/2,  // 2 added SiLU.
+          ConvTypes::all(),
           {{"input", Role::kFeatures},
            {"weight", Role::kWeights},
            {"scale", Role::kFloats, true},
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"strides", "pads", "dilations", "group", "input_channels", "depthwise", "activation", "alpha"},
+          {"strides",
+           "pads",
+           "dilations",
+           {"group", 1},
+           "input_channels",
+           "depthwise",
+           {"activation", "none"},
+           {"alpha", 0.f}},
           make_operator<Conv>};
 }
 

@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using ConvTypes = FloatTypes;
+
 struct ConvLaunch {
   const Call& call;
   Tensor input;  // Staged.
@@ -15,7 +17,7 @@ struct ConvLaunch {
   int groups, group_channels;
 
   const Tensor& output() const { return call.outputs[0]; }
-  // A tactic that names a tile or a split asks for the main loop.
+  // A tactic that names a tile or split-K asks for the main loop.
   bool allows_own_kernel() const { return groups == 1 && call.tactic.tile_columns == 0 && call.tactic.splits == 0; }
 };
 

@@ -5,7 +5,7 @@
 namespace trtconv {
 
 void launch_dense(const ConvLaunch& launch) {
-  with_element(launch.input.type, [&](auto element) {
+  dispatch_dtype(ConvTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     const AllPixels pixels(launch.window, launch.input.size(0));
     gemm::launch(WindowLoader<T, AllPixels>(launch.input, launch.groups, launch.window, pixels),

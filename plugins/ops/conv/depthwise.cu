@@ -54,7 +54,7 @@ constexpr int kSpan = 4;
 
 template <class T>
 void gather_depthwise(const ConvLaunch& launch, bool transposed) {
-  constexpr int kVectors = kChannelAlignment / Vector<T>::kSize;
+  constexpr int kVectors = kRunWidth / Vector<T>::kSize;
   const WindowGeometry g = launch.window;
   const VectorMap<T> input(launch.input), weights(launch.weight.data, g.taps(), padded_channels(launch.group_channels));
   const AxisTaps depth(g, 0, transposed), height(g, 1, transposed), width(g, 2, transposed);
@@ -64,8 +64,8 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
   const Divisor phase_spans(ceil_div<int64_t>(g.output[2], int64_t{apart} * kSpan));
   const int line_spans = apart * phase_spans.value(), channels = launch.group_channels;
   const RasterOrder spans({g.output[0], g.output[1], line_spans});
-  const RunOrder order(launch.input.size(0) * g.output[0] * g.output[1] * line_spans,
-                       ceil_div(channels, kChannelAlignment), launch.output().channels_last());
+  const RunOrder order(launch.input.size(0) * g.output[0] * g.output[1] * line_spans, ceil_div(channels, kRunWidth),
+                       launch.output().channels_last());
 
   for_each(order.count(), launch.call.stream, [=] __device__(int64_t index) {
     const RunOrder::Item item = order(index);
@@ -74,7 +74,7 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
     const uint32_t left = number * kSpan * apart + phase, first = item.run * kVectors;
     if (left >= g.output[2]) return;
     const AxisTaps::Range zs = depth(span.at[0]), ys = height(span.at[1]), xs = width(left);
-    gemm::Sums sums[kSpan] = {};
+    gemm::AccumulatorRun accumulators[kSpan] = {};
 #pragma unroll 1
     for (int i = 0, z = zs.cell, u = zs.tap; i < zs.count; ++i, z += depth.cell_step, u += depth.tap_step.value()) {
 #pragma unroll 1
@@ -96,7 +96,7 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
 #pragma unroll
             for (int n = 0; n < kSpan * Vector<T>::kSize; ++n) {
               const auto [output, c] = Divisor::Result{n / Vector<T>::kSize, n % Vector<T>::kSize};
-              sums[output][part * Vector<T>::kSize + c] += values[output][c] * weight[c];
+              accumulators[output][part * Vector<T>::kSize + c] += values[output][c] * weight[c];
             }
           }
         }
@@ -107,14 +107,15 @@ void gather_depthwise(const ConvLaunch& launch, bool transposed) {
 #pragma unroll
     for (int n = 0; n < kSpan; ++n)
       pixels[n] = left + uint64_t{apart} * n < g.output[2] ? static_cast<int>(start + left + apart * n) : -1;
-    const int channel = item.run * kChannelAlignment;
-    epilogue.has_whole_runs() ? epilogue.store_whole(channel, pixels, sums)
-                              : epilogue.store(channel, min(kChannelAlignment, channels - channel), pixels, sums);
+    const int channel = item.run * kRunWidth;
+    epilogue.has_whole_runs() ? epilogue.store_whole(channel, pixels, accumulators)
+                              : epilogue.store(channel, min(kRunWidth, channels - channel), pixels, accumulators);
   });
 }
 
 void launch_depthwise(const ConvLaunch& launch, bool transposed) {
-  with_element(launch.input.type, [&](auto element) { gather_depthwise<decltype(element)>(launch, transposed); });
+  dispatch_dtype(ConvTypes{}, launch.input.type,
+                 [&](auto element) { gather_depthwise<decltype(element)>(launch, transposed); });
 }
 
 }  // namespace trtconv

@@ -70,15 +70,15 @@ template <class T, class Layer>
 __global__ __launch_bounds__(kStripThreads, 3) void depthwise_strips(const __grid_constant__ Layer layer,
                                                                      const __grid_constant__ RunOrder order,
                                                                      const __grid_constant__ PairEpilogue<T> epilogue) {
-  await_earlier_kernels();
+  pdl_wait();
   const int64_t index = int64_t{blockIdx.x} * kStripThreads + threadIdx.x;
   if (index >= order.count()) return;
   const RunOrder::Item item = order(index);
   const Pixel corner = layer.corner(item.pixel);
   const int channel = 2 * item.run;
-  float sums[Layer::kHeight][2 * Layer::kWidth] = {};
+  float accumulators[Layer::kHeight][2 * Layer::kWidth] = {};
   layer.convolve(corner, channel, 0, [&](int y, int x, float2 value, float2 weight) {
-    sums[y][2 * x] += value.x * weight.x, sums[y][2 * x + 1] += value.y * weight.y;
+    accumulators[y][2 * x] += value.x * weight.x, accumulators[y][2 * x + 1] += value.y * weight.y;
   });
   const float2 factor = epilogue.per_channel(epilogue.scale, channel, 1.f),
                addend = epilogue.per_channel(epilogue.bias, channel, 0.f);
@@ -86,11 +86,11 @@ __global__ __launch_bounds__(kStripThreads, 3) void depthwise_strips(const __gri
   // The lines move up through the registers, so that the epilogue's code exists once.
 #pragma unroll 1
   for (int y = 0; y < lines; ++y) {
-    epilogue.store(corner.index + y * width, channel, width - corner.at[2], factor, addend, sums[0]);
+    epilogue.store(corner.index + y * width, channel, width - corner.at[2], factor, addend, accumulators[0]);
 #pragma unroll
     for (int i = 0; i < (Layer::kHeight - 1) * 2 * Layer::kWidth; ++i)
-      sums[i / (2 * Layer::kWidth)][i % (2 * Layer::kWidth)] =
-          sums[i / (2 * Layer::kWidth) + 1][i % (2 * Layer::kWidth)];
+      accumulators[i / (2 * Layer::kWidth)][i % (2 * Layer::kWidth)] =
+          accumulators[i / (2 * Layer::kWidth) + 1][i % (2 * Layer::kWidth)];
   }
 }
 
@@ -109,7 +109,7 @@ bool try_strips(const ConvLaunch& launch) {
 
 bool try_depthwise_strips(const ConvLaunch& launch) {
   bool launched = false;
-  with_element(launch.input.type, [&](auto element) {
+  dispatch_dtype(ConvTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     launched = try_strips<T, 3, 1>(launch) || try_strips<T, 3, 2>(launch) || try_strips<T, 5, 1>(launch) ||
                try_strips<T, 5, 2>(launch) || try_strips<T, 7, 1>(launch);

@@ -1,8 +1,8 @@
 // Narrow dense layers of stride 1 on sm_90a, in 16 bits.
 //
-// With up to 64 output channels the main loop is bound by fetching each input once for every tap. Here the copy engine
-// brings a patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are
-// eight rows of A, and the next eight lie one line further.
+// With up to 64 output channels the main loop is bound by fetching each input once for every tap. Here TMA brings a
+// patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are eight rows of
+// A, and the next eight lie one line further.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/hopper/column_order.cuh"
 #include "kernels/hopper/pipeline.cuh"
@@ -28,7 +28,7 @@ struct Layer {
 
 template <class T, int kColumns>
 __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane,
-                               float (&sums)[kPlanes][kColumns / 2]) {
+                               float (&accumulators)[kPlanes][kColumns / 2]) {
   constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
   const WindowGeometry& g = layer.g;
   const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
@@ -44,23 +44,23 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
         const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + w * g.dilation[2] * kUnit);
         hopper::wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(sums[i], a + i * plane, weights);
+        for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(accumulators[i], a + i * plane, weights);
         hopper::wgmma_commit();
       }
     }
   }
   hopper::wgmma_wait<0>();
 #pragma unroll
-  for (auto& plane_sums : sums) hopper::pin(plane_sums);
+  for (auto& plane : accumulators) hopper::pin(plane);
 }
 
 template <class T, int kColumns>
 __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp,
-                             float (&sums)[kPlanes][kColumns / 2]) {
+                             float (&accumulators)[kPlanes][kColumns / 2]) {
   constexpr int kParts = kColumns / 32;
   const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
   const int* sizes = layer.g.output;
-  const int first_z = kSide * cube.at[0] + warp / 4 * kPlanes, run = lane % 4 * kChannelAlignment;
+  const int first_z = kSide * cube.at[0] + warp / 4 * kPlanes, run = lane % 4 * kRunWidth;
   const int first = ((cube.image * sizes[0] + first_z) * sizes[1] + top) * sizes[2] + x;
   const auto target = [&](int part) -> gemm::Target {
     const bool inside = x < sizes[2] && first_z + part / kParts < sizes[0];
@@ -68,23 +68,22 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
     return {part % kParts * 32 + run,
             {inside && top < sizes[1] ? pixel : -1, inside && top + 1 < sizes[1] ? pixel + sizes[2] : -1}};
   };
-  if (layer.columns == kColumns && epilogue.has_whole_runs() && epilogue.is_short()) {
+  if (layer.columns == kColumns && epilogue.has_whole_runs() && epilogue.has_cheap_activation()) {
     gemm::Target targets[kPlanes * kParts];
-    gemm::Sums values[kPlanes * kParts][2];
+    gemm::AccumulatorRun values[kPlanes * kParts][2];
 #pragma unroll
     for (int part = 0; part < kPlanes * kParts; ++part) {
       targets[part] = target(part);
-      hopper::ColumnOrder::take_dealt(sums[part / kParts], part % kParts, values[part]);
+      hopper::ColumnOrder::take_dealt(accumulators[part / kParts], part % kParts, values[part]);
     }
     return epilogue.store_all(targets, values);
   }
 #pragma unroll 1
   for (int part = 0; part < kParts * min(kPlanes, sizes[0] - first_z); ++part) {
-    gemm::Sums values[2];
-    hopper::ColumnOrder(layer.columns).take(sums, part, values);
+    gemm::AccumulatorRun values[2];
+    hopper::ColumnOrder(layer.columns).take(accumulators, part, values);
     const auto [channel, pixels] = target(part);
-    if (channel < layer.columns)
-      epilogue.store(channel, min(kChannelAlignment, layer.columns - channel), pixels, values);
+    if (channel < layer.columns) epilogue.store(channel, min(kRunWidth, layer.columns - channel), pixels, values);
   }
 }
 
@@ -95,37 +94,37 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
                                                           const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];
-  hopper::Ring ring(gemm::shared_address(memory) + layer.stages * layer.stage_bytes, layer.stages);
-  if (threadIdx.x == 0) ring.initialise(1, kConsumerWarps);
+  hopper::MbarrierPipeline pipeline(gemm::shared_address(memory) + layer.stages * layer.stage_bytes, layer.stages);
+  if (threadIdx.x == 0) pipeline.initialise(1, kConsumerWarps);
   __syncthreads();
-  await_earlier_kernels();
+  pdl_wait();
   const int warp = hopper::warp_number();
-  const auto stage = [&] { return gemm::shared_address(memory) + ring.stage() * layer.stage_bytes; };
+  const auto stage = [&] { return gemm::shared_address(memory) + pipeline.stage() * layer.stage_bytes; };
 
   if (warp >= kConsumerWarps) {
     hopper::set_registers<168, 56>();
     for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x == 32 * kConsumerWarps; index += gridDim.x) {
       const Pixel cube = layer.cubes(index);
       const auto origin = [&](int axis) { return kSide * cube.at[axis] - layer.g.pad[axis]; };
-      for (int step = 0; step < layer.steps; ++step, ring.advance()) {
-        ring.wait_until_free();
-        ring.expect(layer.copied_bytes);
-        ring.copy(stage(), input, step * kChannels, origin(2), origin(1), origin(0), cube.image);
-        ring.copy(stage() + layer.weights_at, weights, step * kChannels, 0, 0, 0, 0);
+      for (int step = 0; step < layer.steps; ++step, pipeline.advance()) {
+        pipeline.wait_until_free();
+        pipeline.expect(layer.copied_bytes);
+        pipeline.copy(stage(), input, step * kChannels, origin(2), origin(1), origin(0), cube.image);
+        pipeline.copy(stage() + layer.weights_at, weights, step * kChannels, 0, 0, 0, 0);
       }
     }
     return;
   }
   hopper::set_registers<168, 224>();
   for (int index = blockIdx.x; index < layer.cube_count; index += gridDim.x) {
-    float sums[kPlanes][kColumns / 2] = {};
+    float accumulators[kPlanes][kColumns / 2] = {};
 #pragma unroll 1
-    for (int step = 0; step < layer.steps; ++step, ring.advance()) {
-      ring.wait_until_full();
-      multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, sums);
-      ring.mark_free(ring.stage());
+    for (int step = 0; step < layer.steps; ++step, pipeline.advance()) {
+      pipeline.wait_until_full();
+      multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, accumulators);
+      pipeline.mark_free(pipeline.stage());
     }
-    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, sums);
+    store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, accumulators);
   }
 #endif
 }
@@ -151,10 +150,9 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   layer.weights_at = ceil_div(patch_bytes, 1024) * 1024;
   layer.stage_bytes = layer.weights_at + weight_bytes;
   layer.copied_bytes = patch_bytes + weight_bytes;
-  layer.stages = std::min<int>((device.shared_bytes - hopper::Ring::kBytes) / layer.stage_bytes, 4);
+  layer.stages = std::min<int>((device.shared_bytes - hopper::MbarrierPipeline::kBytes) / layer.stage_bytes, 4);
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
-  const int64_t paid =
-      ceil_div<int64_t>(cube_count, device.multiprocessors) * device.multiprocessors * kSide * kSide * kSide;
+  const int64_t paid = ceil_div<int64_t>(cube_count, device.sm_count) * device.sm_count * kSide * kSide * kSide;
   if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
 
   const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
@@ -166,8 +164,8 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
   const CUtensorMap weights = hopper::make_tensor_map(
       launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, g.taps()}});
-  const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.multiprocessors)), kThreads,
-                     static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::Ring::kBytes)};
+  const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.sm_count)), kThreads,
+                     static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::MbarrierPipeline::kBytes)};
   launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer,
                 gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
   return true;
@@ -179,14 +177,15 @@ bool try_patches(const ConvLaunch& launch) {
   const Device device = current_device();
   const int64_t columns = launch.output().size(1);
   // A single output channel is quicker without the tensor cores.
-  if (!device.hopper || launch.call.tactic.portable || launch.input.type == DataType::kFloat || columns == 1 ||
+  if (!device.hopper || launch.call.tactic.portable || !HalfTypes::contains(launch.input.type) || columns == 1 ||
       columns > 64)
     return false;
-  const auto run = [&](auto element) {
+  bool launched = false;
+  dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
-    return columns <= 32 ? try_columns<T, 32>(launch, device) : try_columns<T, 64>(launch, device);
-  };
-  return launch.input.type == DataType::kHalf ? run(__half{}) : run(__nv_bfloat16{});
+    launched = columns <= 32 ? try_columns<T, 32>(launch, device) : try_columns<T, 64>(launch, device);
+  });
+  return launched;
 }
 
 }  // namespace trtconv

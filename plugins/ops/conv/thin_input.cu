@@ -30,7 +30,7 @@ struct Layer {
 };
 
 // Weights are stored as lanes read them: [step, pair of 8-column blocks, lane, 8]. The columns are dealt so that a
-// lane's sums are eight neighbouring channels.
+// lane's accumulators are eight neighbouring channels.
 __device__ void prepare(const Layer& layer, Element* elements, uint16_t* fragments) {
   const WindowGeometry& g = layer.g;
   const int taps = g.kernel[0] * g.kernel[1] * g.kernel[2];
@@ -88,20 +88,20 @@ struct Window {
 template <class T>
 __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant__ Layer layer,
                                                           const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
-  await_earlier_kernels();
+  pdl_wait();
   extern __shared__ uint4 tables[];
   uint4 *elements = tables, *fragments = tables + 8 * layer.steps;
   prepare(layer, reinterpret_cast<Element*>(elements), reinterpret_cast<uint16_t*>(fragments));
   __syncthreads();
 
-  const int lane = threadIdx.x % 32, channel = blockIdx.y * kColumns + lane % 4 * kChannelAlignment;
-  const int count = min(kChannelAlignment, layer.columns - channel);
+  const int lane = threadIdx.x % 32, channel = blockIdx.y * kColumns + lane % 4 * kRunWidth;
+  const int count = min(kRunWidth, layer.columns - channel);
   for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows;
        first += gridDim.x * kThreads) {
     const Window own(layer, first + lane);
     const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16),
                                own.from_lane(lane / 4 + 24)};
-    float sums[2][4][4] = {};
+    float accumulators[2][4][4] = {};
 #pragma unroll 2
     for (int step = 0; step < layer.steps; ++step) {
       const uint4 low = elements[8 * step + lane % 4 * 2], high = elements[8 * step + lane % 4 * 2 + 1];
@@ -111,18 +111,18 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
         const uint32_t a[4] = {
             windows[2 * m].read_pair(layer.input, low), windows[2 * m + 1].read_pair(layer.input, low),
             windows[2 * m].read_pair(layer.input, high), windows[2 * m + 1].read_pair(layer.input, high)};
-        gemm::mma<T>(sums[m][0], a, left.x, left.y);
-        gemm::mma<T>(sums[m][1], a, left.z, left.w);
-        gemm::mma<T>(sums[m][2], a, right.x, right.y);
-        gemm::mma<T>(sums[m][3], a, right.z, right.w);
+        gemm::mma<T>(accumulators[m][0], a, left.x, left.y);
+        gemm::mma<T>(accumulators[m][1], a, left.z, left.w);
+        gemm::mma<T>(accumulators[m][2], a, right.x, right.y);
+        gemm::mma<T>(accumulators[m][3], a, right.z, right.w);
       }
     }
-    gemm::Sums values[4];
+    gemm::AccumulatorRun values[4];
     int pixels[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int j = 0; j < kChannelAlignment; ++j) values[i][j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+      for (int j = 0; j < kRunWidth; ++j) values[i][j] = accumulators[i / 2][j / 2][i % 2 * 2 + j % 2];
       const int row = static_cast<int>(first) + 8 * i + lane / 4;
       pixels[i] = row < layer.rows ? row : -1;
     }
@@ -136,8 +136,8 @@ bool try_thin_input(const ConvLaunch& launch) {
   const WindowGeometry& g = launch.window;
   const Tensor& output = launch.output();
   const Device device = current_device();
-  const bool narrow = launch.input.type == DataType::kHalf ||
-                      (launch.input.type == DataType::kBFloat16 && device.compute_capability >= 80);
+  const bool narrow =
+      HalfTypes::contains(launch.input.type) && device.compute_capability >= launch.call.precision.compute_capability;
   if (!narrow || launch.group_channels > kMostInputs ||
       launch.input.size(0) * launch.input.volume(2) > UINT32_MAX / kChannelAlignment)
     return false;
@@ -156,15 +156,13 @@ bool try_thin_input(const ConvLaunch& launch) {
   // Each 32 columns gather the input again, so a wide or deep layer is better off on the main loop.
   const int column_tiles = ceil_div(layer.columns, kColumns);
   if (column_tiles * launch.group_channels > 2 * kMostInputs || layer.shared_bytes() > 48 * 1024) return false;
-  const dim3 blocks(
-      std::min<unsigned>(block_count(layer.rows, kThreads), ceil_div(2 * device.multiprocessors, column_tiles)),
-      column_tiles);
-  const auto run = [&](auto element) {
+  const dim3 blocks(std::min<unsigned>(block_count(layer.rows, kThreads), ceil_div(2 * device.sm_count, column_tiles)),
+                    column_tiles);
+  dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     launch_kernel(thin_input<T>, {blocks, kThreads, layer.shared_bytes()}, launch.call.stream, layer,
                   gemm::FusedEpilogue<T>(launch.fusion, output));
-  };
-  launch.input.type == DataType::kHalf ? run(__half{}) : run(__nv_bfloat16{});
+  });
   return true;
 }
 

@@ -21,7 +21,6 @@ class ConvTranspose final : public Operator {
             "a depthwise layer has as many groups as channels");
     const auto &strides = attributes.integers("strides", 1), &dilations = attributes.integers("dilations", 1);
     Dim rows = depthwise_ ? 1 : groups_ * padded_channels(outputs_ / groups_);
-    packed_.append(0);
     for (int axis = 0; axis < window_.rank(); ++axis) {
       rows = rows * (depthwise_ ? 1 : strides[axis]);
       packed_.append(depthwise_ ? kernel_[axis] : phase_taps(kernel_[axis].value(), strides[axis], dilations[axis]));
@@ -63,7 +62,7 @@ class ConvTranspose final : public Operator {
   Fusion fusion(const Tensors& in) const { return {in[kScale], in[kBias], in[kResidual], activation_}; }
 
   Window window_;
-  Shape kernel_, packed_;
+  Shape kernel_, packed_ = {Dim(0)};
   Attributes::Ints output_padding_;
   int inputs_, outputs_;
   bool depthwise_;
@@ -75,14 +74,25 @@ class ConvTranspose final : public Operator {
 
 OperatorSpec conv_transpose_spec() {
   return {"TrtconvConvTranspose",
+          /*version=*/2,  // 2 added SiLU.
+          ConvTransposeTypes::all(),
           {{"input", Role::kFeatures},
            {"weight", Role::kWeights},
            {"scale", Role::kFloats, true},
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"strides", "pads", "dilations", "output_padding", "group", "kernel_shape", "input_channels",
-           "output_channels", "depthwise", "activation", "alpha"},
+          {"strides",
+           "pads",
+           "dilations",
+           "output_padding",
+           {"group", 1},
+           "kernel_shape",
+           "input_channels",
+           "output_channels",
+           "depthwise",
+           {"activation", "none"},
+           {"alpha", 0.f}},
           make_operator<ConvTranspose>};
 }
 

@@ -9,6 +9,8 @@
 
 namespace trtconv {
 
+using ConvTransposeTypes = ConvTypes;  // It shares the depthwise kernel.
+
 // How many taps each phase of an axis has. A dilated kernel is filled up with zeros, unless the stride is 1.
 constexpr int64_t phase_taps(int64_t kernel, int64_t stride, int64_t dilation) {
   return stride == 1 ? kernel : (kernel - 1) * dilation / stride + 1;

@@ -22,6 +22,8 @@ WindowGeometry phase_window(const WindowGeometry& transposed) {
 template <class T>
 class PhaseEpilogue {
  public:
+  using Output = T;
+
   PhaseEpilogue(const ConvLaunch& launch, const WindowGeometry& plain)
       : fused_(launch.fusion, launch.output()),
         g_(launch.window),
@@ -33,7 +35,7 @@ class PhaseEpilogue {
   }
 
   __device__ bool channels_last() const { return fused_.channels_last(); }
-  bool has_whole_runs() const { return fused_.has_whole_runs() && group_channels_ % kChannelAlignment == 0; }
+  bool has_whole_runs() const { return fused_.has_whole_runs() && group_channels_ % kRunWidth == 0; }
 
   // The output of phase 0, which may lie outside.
   struct Place {
@@ -52,23 +54,23 @@ class PhaseEpilogue {
   }
 
   template <int kRows>
-  __device__ void store(int column, int, const Place (&places)[kRows], gemm::Sums (&values)[kRows]) const {
+  __device__ void store(int column, int, const Place (&places)[kRows], gemm::AccumulatorRun (&values)[kRows]) const {
     const Run<kRows> run = locate(column, places);
     fused_.store(run.channel, run.count, run.pixels, values);
   }
   template <int kRows>
-  __device__ void store_whole(int column, const Place (&places)[kRows], gemm::Sums (&values)[kRows]) const {
+  __device__ void store_whole(int column, const Place (&places)[kRows], gemm::AccumulatorRun (&values)[kRows]) const {
     const Run<kRows> run = locate(column, places);
     fused_.store_whole(run.channel, run.pixels, values);
   }
 
-  __device__ bool is_short() const { return fused_.is_short(); }
+  __device__ bool has_cheap_activation() const { return fused_.has_cheap_activation(); }
   __device__ gemm::Target target(int column, const Place (&places)[2]) const {
     const Run<2> run = locate(column, places);
     return fused_.target(run.channel, run.pixels);
   }
   template <int kRuns>
-  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::Sums (&values)[kRuns][2]) const {
+  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::AccumulatorRun (&values)[kRuns][2]) const {
     fused_.store_all(targets, values);
   }
 
@@ -83,7 +85,7 @@ class PhaseEpilogue {
     const auto [group_and_phase, channel] = phase_columns_.divide(column);
     const Pixel phase = phases_(group_and_phase);  // Its "image" is the group.
     const uint32_t step = (phase.at[0] * g_.output[1] + phase.at[1]) * g_.output[2] + phase.at[2];
-    Run<kRows> run = {phase.image * group_channels_ + channel, min(kChannelAlignment, group_channels_ - channel)};
+    Run<kRows> run = {phase.image * group_channels_ + channel, min(kRunWidth, group_channels_ - channel)};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       bool inside = true;
@@ -104,7 +106,7 @@ class PhaseEpilogue {
 }  // namespace
 
 void launch_phases(const ConvLaunch& launch) {
-  with_element(launch.input.type, [&](auto element) {
+  dispatch_dtype(ConvTransposeTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     const WindowGeometry plain = phase_window(launch.window);
     const AllPixels pixels(plain, launch.input.size(0));

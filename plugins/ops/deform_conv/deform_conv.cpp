@@ -46,7 +46,8 @@ class DeformConv final : public Operator {
                                      convolution_.groups(),
                                      offset_groups_,
                                      modulation_};
-    (convolution_.rank() == 2 ? launch_deform_conv_2d : launch_deform_conv_3d)(launch);
+    const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
+    if (!try_windowed_loader(launch) && !try_stepwise(launch)) launch_vectorwise_loader(launch);
   }
 
   bool has_tactics() const override { return true; }
@@ -64,6 +65,8 @@ class DeformConv final : public Operator {
 
 OperatorSpec deform_conv_spec() {
   return {"TrtconvDeformConv",
+          /*version=*/2,  // 2 added SiLU.
+          DeformConvTypes::all(),
           {{"input", Role::kFeatures},
            {"offset", Role::kPositions},
            {"weight", Role::kWeights},
@@ -72,8 +75,17 @@ OperatorSpec deform_conv_spec() {
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"strides", "pads", "dilations", "group", "input_channels", "offset_group", "joint_mask", "mask_sigmoid",
-           "mask_gain", "activation", "alpha"},
+          {"strides",
+           "pads",
+           "dilations",
+           {"group", 1},
+           "input_channels",
+           {"offset_group", 1},
+           {"joint_mask", 0},
+           {"mask_sigmoid", 0},
+           {"mask_gain", 1.f},
+           {"activation", "none"},
+           {"alpha", 0.f}},
           make_operator<DeformConv>};
 }
 

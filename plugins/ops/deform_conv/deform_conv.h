@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using DeformConvTypes = FloatTypes;
+
 // What turns the stored mask into the factor on a sample.
 struct Modulation {
   bool joint;    // The mask's channels follow the offsets in their tensor.
@@ -24,9 +26,15 @@ struct DeformConvLaunch {
   int groups;
   int offset_groups;
   Modulation modulation;
+
+  int rank() const { return input.shape.rank() - 2; }
 };
 
-void launch_deform_conv_2d(const DeformConvLaunch& launch);
-void launch_deform_conv_3d(const DeformConvLaunch& launch);
+// A(row, tap) is the input interpolated at the tap's position plus its offset. The loaders differ in how many channels
+// are sampled at one position, which the two kinds of groups decide. The first two launch only if they suit the layer.
+bool try_windowed_loader(const DeformConvLaunch& launch);
+template <int kRank>
+bool try_stepwise_loader(const DeformConvLaunch& launch);
+void launch_vectorwise_loader(const DeformConvLaunch& launch);
 
 }  // namespace trtconv

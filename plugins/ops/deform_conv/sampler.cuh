@@ -9,8 +9,7 @@
 namespace trtconv {
 
 template <class T, int kRank>
-struct DeformSampler : gemm::LoaderDefaults {
-  using Element = T;
+struct DeformSampler : gemm::LoaderBase<T> {
   static constexpr bool kCopies = false;
   static constexpr int kNarrowestTile = 64;
   static constexpr int kFirstAxis = 3 - kRank;
@@ -37,7 +36,7 @@ struct DeformSampler : gemm::LoaderDefaults {
 
   __host__ __device__ int rows() const { return row_count; }
   __device__ int output_pixel(int row) const { return pixels(row).index; }
-  __device__ Pixel pixel_of(const gemm::Work& work, int i) const {
+  __device__ Pixel pixel_of(const gemm::WorkTile& work, int i) const {
     return pixels(min(work.first_row + gemm::thread_row(i), row_count - 1));
   }
   __device__ int sample_of(int tap, int channel) const {
@@ -72,8 +71,8 @@ struct DeformSampler : gemm::LoaderDefaults {
     return mask.data ? value[0] : 1.f;
   }
 
-  __device__ Sample<T, kRank> locate(const Pixel& pixel, const gemm::Slot& slot, const Stored& stored) const {
-    const TapOrder::Tap tap = tap_order(slot.tap);
+  __device__ Sample<T, kRank> locate(const Pixel& pixel, const gemm::KSlice& slice, const Stored& stored) const {
+    const TapOrder::Tap tap = tap_order(slice.tap);
     int bases[kRank];
     float offsets[kRank];
 #pragma unroll
@@ -97,7 +96,7 @@ struct DeformSampler : gemm::LoaderDefaults {
 
 template <class Loader>
 void run_deform_loader(const DeformConvLaunch& launch, const Loader& loader) {
-  gemm::launch(loader, gemm::FusedEpilogue<typename Loader::Element>(launch.fusion, launch.call.outputs[0]),
+  gemm::launch(loader, gemm::FusedEpilogue<typename Loader::Operand>(launch.fusion, launch.call.outputs[0]),
                {launch.call, launch.weight, launch.groups, loader.group_channels, loader.rows(), launch.scratch});
 }
 

@@ -55,11 +55,20 @@ class DeformSample final : public Operator {
 
 OperatorSpec deform_sample_spec() {
   return {"TrtconvDeformSample",
+          /*version=*/1,
+          DeformSampleTypes::all(),
           {{"input", Role::kFeatures, false, false},
            {"offset", Role::kPositions, false, false},
            {"mask", Role::kPositions, true, false}},
           {{"output", Role::kFeatures, false, false}},
-          {"kernel_shape", "strides", "pads", "dilations", "group", "offset_scale", "softmax", "remove_center"},
+          {"kernel_shape",
+           "strides",
+           "pads",
+           "dilations",
+           {"group", 1},
+           {"offset_scale", 1.f},
+           {"softmax", 0},
+           {"remove_center", 0}},
           make_operator<DeformSample>};
 }
 

@@ -4,6 +4,8 @@
 
 namespace trtconv {
 
+using DeformSampleTypes = FloatTypes;
+
 struct SampleOptions {
   int groups;
   float offset_scale;

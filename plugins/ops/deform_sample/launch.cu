@@ -119,7 +119,7 @@ __global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_c
                                                                   const __grid_constant__ SampledMap<T, 2> input,
                                                                   const __grid_constant__ SampleTiles tiles,
                                                                   T* output) {
-  await_earlier_kernels();
+  pdl_wait();
   extern __shared__ uint4 cells[];
   const WindowGeometry& g = taps.g;
   const auto [tile_index, slice] = tiles.slices.divide(blockIdx.x);
@@ -139,15 +139,15 @@ __global__ __launch_bounds__(kSampleThreads, 2) void sample_tiles(const __grid_c
     if (row >= g.output[1] || column >= g.output[2]) continue;
     const int pixel = (tile.image * g.output[1] + row) * g.output[2] + column, y = taps.base(0, row),
               x = taps.base(1, column);
-    float sums[Vector<T>::kSize] = {};
+    float accumulators[Vector<T>::kSize] = {};
     taps.template for_each<kUsual>(pixel, group, [&](float dy, float dx, float factor) {
       const auto near = window.locate(y, x, dy, dx);
       Vector<T> sample = window.read(near, 1.f);
       if (!near.inside) sample = sample_far(input, tile.image, y, x, dy, dx, 1.f, vector);
 #pragma unroll
-      for (int i = 0; i < Vector<T>::kSize; ++i) sums[i] = fmaf(factor, sample[i], sums[i]);
+      for (int i = 0; i < Vector<T>::kSize; ++i) accumulators[i] = fmaf(factor, sample[i], accumulators[i]);
     });
-    Vector<T>::from_floats(sums).store(output + (int64_t{pixel} * pitch + vector) * Vector<T>::kSize);
+    Vector<T>::from_floats(accumulators).store(output + (int64_t{pixel} * pitch + vector) * Vector<T>::kSize);
   }
 }
 
@@ -158,7 +158,7 @@ bool try_tiles(const Call& call, const SampleTaps<T>& taps) {
   const int64_t group_channels = input.size(3) / taps.options.groups;
   if (group_channels % Vector<T>::kSize != 0 || std::max(g.input[1], g.input[2]) > kLargestWindowedSide) return false;
 
-  // Two blocks share a multiprocessor, and leave some of it to L1. Tiles shrink until their windows fit.
+  // Two blocks share an SM, and leave some of it to L1. Tiles shrink until their windows fit.
   const int bytes = static_cast<int>(std::min<size_t>(current_device().shared_bytes, 96 * 1024));
   const auto reach = [&](int axis, int outputs) {
     return (outputs - 1) * g.stride[axis] + (g.kernel[axis] - 1) * g.dilation[axis] + 1;
@@ -217,7 +217,7 @@ void sample_channels(const Call& call, const SampleTaps<T>& taps) {
 }
 
 void launch_deform_sample(const Call& call, const WindowGeometry& window, const SampleOptions& options) {
-  with_element(call.inputs[0].type, [&](auto element) {
+  dispatch_dtype(DeformSampleTypes{}, call.inputs[0].type, [&](auto element) {
     const SampleTaps<decltype(element)> taps(call, window, options);
     if (!try_tiles(call, taps)) sample_channels(call, taps);
   });

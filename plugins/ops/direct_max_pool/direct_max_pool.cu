@@ -8,6 +8,8 @@
 
 namespace trtconv {
 
+using DirectMaxPoolTypes = FloatTypes;
+
 enum PoolInput { kPoolInMap, kPoolOutMap, kPoolFeatures, kPoolLike };
 
 struct PairLists {
@@ -50,10 +52,10 @@ void pool_pairs(const Call& call, bool sorted, bool argmax_rows) {
   const FeatureMap<T> input(call.inputs[kPoolFeatures]), output(call.outputs[0]);
   int* argmax = call.outputs[1].as<int>();
   for_each_run(call.outputs[0], call.stream, [=] __device__(int row, int channel, int count) {
-    float best[kChannelAlignment];
-    int winners[kChannelAlignment];
+    float best[kRunWidth];
+    int winners[kRunWidth];
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) best[i] = -INFINITY, winners[i] = INT32_MAX;
+    for (int i = 0; i < kRunWidth; ++i) best[i] = -INFINITY, winners[i] = INT32_MAX;
     int pair = lists.heads[row];
     uint32_t source = pair >= 0 ? lists.in_map[pair] : 0;
     while (pair >= 0) {
@@ -61,18 +63,18 @@ void pool_pairs(const Call& call, bool sorted, bool argmax_rows) {
       const int following = lists.next(pair, row);
       const uint32_t following_source = lists.in_map[max(following, 0)];
       if (source < input_rows) {
-        float values[kChannelAlignment];
+        float values[kRunWidth];
         input.load(source, channel, count, values);
         bool any_nan = false;
 #pragma unroll
-        for (int i = 0; i < kChannelAlignment; ++i) {
+        for (int i = 0; i < kRunWidth; ++i) {
           const bool wins = (values[i] > best[i]) | ((values[i] == best[i]) & (pair < winners[i]));
           best[i] = wins ? values[i] : best[i], winners[i] = wins ? pair : winners[i];
           any_nan |= isnan(values[i]);
         }
         if (__builtin_expect(any_nan, false)) {
 #pragma unroll
-          for (int i = 0; i < kChannelAlignment; ++i) {
+          for (int i = 0; i < kRunWidth; ++i) {
             if (isnan(values[i]) && (pair < winners[i] || !isnan(best[i]))) best[i] = values[i], winners[i] = pair;
           }
         }
@@ -81,19 +83,19 @@ void pool_pairs(const Call& call, bool sorted, bool argmax_rows) {
     }
     const bool empty = winners[0] == INT32_MAX;
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) {
+    for (int i = 0; i < kRunWidth; ++i) {
       const int winner = empty ? 0 : lists.in_map[winners[i]];
       winners[i] = empty ? -1 : argmax_rows ? winner : winner * input.channels + channel + i;
       if (empty) best[i] = 0.f;
     }
     output.store(row, channel, count, best);
     int* indices = argmax + int64_t{row} * input.channels + channel;
-    if (input.channels % kChannelAlignment == 0) {
+    if (input.channels % kRunWidth == 0) {
       reinterpret_cast<int4*>(indices)[0] = {winners[0], winners[1], winners[2], winners[3]};
       reinterpret_cast<int4*>(indices)[1] = {winners[4], winners[5], winners[6], winners[7]};
     } else {
 #pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) {
+      for (int i = 0; i < kRunWidth; ++i) {
         if (i < count) indices[i] = winners[i];
       }
     }
@@ -129,8 +131,8 @@ class DirectMaxPool final : public Operator {
   }
 
   void launch(const Call& call) const override {
-    with_element(call.outputs[0].type,
-                 [&](auto element) { pool_pairs<decltype(element)>(call, sorted_, argmax_rows_); });
+    dispatch_dtype(DirectMaxPoolTypes{}, call.outputs[0].type,
+                   [&](auto element) { pool_pairs<decltype(element)>(call, sorted_, argmax_rows_); });
   }
 
  private:
@@ -142,12 +144,14 @@ class DirectMaxPool final : public Operator {
 
 OperatorSpec direct_max_pool_spec() {
   return {"TrtconvDirectMaxPool",
+          /*version=*/1,
+          DirectMaxPoolTypes::all(),
           {{"in_map", Role::kIndices},
            {"out_map", Role::kIndices},
            {"features", Role::kFeatures},
            {"like", Role::kIndices, true}},
           {{"output", Role::kFeatures}, {"argmax", Role::kIndices}},
-          {"out_rows", "is_sorted", "argmax_rows"},
+          {{"out_rows", 0}, {"is_sorted", 0}, {"argmax_rows", 0}},
           make_operator<DirectMaxPool>};
 }
 

@@ -45,6 +45,8 @@ class FlexConv final : public Operator {
 
 OperatorSpec flex_conv_spec() {
   return {"TrtconvFlexConv",
+          /*version=*/2,  // 2 added SiLU.
+          FlexConvTypes::all(),
           {{"features", Role::kFeatures},
            {"weight", Role::kWeights},
            {"neighbours", Role::kIndices},
@@ -53,7 +55,7 @@ OperatorSpec flex_conv_spec() {
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"input_channels", "transposed", "activation", "alpha"},
+          {"input_channels", {"transposed", 0}, {"activation", "none"}, {"alpha", 0.f}},
           make_operator<FlexConv>};
 }
 

@@ -4,6 +4,8 @@
 
 namespace trtconv {
 
+using FlexConvTypes = FloatTypes;
+
 enum FlexInput { kFlexFeatures, kFlexWeight, kFlexNeighbours, kFlexPositions, kFlexScale, kFlexBias, kFlexResidual };
 
 size_t flex_workspace_bytes(const Call& call, bool transposed);

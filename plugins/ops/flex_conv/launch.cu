@@ -1,23 +1,13 @@
 // The flex loader: A(point, tap) is the sum of its neighbours' features, each times its distance along the tap's axis,
 // or times one for the last tap.
 #include "kernels/gemm/launch.cuh"
-#include "kernels/sorting.h"
-#include "ops/flex_conv/flex_conv.h"
+#include "ops/flex_conv/sources.cuh"
 
 namespace trtconv {
 
-// Who adds to each point. Forwards that is its neighbours. Transposed it is the points that list it, in a fixed order.
-struct FlexSources {
-  const int* entries;  // Points within their cloud.
-  const int* starts;   // Of each point's entries. Null forwards, where they are a column of [cloud, neighbour, point].
-  int neighbours;
-  Divisor points;
-};
-
-// With `kSameTap` the channels fill whole steps. Otherwise a team's lanes differ in their tap.
+// With `kSameTap` the channels fill whole steps. Otherwise a load group's lanes differ in their tap.
 template <class T, bool kSameTap>
-struct FlexLoader : gemm::LoaderDefaults {
-  using Element = T;
+struct FlexLoader : gemm::LoaderBase<T> {
   static constexpr bool kCopies = false;
   static constexpr bool kWholeSteps = kSameTap;
   static constexpr bool kKeepsSteps = kSameTap;
@@ -55,9 +45,10 @@ struct FlexLoader : gemm::LoaderDefaults {
     return entry < target.count ? __ldg(sources.entries + target.first + entry * stride) : kNone;
   }
 
-  // A team's lanes look up eight sources at a time, one each, and exchange them. `own` is the first of this lane's.
+  // A load group's lanes look up eight sources at a time, one each, and exchange them. `own` is the first of this
+  // lane's.
   template <int kTaps>
-  __device__ void gather(const Target& target, uint32_t own, const gemm::Slot& slot,
+  __device__ void gather(const Target& target, uint32_t own, const gemm::KSlice& slice,
                          Vector<T> (&results)[kTaps]) const {
     const uint32_t size = sources.points.value();
     const auto factor_of = [&](uint32_t source, int tap) {
@@ -66,51 +57,52 @@ struct FlexLoader : gemm::LoaderDefaults {
                              __ldg(positions + (axis + target.point));
       return source >= size ? 0.f : tap >= axes ? 1.f : sources.starts ? -distance : distance;
     };
-    const auto from_lane = [](auto value, int lane) { return __shfl_sync(~0u, value, lane, gemm::kTeamLanes); };
-    float sums[kTaps][Vector<T>::kSize] = {};
-    int entry = gemm::team_lane();
+    const auto from_lane = [](auto value, int lane) { return __shfl_sync(~0u, value, lane, gemm::kLoadGroupLanes); };
+    float accumulators[kTaps][Vector<T>::kSize] = {};
+    int entry = gemm::load_lane();
 #pragma unroll 1
     do {
       const uint32_t own_vector = own < size ? (target.cloud * size + own) * input.pitch : kNone;
-      Vector<T> features[gemm::kTeamLanes] = {};
+      Vector<T> features[gemm::kLoadGroupLanes] = {};
 #pragma unroll
-      for (int k = 0; k < gemm::kTeamLanes; ++k) {
+      for (int k = 0; k < gemm::kLoadGroupLanes; ++k) {
         if (const uint32_t vector = from_lane(own_vector, k); vector != kNone)
-          features[k] = input.load(vector + slot.vector);
+          features[k] = input.load(vector + slice.vector);
       }
-      float factors[kSameTap ? kTaps : gemm::kTeamLanes];
+      float factors[kSameTap ? kTaps : gemm::kLoadGroupLanes];
 #pragma unroll
-      for (int i = 0; i < (kSameTap ? kTaps : gemm::kTeamLanes); ++i)
-        factors[i] = kSameTap ? factor_of(own, slot.tap + i) : factor_of(from_lane(own, i), slot.tap);
-      own = source(target, entry += gemm::kTeamLanes);
+      for (int i = 0; i < (kSameTap ? kTaps : gemm::kLoadGroupLanes); ++i)
+        factors[i] = kSameTap ? factor_of(own, slice.tap + i) : factor_of(from_lane(own, i), slice.tap);
+      own = source(target, entry += gemm::kLoadGroupLanes);
 #pragma unroll
-      for (int k = 0; k < gemm::kTeamLanes; ++k) {
+      for (int k = 0; k < gemm::kLoadGroupLanes; ++k) {
 #pragma unroll
         for (int t = 0; t < kTaps; ++t) {
           const float factor = kSameTap ? from_lane(factors[t], k) : factors[k];
 #pragma unroll
-          for (int i = 0; i < Vector<T>::kSize; ++i) sums[t][i] = fmaf(factor, features[k][i], sums[t][i]);
+          for (int i = 0; i < Vector<T>::kSize; ++i)
+            accumulators[t][i] = fmaf(factor, features[k][i], accumulators[t][i]);
         }
       }
     } while (__any_sync(~0u, entry < target.count));
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
-      results[t] = Vector<T>::from_floats(sums[t]);
-      if (!kSameTap && slot.channels < Vector<T>::kSize) results[t].keep_first(slot.channels);
+      results[t] = Vector<T>::from_floats(accumulators[t]);
+      if (!kSameTap && slice.channels < Vector<T>::kSize) results[t].keep_first(slice.channels);
     }
   }
 
   // Where the next steps have the same channels, one gather serves them too, and they wait in registers.
   class Cursor {
    public:
-    __device__ Cursor(const FlexLoader& loader, const gemm::Work& work, const gemm::Slot&)
+    __device__ Cursor(const FlexLoader& loader, const gemm::WorkTile& work, const gemm::KSlice&)
         : loader_(loader), first_row_(work.first_row) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) own_[i] = loader.source(target(i), gemm::team_lane());
+      for (int i = 0; i < kRows; ++i) own_[i] = loader.source(target(i), gemm::load_lane());
     }
 
     template <int kLoads, class Writer>
-    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot&, const Writer& writer) {
+    __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice&, const Writer& writer) {
       constexpr int kTaps = !kSameTap ? 1 : kLoads > 16 ? kMostTaps : 2;
       if (kSameTap && kept_steps_ > 0) {
         --kept_steps_;
@@ -122,7 +114,7 @@ struct FlexLoader : gemm::LoaderDefaults {
         }
         return;
       }
-      kept_steps_ = min(kTaps - 1, loader_.axes - slot.tap);
+      kept_steps_ = min(kTaps - 1, loader_.axes - slice.tap);
       // The rows move through the registers, since those cannot be indexed.
 #pragma unroll 1
       for (int i = 0; i < kRows; ++i) {
@@ -135,7 +127,7 @@ struct FlexLoader : gemm::LoaderDefaults {
         }
         own_[kRows - 1] = own;
         Vector<T> results[kTaps];
-        loader_.gather(target(i), own, slot, results);
+        loader_.gather(target(i), own, slice, results);
         writer.store(i, results[0]);
 #pragma unroll
         for (int t = 1; t < kTaps; ++t) kept_[kRows - 1][t] = results[t];
@@ -160,44 +152,6 @@ struct FlexLoader : gemm::LoaderDefaults {
   int row_count;
 };
 
-struct ReversedEdges {
-  ReversedEdges(Scratch& scratch, const Tensor& neighbours)
-      : sorter(scratch, neighbours.volume()), starts(scratch.take<int>(neighbours.size(0) * neighbours.size(2) + 1)) {}
-
-  PairSorter sorter;
-  int* starts;
-};
-
-FlexSources reverse_edges(const Tensor& neighbours, Scratch& scratch, cudaStream_t stream) {
-  ReversedEdges reversed(scratch, neighbours);
-  const int* targets = neighbours.as<int>();
-  const int edges = static_cast<int>(neighbours.volume());
-  const uint32_t rows = neighbours.size(0) * neighbours.size(2);
-  const Divisor points(neighbours.size(2)), per_point(neighbours.size(1));
-  for_each(edges, stream, [=, keys = reversed.sorter.keys, sources = reversed.sorter.values] __device__(int edge) {
-    const Divisor::Result place = points.divide(edge);
-    const uint32_t target = targets[edge];
-    keys[edge] = target < points.value() ? per_point.divide(place.quotient).quotient * points.value() + target : rows;
-    sources[edge] = place.remainder;
-  });
-  reversed.sorter.sort(rows, stream);
-  for_each(rows + 1, stream, [=, keys = reversed.sorter.keys, starts = reversed.starts] __device__(uint32_t row) {
-    int low = 0;
-    for (int high = edges; low < high;) {
-      const int middle = low + (high - low) / 2;
-      keys[middle] < row ? low = middle + 1 : high = middle;
-    }
-    starts[row] = low;
-  });
-  return {reversed.sorter.values, reversed.starts, 0, points};
-}
-
-size_t flex_workspace_bytes(const Call& call, bool transposed) {
-  Scratch scratch;
-  if (transposed) ReversedEdges(scratch, call.inputs[kFlexNeighbours]);
-  return scratch.used() + convolution_workspace_bytes(call.inputs[kFlexFeatures], call.outputs[0]);
-}
-
 void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
   const Tensor& neighbours = call.inputs[kFlexNeighbours];
   Scratch scratch(call);
@@ -206,7 +160,7 @@ void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
                                   : FlexSources{neighbours.as<int>(), nullptr, static_cast<int>(neighbours.size(1)),
                                                 Divisor(neighbours.size(2))};
   const Tensor features = stage_input(call.inputs[kFlexFeatures], scratch, call.stream);
-  with_element(features.type, [&](auto element) {
+  dispatch_dtype(FlexConvTypes{}, features.type, [&](auto element) {
     using T = decltype(element);
     const int channels = static_cast<int>(features.size(1));
     const auto launch = [&](const auto& loader) {

@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using FlexPoolTypes = FloatTypes;
+
 template <class T>
 void pool_points(const Call& call) {
   Scratch scratch(call);
@@ -39,7 +41,7 @@ class FlexPool final : public Operator {
   size_t workspace_bytes(const Call& call) const override { return staged_bytes(call.inputs[0]); }
 
   void launch(const Call& call) const override {
-    with_element(call.inputs[0].type, [&](auto element) { pool_points<decltype(element)>(call); });
+    dispatch_dtype(FlexPoolTypes{}, call.inputs[0].type, [&](auto element) { pool_points<decltype(element)>(call); });
   }
 };
 
@@ -47,6 +49,8 @@ class FlexPool final : public Operator {
 
 OperatorSpec flex_pool_spec() {
   return {"TrtconvFlexPool",
+          /*version=*/1,
+          FlexPoolTypes::all(),
           {{"features", Role::kFeatures}, {"neighbours", Role::kIndices}},
           {{"output", Role::kFeatures}},
           {},

@@ -65,20 +65,24 @@ class GroupNorm final : public Operator {
 
 OperatorSpec group_statistics_spec() {
   return {"TrtconvGroupStatistics",
+          /*version=*/1,
+          GroupNormTypes::all(),
           {{"input", Role::kFeatures}},
           {{"mean", Role::kFloats}, {"rstd", Role::kFloats}},
-          {"groups", "epsilon", "unbiased"},
+          {{"groups", 1}, {"epsilon", 1e-5f}, {"unbiased", 0}},
           make_operator<GroupStatistics>};
 }
 
 OperatorSpec group_norm_spec() {
   return {"TrtconvGroupNorm",
+          /*version=*/2,  // 2 added SiLU.
+          GroupNormTypes::all(),
           {{"input", Role::kFeatures},
            {"scale", Role::kFloats, true},
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"groups", "epsilon", "activation", "alpha"},
+          {{"groups", 1}, {"epsilon", 1e-5f}, {"activation", "none"}, {"alpha", 0.f}},
           make_operator<GroupNorm>};
 }
 

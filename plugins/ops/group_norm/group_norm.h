@@ -4,6 +4,8 @@
 
 namespace trtconv {
 
+using GroupNormTypes = FloatTypes;
+
 enum GroupNormInput { kNormInput, kNormScale, kNormBias, kNormResidual };
 
 size_t group_norm_workspace_bytes(const Tensor& input);

@@ -14,7 +14,7 @@ struct Moments {
   float count, mean, squares;
 };
 
-// Merges what a team of threads holds. `each(visit)` visits a thread's own, and `add(value)` sums over the team.
+// Merges what a group of threads holds. `each(visit)` visits a thread's own, and `add(value)` sums over the group.
 template <class Each, class Add>
 __device__ Moments merge(Each each, Add add) {
   float count = 0.f, sum = 0.f, squares = 0.f;
@@ -45,29 +45,28 @@ struct Buffers {
 template <class T>
 __global__ __launch_bounds__(kThreads, 2) void slice_moments(const FeatureMap<T> input, Moments* results, int slices,
                                                              int lanes) {
-  await_earlier_kernels();
-  __shared__ Moments held[kChannelAlignment][kThreads + 1];
+  pdl_wait();
+  __shared__ Moments held[kRunWidth][kThreads + 1];
   const int image = blockIdx.x / slices, slice = blockIdx.x % slices, size = input.image_pixels.value();
-  const int first_channel = blockIdx.y * lanes * kChannelAlignment,
-            channel = first_channel + threadIdx.x % lanes * kChannelAlignment;
-  const int count = min(kChannelAlignment, input.channels - channel), stride = kThreads / lanes;
+  const int first_channel = blockIdx.y * lanes * kRunWidth, channel = first_channel + threadIdx.x % lanes * kRunWidth;
+  const int count = min(kRunWidth, input.channels - channel), stride = kThreads / lanes;
   const int first = int64_t{size} * slice / slices + threadIdx.x / lanes,
             end = count > 0 ? int64_t{size} * (slice + 1) / slices : 0;
 
-  gemm::Sums shift = {}, sums = {}, squares = {};
+  gemm::AccumulatorRun shift = {}, sums = {}, squares = {};
 #pragma unroll 1
   for (int64_t pixel = first; pixel < end; pixel += kBatch * stride) {
     int pixels[kBatch];
 #pragma unroll
     for (int row = 0; row < kBatch; ++row)  // The first pixel stands in for those past the end, since it adds nothing.
       pixels[row] = image * size + (row * stride < end - pixel ? static_cast<int>(pixel) + row * stride : first);
-    gemm::Sums values[kBatch];
+    gemm::AccumulatorRun values[kBatch];
     input.load(pixels, channel, count, values);
 #pragma unroll
-    for (int i = 0; i < kChannelAlignment; ++i) {
+    for (int i = 0; i < kRunWidth; ++i) {
       if (pixel == first) shift[i] = values[0][i];
 #pragma unroll
-      for (const gemm::Sums& row : values) {
+      for (const gemm::AccumulatorRun& row : values) {
         const float value = row[i] - shift[i];
         sums[i] += value, squares[i] += value * value;
       }
@@ -75,20 +74,20 @@ __global__ __launch_bounds__(kThreads, 2) void slice_moments(const FeatureMap<T>
   }
   const float taken = first < end ? (end - first - 1) / stride + 1 : 0, share = 1.f / max(taken, 1.f);
 #pragma unroll
-  for (int i = 0; i < kChannelAlignment; ++i)
+  for (int i = 0; i < kRunWidth; ++i)
     held[i][threadIdx.x] = {taken, shift[i] + sums[i] * share, squares[i] - sums[i] * sums[i] * share};
   __syncthreads();
 
-  // Each channel gets a team, whose threads take eight of its moments each.
-  const int team_lanes = 32 / lanes, own = threadIdx.x / team_lanes, team_lane = threadIdx.x % team_lanes;
+  // Each channel gets a group of threads, which take eight of its moments each.
+  const int team_lanes = 32 / lanes, own = threadIdx.x / team_lanes, group_lane = threadIdx.x % team_lanes;
   const Moments total = merge(
       [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < kThreads / 32; ++i)
-          visit(held[own % kChannelAlignment][32 * i + team_lane * lanes + own / kChannelAlignment]);
+          visit(held[own % kRunWidth][32 * i + group_lane * lanes + own / kRunWidth]);
       },
       [&](float value) { return add_lanes(value, team_lanes); });
-  if (team_lane == 0 && first_channel + own < input.channels)
+  if (group_lane == 0 && first_channel + own < input.channels)
     results[(int64_t{image} * input.channels + first_channel + own) * slices + slice] = total;
 }
 
@@ -96,7 +95,7 @@ __global__ __launch_bounds__(kThreads, 2) void slice_moments(const FeatureMap<T>
 template <class Finish>
 __global__ __launch_bounds__(kMergeThreads) void merge_groups(const Moments* slices, int per_group, float epsilon,
                                                               float correction, const Finish finish) {
-  await_earlier_kernels();
+  pdl_wait();
   __shared__ float warps[kMergeThreads / 32];
   const Moments total = merge(
       [&](auto visit) {
@@ -118,14 +117,14 @@ void find_statistics(const Call& call, const Buffers& buffers, int groups, float
                      const Finish& finish) {
   const Tensor& tensor = call.inputs[kNormInput];
   const FeatureMap<T> input(tensor);
-  const int runs = input.pitch / kChannelAlignment;
+  const int runs = input.pitch / kRunWidth;
   int lanes = 1;
   while (input.channels_last && lanes < std::min(runs, 32)) lanes *= 2;
   const int64_t blocks = tensor.size(0) * ceil_div(runs, lanes), turns = tensor.volume(2) * lanes / kThreads;
   const int64_t most =
       std::min(kMostSlices, ceil_div(4 * kMostSlices * groups, input.channels));  // For one block to merge.
   const int slices = static_cast<int>(
-      std::clamp<int64_t>(std::min(turns / kBatch + 1, 2 * current_device().multiprocessors / blocks), 1, most));
+      std::clamp<int64_t>(std::min(turns / kBatch + 1, 2 * current_device().sm_count / blocks), 1, most));
   launch_kernel(slice_moments<T>, {dim3(block_count(tensor.size(0) * slices, 1), ceil_div(runs, lanes)), kThreads},
                 call.stream, input, buffers.slices, slices, lanes);
   launch_kernel(merge_groups<Finish>, {block_count(tensor.size(0) * groups, 1), kMergeThreads}, call.stream,
@@ -162,7 +161,7 @@ void normalise(const Call& call, const Fusion& fusion, int groups, float epsilon
   const gemm::FusedEpilogue<T> epilogue(fusion, call.outputs[0]);
   for_each_run(call.outputs[0], call.stream, [=] __device__(int pixel, int channel, int count) {
     const int64_t first = int64_t{input.image_pixels.divide(pixel).quotient} * input.pitch;
-    gemm::Sums values[1];
+    gemm::AccumulatorRun values[1];
     input.load(pixel, channel, count, values[0]);
     gemm::per_channel(means + first, channel, count, values, [](float& value, float mean) { value -= mean; });
     gemm::scale_and_shift(factors + first, bias, channel, count, values);
@@ -177,13 +176,13 @@ size_t group_norm_workspace_bytes(const Tensor& input) {
 }
 
 void launch_group_statistics(const Call& call, int groups, float epsilon, bool unbiased) {
-  with_element(call.inputs[kNormInput].type,
-               [&](auto element) { write_statistics<decltype(element)>(call, groups, epsilon, unbiased); });
+  dispatch_dtype(GroupNormTypes{}, call.inputs[kNormInput].type,
+                 [&](auto element) { write_statistics<decltype(element)>(call, groups, epsilon, unbiased); });
 }
 
 void launch_group_norm(const Call& call, const Fusion& fusion, int groups, float epsilon) {
-  with_element(call.inputs[kNormInput].type,
-               [&](auto element) { normalise<decltype(element)>(call, fusion, groups, epsilon); });
+  dispatch_dtype(GroupNormTypes{}, call.inputs[kNormInput].type,
+                 [&](auto element) { normalise<decltype(element)>(call, fusion, groups, epsilon); });
 }
 
 }  // namespace trtconv

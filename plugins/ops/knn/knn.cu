@@ -23,7 +23,7 @@ __device__ uint64_t key_of(const float* cloud, int axes, int size, int point, in
 // The lanes hold the 32 best keys in order. For a larger k, each further walk finds the 32 after those.
 __global__ __launch_bounds__(kThreads) void nearest(const float* positions, int* neighbours, int rows, Divisor points,
                                                     int axes, int k) {
-  await_earlier_kernels();
+  pdl_wait();
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
   if (row >= rows) return;
   const auto [cloud, point] = points.divide(static_cast<int>(row));
@@ -71,7 +71,9 @@ class Knn final : public Operator {
 }  // namespace
 
 OperatorSpec knn_spec() {
-  return {"TrtconvKnn", {{"positions", Role::kFloats}}, {{"neighbours", Role::kIndices}}, {"k"}, make_operator<Knn>};
+  return {
+      "TrtconvKnn", /*version=*/1,     /*types=*/{}, {{"positions", Role::kFloats}}, {{"neighbours", Role::kIndices}},
+      {{"k", 1}},   make_operator<Knn>};
 }
 
 }  // namespace trtconv

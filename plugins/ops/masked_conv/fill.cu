@@ -1,6 +1,6 @@
 // The inactive pixels get one value, with the residual and the activation.
 //
-// This runs on the few multiprocessors that the main loop leaves idle, where its instructions are the limit. So a
+// This runs on the few SMs that the main loop leaves idle, where its instructions are the limit. So a
 // thread looks up one pixel, and takes many of its runs of channels.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/launching.cuh"
@@ -19,17 +19,17 @@ class Filler : gemm::FusedEpilogue<T> {
   Filler(const MaskedConvLaunch& launch, int pixel_threads)
       : gemm::FusedEpilogue<T>(launch.fusion, launch.call.outputs[0]),
         value_(launch.fill),
-        stride_(pixel_threads * kChannelAlignment) {}
+        stride_(pixel_threads * kRunWidth) {}
 
   __device__ void operator()(int pixel, int first_channel) const {
     const int end = this->output_.channels;
-    gemm::Sums values[1];
-    if (!this->has_whole_runs() || !this->is_short()) {
+    gemm::AccumulatorRun values[1];
+    if (!this->has_whole_runs() || !this->has_cheap_activation()) {
 #pragma unroll 1
       for (int channel = first_channel; channel < end; channel += stride_) {
 #pragma unroll
         for (float& value : values[0]) value = value_;
-        this->finish(channel, min(kChannelAlignment, end - channel), {pixel}, values);
+        this->finish(channel, min(kRunWidth, end - channel), {pixel}, values);
       }
       return;
     }
@@ -38,8 +38,7 @@ class Filler : gemm::FusedEpilogue<T> {
     if (this->residual_.data) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run)
-        residuals[run] =
-            this->residual_.load_whole({pixel}, min(first_channel + run * stride_, end - kChannelAlignment));
+        residuals[run] = this->residual_.load_whole({pixel}, min(first_channel + run * stride_, end - kRunWidth));
     }
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -47,7 +46,7 @@ class Filler : gemm::FusedEpilogue<T> {
       if (channel >= end) return;
       if (run == 0 || this->residual_.data) {
         residuals[run].for_each([&](int, int i, float residual) { values[0][i] = value_ + residual; });
-        activate<false>(this->activation_, values[0]);
+        activate<Activation::kLastCheap>(this->activation_, values[0]);
         result = values;
       }
       this->output_.store_whole({pixel}, channel, result);
@@ -65,23 +64,23 @@ template <class T>
 __global__ __launch_bounds__(kThreads, 4) void fill_inactive(const __grid_constant__ ListedPixels pixels,
                                                              const __grid_constant__ Filler<T> filler,
                                                              const __grid_constant__ RunOrder order) {
-  let_later_kernels_start();
+  pdl_launch_dependents();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < order.count()) {
     const auto [row, run] = order(index);
     const int pixel = pixels.index(row);
-    if (row >= pixels.count()) filler(pixel, run * kChannelAlignment);
+    if (row >= pixels.count()) filler(pixel, run * kRunWidth);
   }
-  if (blockIdx.x == gridDim.x - 1) await_earlier_kernels();
+  if (blockIdx.x == gridDim.x - 1) pdl_wait();
 }
 
 }  // namespace
 
 void fill_inactive_pixels(const MaskedConvLaunch& launch) {
-  with_element(launch.input.type, [&](auto element) {
+  dispatch_dtype(MaskedConvTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     const Tensor& output = launch.call.outputs[0];
-    const int runs = ceil_div(static_cast<int>(output.size(1)), kChannelAlignment);
+    const int runs = ceil_div(static_cast<int>(output.size(1)), kRunWidth);
     // Eight threads write a whole line of the cache together.
     const int pixel_threads = std::min(runs, 8 * ceil_div(runs, 8 * Filler<T>::kRuns));
     const RunOrder order(output.size(0) * output.volume(2), pixel_threads, output.channels_last());

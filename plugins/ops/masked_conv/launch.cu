@@ -17,11 +17,11 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
         group_channels_(launch.call.outputs[0].size(1) / norm_groups_) {}
 
   bool has_whole_runs() const {
-    return gemm::FusedEpilogue<T>::has_whole_runs() && group_channels_.value() % kChannelAlignment == 0;
+    return gemm::FusedEpilogue<T>::has_whole_runs() && group_channels_.value() % kRunWidth == 0;
   }
 
   template <int kRuns>
-  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::Sums (&values)[kRuns][2]) const {
+  __device__ void store_all(const gemm::Target (&targets)[kRuns], gemm::AccumulatorRun (&values)[kRuns][2]) const {
     gemm::scale_and_shift(this->scale_, this->bias_, targets, values);
     if (mean_) {
 #pragma unroll
@@ -37,7 +37,7 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   }
 
   template <int kRows>
-  __device__ void store_whole(int channel, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
+  __device__ void store_whole(int channel, const int (&pixels)[kRows], gemm::AccumulatorRun (&values)[kRows]) const {
     const gemm::WholeAffine affine(gamma_, beta_, channel);
     float means[kRows], rstds[kRows];
 #pragma unroll
@@ -45,15 +45,16 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
       const int group = first_group(pixels[row]) + group_channels_.divide(channel).quotient;
       means[row] = mean_ ? mean_[group] : 0.f, rstds[row] = mean_ ? rstd_[group] : 1.f;
     }
-    gemm::FusedEpilogue<T>::store_whole(channel, pixels, values, [&](int row, gemm::Sums& sums) {
+    gemm::FusedEpilogue<T>::store_whole(channel, pixels, values, [&](int row, gemm::AccumulatorRun& accumulators) {
 #pragma unroll
-      for (float& sum : sums) sum = (sum - means[row]) * rstds[row];
-      affine(sums);
+      for (float& sum : accumulators) sum = (sum - means[row]) * rstds[row];
+      affine(accumulators);
     });
   }
 
   template <int kRows>
-  __device__ void store(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
+  __device__ void store(int channel, int count, const int (&pixels)[kRows],
+                        gemm::AccumulatorRun (&values)[kRows]) const {
     gemm::scale_and_shift(this->scale_, this->bias_, channel, count, values);
     if (mean_) {
       normalise(channel, count, pixels, values);
@@ -68,12 +69,13 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   }
 
   template <int kRows>
-  __device__ void normalise(int channel, int count, const int (&pixels)[kRows], gemm::Sums (&values)[kRows]) const {
+  __device__ void normalise(int channel, int count, const int (&pixels)[kRows],
+                            gemm::AccumulatorRun (&values)[kRows]) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const int first = first_group(pixels[row]);
 #pragma unroll
-      for (int i = 0; i < kChannelAlignment; ++i) {
+      for (int i = 0; i < kRunWidth; ++i) {
         const int group = first + group_channels_.divide(channel + min(i, count - 1)).quotient;
         values[row][i] = (values[row][i] - mean_[group]) * rstd_[group];
       }
@@ -86,7 +88,7 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
 };
 
 void launch_masked_conv(const MaskedConvLaunch& launch) {
-  with_element(launch.input.type, [&](auto element) {
+  dispatch_dtype(MaskedConvTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     const Tensor& output = launch.call.outputs[0];
     const int rows = static_cast<int>(output.size(0) * output.volume(2));

@@ -36,8 +36,6 @@ class MaskedConv final : public Operator {
     return convolution_workspace_bytes(call.inputs[kInput], call.outputs[0], convolution_.groups());
   }
 
-  bool has_tactics() const override { return true; }
-
   void launch(const Call& call) const override {
     const Tensors& in = call.inputs;
     const int groups = convolution_.groups();
@@ -69,6 +67,8 @@ class MaskedConv final : public Operator {
 
 OperatorSpec masked_conv_spec() {
   return {"TrtconvMaskedConv",
+          /*version=*/2,  // 2 added SiLU.
+          MaskedConvTypes::all(),
           {{"input", Role::kFeatures},
            {"pixels", Role::kIndices},
            {"count", Role::kIndices},
@@ -81,7 +81,14 @@ OperatorSpec masked_conv_spec() {
            {"gamma", Role::kFloats, true},
            {"beta", Role::kFloats, true}},
           {{"output", Role::kFeatures}},
-          {"strides", "pads", "dilations", "group", "input_channels", "fill", "activation", "alpha"},
+          {"strides",
+           "pads",
+           "dilations",
+           {"group", 1},
+           "input_channels",
+           {"fill", 0.f},
+           {"activation", "none"},
+           {"alpha", 0.f}},
           make_operator<MaskedConv>};
 }
 

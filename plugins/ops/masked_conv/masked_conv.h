@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using MaskedConvTypes = FloatTypes;
+
 // gamma * rstd * (z - mean) + beta, with statistics for each image and channel group. All are absent or none.
 struct GivenNorm {
   const Tensor &mean, &rstd, &gamma, &beta;

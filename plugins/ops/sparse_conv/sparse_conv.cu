@@ -6,9 +6,10 @@
 namespace trtconv {
 namespace {
 
+using SparseConvTypes = FloatTypes;
+
 template <class T>
-struct NeighbourLoader : gemm::LoaderDefaults {
-  using Element = T;
+struct NeighbourLoader : gemm::LoaderBase<T> {
   static constexpr bool kRowsOnDevice = true;
   static constexpr int kWidestTile = 128;
 
@@ -24,7 +25,7 @@ struct NeighbourLoader : gemm::LoaderDefaults {
 
   class Cursor {
    public:
-    __device__ Cursor(const NeighbourLoader& loader, const gemm::Work& work, const gemm::Slot& first)
+    __device__ Cursor(const NeighbourLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
         : loader_(loader) {
       const int last = loader.rows() - 1;
 #pragma unroll
@@ -42,20 +43,20 @@ struct NeighbourLoader : gemm::LoaderDefaults {
     }
 
     template <int, class Writer>
-    __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
+    __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice& next, const Writer& writer) {
       uint32_t vectors[gemm::kRowsPerThread];
       bool real[gemm::kRowsPerThread];
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i)
-        vectors[i] = sources_[i] * loader_.input.pitch + slot.vector, real[i] = sources_[i] < limit_;
+        vectors[i] = sources_[i] * loader_.input.pitch + slice.vector, real[i] = sources_[i] < limit_;
       prefetch(next);
-      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slot.channels);
+      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slice.channels);
     }
 
    private:
-    __device__ void prefetch(const gemm::Slot& slot) {
+    __device__ void prefetch(const gemm::KSlice& slice) {
 #pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) sources_[i] = loader_.entry(slot.tap, rows_[i]);
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) sources_[i] = loader_.entry(slice.tap, rows_[i]);
     }
 
     const NeighbourLoader& loader_;
@@ -95,14 +96,13 @@ class SparseConv final : public Operator {
   size_t workspace_bytes(const Call& call) const override {
     return convolution_workspace_bytes(call.inputs[kFeatures], call.outputs[0]);
   }
-  bool has_tactics() const override { return true; }
 
   void launch(const Call& call) const override {
     const Tensors& in = call.inputs;
     Scratch scratch(call);
     const Tensor features = stage_input(in[kFeatures], scratch, call.stream);
     const int rows = static_cast<int>(in[kMap].size(1));
-    with_element(features.type, [&](auto element) {
+    dispatch_dtype(SparseConvTypes{}, features.type, [&](auto element) {
       using T = decltype(element);
       gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]),
                    gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
@@ -121,6 +121,8 @@ class SparseConv final : public Operator {
 
 OperatorSpec sparse_conv_spec() {
   return {"TrtconvSparseConv",
+          /*version=*/2,  // 2 added SiLU.
+          SparseConvTypes::all(),
           {{"features", Role::kFeatures},
            {"map", Role::kIndices},
            {"weight", Role::kWeights},
@@ -129,7 +131,7 @@ OperatorSpec sparse_conv_spec() {
            {"bias", Role::kFloats, true},
            {"residual", Role::kFeatures, true}},
           {{"output", Role::kFeatures}},
-          {"input_channels", "activation", "alpha"},
+          {"input_channels", {"activation", "none"}, {"alpha", 0.f}},
           make_operator<SparseConv>};
 }
 

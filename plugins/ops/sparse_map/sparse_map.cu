@@ -103,12 +103,14 @@ class SparseMap final : public Operator {
 
 OperatorSpec sparse_map_spec() {
   return {"TrtconvSparseMap",
+          /*version=*/1,
+          /*types=*/{},
           {{"inputs", Role::kIndices},
            {"outputs", Role::kIndices},
            {"input_count", Role::kIndices, true},
            {"output_count", Role::kIndices, true}},
           {{"map", Role::kIndices}},
-          {"kernel_shape", "strides", "pads", "dilations", "transposed"},
+          {"kernel_shape", "strides", "pads", "dilations", {"transposed", 0}},
           make_operator<SparseMap>};
 }
 

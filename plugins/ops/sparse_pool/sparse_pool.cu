@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using SparsePoolTypes = FloatTypes;
+
 template <class T>
 void pool_neighbours(const Call& call) {
   const FeatureMap<T> input(call.inputs[0]), output(call.outputs[0]);
@@ -35,7 +37,8 @@ class SparsePool final : public Operator {
   }
 
   void launch(const Call& call) const override {
-    with_element(call.inputs[0].type, [&](auto element) { pool_neighbours<decltype(element)>(call); });
+    dispatch_dtype(SparsePoolTypes{}, call.inputs[0].type,
+                   [&](auto element) { pool_neighbours<decltype(element)>(call); });
   }
 };
 
@@ -43,6 +46,8 @@ class SparsePool final : public Operator {
 
 OperatorSpec sparse_pool_spec() {
   return {"TrtconvSparsePool",
+          /*version=*/1,
+          SparsePoolTypes::all(),
           {{"features", Role::kFeatures}, {"map", Role::kIndices}, {"count", Role::kIndices, true}},
           {{"output", Role::kFeatures}},
           {},

@@ -176,9 +176,11 @@ class SparseSites final : public Operator {
 
 OperatorSpec sparse_sites_spec() {
   return {"TrtconvSparseSites",
+          /*version=*/1,
+          /*types=*/{},
           {{"coordinates", Role::kIndices}, {"count", Role::kIndices, true}, {"like", Role::kIndices, true}},
           {{"output", Role::kIndices}, {"output_count", Role::kIndices}, {"overflow", Role::kIndices}},
-          {"kernel_shape", "strides", "pads", "dilations", "spatial_shape", "rule", "capacity"},
+          {"kernel_shape", "strides", "pads", "dilations", "spatial_shape", {"rule", "spconv"}, {"capacity", 0}},
           make_operator<SparseSites>};
 }
 

@@ -5,6 +5,8 @@
 
 namespace trtconv {
 
+using ToDenseTypes = FloatTypes;
+
 template <class T>
 void scatter_rows(const Call& call) {
   const Tensor& dense = call.outputs[0];
@@ -22,7 +24,7 @@ void scatter_rows(const Call& call) {
   });
   const FeatureMap<T> input(call.inputs[0]), output(dense);
   for_each_run(dense, call.stream, [=] __device__(int pixel, int channel, int count) {
-    float values[kChannelAlignment] = {};
+    float values[kRunWidth] = {};
     if (const int row = owners[pixel]; row >= 0) input.load(row, channel, count, values);
     output.store(pixel, channel, count, values);
   });
@@ -47,7 +49,7 @@ class ToDense final : public Operator {
   size_t workspace_bytes(const Call& call) const override { return batch_ * call.outputs[0].volume(2) * sizeof(int); }
 
   void launch(const Call& call) const override {
-    with_element(call.inputs[0].type, [&](auto element) { scatter_rows<decltype(element)>(call); });
+    dispatch_dtype(ToDenseTypes{}, call.inputs[0].type, [&](auto element) { scatter_rows<decltype(element)>(call); });
   }
 
  private:
@@ -59,9 +61,11 @@ class ToDense final : public Operator {
 
 OperatorSpec to_dense_spec() {
   return {"TrtconvToDense",
+          /*version=*/1,
+          ToDenseTypes::all(),
           {{"features", Role::kFeatures}, {"coordinates", Role::kIndices}, {"count", Role::kIndices, true}},
           {{"output", Role::kFeatures}},
-          {"batch_size", "spatial_shape"},
+          {{"batch_size", 1}, "spatial_shape"},
           make_operator<ToDense>};
 }
 

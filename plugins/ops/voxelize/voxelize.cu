@@ -130,12 +130,14 @@ class Voxelize final : public Operator {
 
 OperatorSpec voxelize_spec() {
   return {"TrtconvVoxelize",
+          /*version=*/1,
+          /*types=*/{},
           {{"points", Role::kFloats}, {"lengths", Role::kIndices, true}},
           {{"features", Role::kFloats},
            {"coordinates", Role::kIndices},
            {"count", Role::kIndices},
            {"overflow", Role::kIndices}},
-          {"spatial_shape", "corner", "voxel_size", "max_points", "capacity"},
+          {"spatial_shape", "corner", "voxel_size", {"max_points", 0}, {"capacity", 0}},
           make_operator<Voxelize>};
 }
 

@@ -1,7 +1,5 @@
 // The 2D deformable loader for narrow offset groups, as video models have: it samples from a window of the input in
 // shared memory, and from the input itself only where an offset leads out of that.
-#pragma once
-
 #include "kernels/map_window.cuh"
 #include "ops/deform_conv/sampler.cuh"
 
@@ -15,7 +13,7 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   static constexpr int kWidestTile = 128;
   static constexpr bool kPortableLoop = false;
   static constexpr int kSharedBytes = 70 * 1024;
-  static constexpr int kStepChannels = gemm::kTeamLanes * Vector<T>::kSize;
+  static constexpr int kStepChannels = gemm::kLoadGroupLanes * Vector<T>::kSize;
 
   explicit WindowedDeformLoader(const DeformConvLaunch& launch) : DeformSampler<T, 2>(launch) {
     const WindowGeometry& g = launch.window;
@@ -43,26 +41,26 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
 template <class T, bool kPaired>
 class WindowedDeformLoader<T, kPaired>::Cursor {
  public:
-  __device__ Cursor(const WindowedDeformLoader& loader, const gemm::Work& work, const gemm::Slot& first)
+  __device__ Cursor(const WindowedDeformLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
       : Cursor(loader, work, loader.pixels(work.first_row)) {
     prefetch(first);
   }
 
   // The steps go through all taps of one window's channels before they come to the next.
   template <class Producers>
-  __device__ void enter(const gemm::Slot& slot, uint32_t memory, Producers) {
-    if (filled_ && slot.tap != 0) return;
+  __device__ void enter(const gemm::KSlice& slice, uint32_t memory, Producers) {
+    if (filled_ && slice.tap != 0) return;
     Producers::sync();
-    window_.fill(memory, loader_.input.corners[0], image_, first_channel_ / Vector<T>::kSize + slot.vector,
-                 Producers::team(), Producers::kTeams);
+    window_.fill(memory, loader_.input.corners[0], image_, first_channel_ / Vector<T>::kSize + slice.vector,
+                 Producers::load_group(), Producers::kLoadGroups);
     Producers::sync();
     filled_ = true;
   }
 
   template <int kLoads, class Writer>
-  __device__ void fetch(const gemm::Slot& slot, const gemm::Slot& next, const Writer& writer) {
+  __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice& next, const Writer& writer) {
     const WindowGeometry& g = loader_.window;
-    const TapOrder::Tap tap = loader_.tap_order(slot.tap);
+    const TapOrder::Tap tap = loader_.tap_order(slice.tap);
     typename MapWindow<T>::Place places[kRows];
     float factors[kRows];
     unsigned missed = other_images_;
@@ -82,9 +80,9 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
 
 #pragma unroll 1
     for (; missed; missed &= missed - 1) {
-      const int i = __ffs(missed) - 1, channel = first_channel_ + slot.channel;
+      const int i = __ffs(missed) - 1, channel = first_channel_ + slice.channel;
       const Pixel pixel = loader_.pixel_of(work_, i);
-      const auto point = loader_.locate(pixel, slot, loader_.load_offsets(pixel, slot.tap, channel));
+      const auto point = loader_.locate(pixel, slice, loader_.load_offsets(pixel, slice.tap, channel));
       writer.store(i, point.read(loader_.input, channel / Vector<T>::kSize));
     }
   }
@@ -92,7 +90,7 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
  private:
   static constexpr int kRows = gemm::kRowsPerThread;
 
-  __device__ Cursor(const WindowedDeformLoader& loader, const gemm::Work& work, const Pixel& corner)
+  __device__ Cursor(const WindowedDeformLoader& loader, const gemm::WorkTile& work, const Pixel& corner)
       : loader_(loader),
         work_(work),
         window_(loader.shape, origin(corner, 1), origin(corner, 2)),
@@ -110,9 +108,9 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
     return pixel.at[axis] * loader_.window.stride[axis] - loader_.window.pad[axis];
   }
 
-  __device__ void prefetch(const gemm::Slot& slot) {
+  __device__ void prefetch(const gemm::KSlice& slice) {
     const auto &offset = loader_.offset, &mask = loader_.mask;
-    const int sample = loader_.sample_of(slot.tap, first_channel_ + slot.channel);
+    const int sample = loader_.sample_of(slice.tap, first_channel_ + slice.channel);
     // Otherwise each row's addresses are hoisted out of the loop, and then spilled.
 #pragma unroll
     for (uint32_t& index : index_) asm volatile("" : "+r"(index));
@@ -132,7 +130,7 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
   }
 
   const WindowedDeformLoader& loader_;
-  const gemm::Work& work_;
+  const gemm::WorkTile& work_;
   MapWindow<T> window_;
   int image_, first_channel_;
   bool filled_ = false;
@@ -141,5 +139,19 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
   int y_[kRows], x_[kRows];
   typename DeformSampler<T, 2>::Stored stored_[kRows] = {};
 };
+
+bool try_windowed_loader(const DeformConvLaunch& launch) {
+  if (launch.rank() != 2) return false;
+  const auto attempt = [&](const auto& loader) {
+    return loader.suits(launch) && (run_deform_loader(launch, loader), true);
+  };
+  bool launched = false;
+  dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
+    using T = decltype(element);
+    launched =
+        attempt(WindowedDeformLoader<T, sizeof(T) == 2>(launch)) || attempt(WindowedDeformLoader<T, false>(launch));
+  });
+  return launched;
+}
 
 }  // namespace trtconv

@@ -1,0 +1,75 @@
+// The deformable loader for layers whose groups and offset groups both fill whole steps of K. It is slow to compile, so
+// each rank has a file of its own.
+#pragma once
+
+#include "ops/deform_conv/sampler.cuh"
+
+namespace trtconv {
+
+// A load group's eight vectors share a position. Each lane works out one row's sample, and they exchange them.
+template <class T, int kRank>
+struct StepwiseDeformLoader : DeformSampler<T, kRank> {
+  using DeformSampler<T, kRank>::DeformSampler;
+  static constexpr bool kWholeSteps = true;
+  static constexpr int kStepCycles = 650 << (kRank - 1);
+  static constexpr int kWidestTile = kRank == 2 ? 256 : 128;
+
+  class Cursor {
+   public:
+    __device__ Cursor(const StepwiseDeformLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
+        : loader_(loader),
+          first_channel_(work.group * loader.group_channels),
+          pixel_(loader.pixel_of(work, gemm::load_lane() % gemm::kRowsPerThread)),
+          offset_start_(loader.offset.pixel(pixel_.index)),
+          mask_start_(loader.mask.pixel(pixel_.index)),
+          own_(loader.locate(pixel_, first, load_offsets(first))) {}
+
+    // The next step's sample is worked out while this one's corners are on their way.
+    template <int kLoads, class Writer>
+    __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice& next, const Writer& writer) {
+      constexpr int kBatch = kLoads / Point::kCorners;
+      const auto stored = load_offsets(next);
+      const Point own = own_;
+      const int vector = first_channel_ / Vector<T>::kSize + slice.vector;
+#pragma unroll
+      for (int first = 0; first < gemm::kRowsPerThread; first += kBatch) {
+        Point points[kBatch];
+        Vector<T> corners[kBatch][Point::kCorners];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          points[i] = own.from_lane(first + i, gemm::kLoadGroupLanes);
+          points[i].load_corners(loader_.input, vector, corners[i]);
+        }
+        if (first + kBatch == gemm::kRowsPerThread) own_ = loader_.locate(pixel_, next, stored);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) writer.store(first + i, points[i].blend(corners[i]));
+      }
+    }
+
+   private:
+    using Point = Sample<T, kRank>;
+
+    __device__ auto load_offsets(const gemm::KSlice& slice) const {
+      return loader_.load_offsets(offset_start_, mask_start_,
+                                  loader_.sample_of(slice.tap, first_channel_ + slice.channel));
+    }
+
+    const StepwiseDeformLoader& loader_;
+    int first_channel_;
+    Pixel pixel_;
+    const char *offset_start_, *mask_start_;
+    Point own_;
+  };
+};
+
+template <int kRank>
+bool try_stepwise_loader(const DeformConvLaunch& launch) {
+  const int step_channels = gemm::kStepBytes / size_of(launch.input.type);
+  if (!fills(launch, launch.groups, step_channels) || !fills(launch, launch.offset_groups, step_channels)) return false;
+  dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
+    run_deform_loader(launch, StepwiseDeformLoader<decltype(element), kRank>(launch));
+  });
+  return true;
+}
+
+}  // namespace trtconv
