@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtconv.errors import Error, located
+from trtconv.operators.packing import CHANNEL_ALIGNMENT
 from trtconv.operators.shapes import Shape
-from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Role
+from trtconv.operators.spec import Arguments, Operator, Role
 from trtconv_torch.reference import REFERENCES
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

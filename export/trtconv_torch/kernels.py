@@ -8,10 +8,15 @@ from torch import Tensor
 
 from trtconv import native
 from trtconv.errors import located
-from trtconv.operators.spec import NODE_VERSION, Packing, Port, Role
+from trtconv.operators.packing import Ints
+from trtconv.operators.precisions import PRECISIONS
+from trtconv.operators.spec import Port, Role
 from trtconv_torch.calls import Call, channels_last_format
 
-ONNX_TYPES = {torch.float32: 1, torch.int32: 6, torch.float16: 10, torch.bfloat16: 16}
+ONNX_TYPES = {torch.int32: 6} | {
+    getattr(torch, precision.dtype): precision.onnx_type for precision in PRECISIONS.values()
+}
+_ARITHMETICS = {getattr(torch, precision.dtype): name for name, precision in PRECISIONS.items() if name != "tf32"}
 _ALIGNMENT = 16
 
 
@@ -24,14 +29,18 @@ def _on_device(picks: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(picks, device=device)
 
 
-def pack(weight: Tensor, packing: Packing) -> Tensor:
-    arranged = weight.reshape(packing.view).permute(packing.order)
-    if packing.picks is not None:
-        arranged = torch.cat([arranged, torch.zeros_like(arranged[:, :1])], 1)[
-            :, _on_device(packing.picks, weight.device)
-        ]
-    arranged = arranged.reshape(packing.shape)
-    return torch.nn.functional.pad(arranged, (0, packing.padding)) if packing.padding else arranged
+class _TorchOps:
+    def reshape(self, values: Tensor, shape: Ints) -> Tensor:
+        return values.reshape(shape)
+
+    def transpose(self, values: Tensor, order: Ints) -> Tensor:
+        return values.permute(order)
+
+    def take(self, values: Tensor, indices: Ints, axis: int) -> Tensor:
+        return values.index_select(axis, _on_device(indices, values.device))
+
+    def append_zeros(self, values: Tensor, shape: Ints, axis: int) -> Tensor:
+        return torch.cat([values, values.new_zeros(shape)], axis)
 
 
 def describe(tensor: Tensor) -> native.Tensor:
@@ -51,14 +60,10 @@ class Launch:
         self._call = call
         self.inputs = [self._arrange(port, tensor) for port, tensor in call.present]
         self.outputs = call.empty_outputs()
-        types = {port: ONNX_TYPES[tensor.dtype] for (port, _), tensor in zip(call.present, self.inputs, strict=True)}
-        self.attributes = {
-            **call.resolved.attributes,
-            **call.resolved.derived,
-            "version": NODE_VERSION,
-            "arithmetic": self._arithmetic(),
-            "input_types": tuple(types.get(port, 0) for port in call.operator.inputs),
+        types = {
+            port.name: ONNX_TYPES[tensor.dtype] for (port, _), tensor in zip(call.present, self.inputs, strict=True)
         }
+        self.attributes = call.operator.plugin_attributes(call.resolved, self._arithmetic(), types)
         with located(call.operator.name):
             self.layer = _layer(call.operator.node_type, tuple(self.attributes.items()))
             self.tensors = (native.Tensor * (len(self.inputs) + len(self.outputs)))(
@@ -69,13 +74,13 @@ class Launch:
             )
 
     def _arithmetic(self) -> str:
-        if self._call.dtype == torch.float32:
-            return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
-        return "fp16" if self._call.dtype == torch.float16 else "bf16"
+        if self._call.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "tf32"
+        return _ARITHMETICS[self._call.dtype]
 
     def _arrange(self, port: Port, tensor: Tensor) -> Tensor:
         if port.role == Role.WEIGHTS and self._call.resolved.packing:
-            tensor = pack(tensor, self._call.resolved.packing)
+            tensor = self._call.resolved.packing.apply(tensor, _TorchOps())
         elif port.role == Role.FLOATS or (port.role == Role.POSITIONS and tensor.dtype != self._call.dtype):
             tensor = tensor.float()
         layout = channels_last_format(tensor.shape) if port.is_map else None

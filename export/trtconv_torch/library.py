@@ -22,16 +22,19 @@ def split_arguments(
     operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The inputs in their order, and the attributes by name."""
-    named = dict(zip((*(port.name for port in operator.inputs), *operator.defaults), args, strict=False)) | kwargs
+    named = dict(zip(operator.arguments.split(), args, strict=False)) | kwargs
     return [named.pop(port.name, None) for port in operator.inputs], named
 
 
 def _schema(operator: Operator) -> str:
-    parameters = [f"Tensor? {port.name}=None" if port.optional else f"Tensor {port.name}" for port in operator.inputs]
+    parameters = {
+        port.name: f"Tensor? {port.name}=None" if port.optional else f"Tensor {port.name}" for port in operator.inputs
+    }
     for name, default in operator.defaults.items():
         kind = f"{item_type(default).__name__}[]" if isinstance(default, tuple) else type(default).__name__
-        parameters.append(f"{kind} {name}={list(default) if isinstance(default, tuple) else default!r}")
-    return f"{operator.name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(operator.outputs))})"
+        parameters[name] = f"{kind} {name}={list(default) if isinstance(default, tuple) else default!r}"
+    ordered = [parameters[name] for name in operator.arguments.split()]
+    return f"{operator.name}({', '.join(ordered)}) -> ({', '.join(['Tensor'] * len(operator.outputs))})"
 
 
 def _unwrap(outputs: list[Tensor]) -> Any:
@@ -65,7 +68,8 @@ def _register_backward(operator: Operator) -> None:
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         call = Call(operator, ctx.saved_tensors, ctx.attributes)
-        wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
+        needs = dict(zip(operator.arguments.split(), ctx.needs_input_grad, strict=False))
+        wanted = [operator.port(name) for name, needed in needs.items() if needed]
 
         def features(*varied: Tensor) -> list[Tensor]:
             chosen = dict(zip(wanted, varied, strict=True))
@@ -83,7 +87,7 @@ def _register_backward(operator: Operator) -> None:
                     strict=True,
                 )
             )
-        return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
+        return tuple(found[operator.port(name)] if needed else None for name, needed in needs.items())
 
     torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)
 
@@ -97,7 +101,8 @@ def _register_autocast(operator: Operator, device: str, key: str) -> None:
             if port.role in (Role.FEATURES, Role.WEIGHTS) and tensor is not None and tensor.dtype != torch.float64:
                 inputs[index] = tensor.to(torch.get_autocast_dtype(device))
         with torch.autocast(device, enabled=False):
-            return torch_op(operator)(*inputs, **attributes)
+            tensors = {port.name: tensor for port, tensor in zip(operator.inputs, inputs, strict=True)}
+            return torch_op(operator)(**tensors, **attributes)
 
     _library.impl(operator.name, run, key)
 

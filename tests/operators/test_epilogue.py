@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.kernels import DTYPES, check, every_arithmetic, exactly
+from tests.support.examples import BY_NAME, example
+from tests.support.kernels import DTYPES, arithmetic_of, check, every_arithmetic, exactly
 from tests.support.outside import masked_dense
+from trtconv.operators import activations
 from trtconv.operators.masked import NORM
 from trtconv_torch.ops.masked import list_pixels
 
@@ -14,8 +16,13 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "leaky_relu": lambda x: functional.leaky_relu(x, 0.25),
     "gelu": functional.gelu,
+    "silu": functional.silu,
 }
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+
+
+def test_every_activation_is_tested():
+    assert ACTIVATIONS.keys() == {activations.NONE, *activations.ACTIVATIONS}
 
 
 def check_fused(ours, theirs, arguments, activation, arithmetic):
@@ -91,3 +98,33 @@ def test_masked_with_a_norm(columns, activation, arithmetic):
         return ACTIVATIONS[activation](masked_dense(**rest, padding=1) + residual)
 
     check(ours, arguments, exactly(theirs, arguments), arithmetic)
+
+
+@every_arithmetic
+@pytest.mark.parametrize("name", [name for name, operator in BY_NAME.items() if "activation" in operator.defaults])
+def test_silu_in_every_operator(name, arithmetic):
+    operator, arguments = getattr(torch.ops.trtconv, name), example(name, DTYPES[arithmetic])
+    want = functional.silu(exactly(operator, arguments | {"activation": "none"}))
+    check(operator, arguments | {"activation": "silu"}, want, arithmetic)
+
+
+@every_arithmetic
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "kernel"), [(12, 12, 12, 3), (12, 12, 12, 2), (3, 16, 1, 3), (32, 2, 1, 3)]
+)
+def test_silu_in_depthwise_and_thin_layers(inputs, outputs, groups, kernel, arithmetic):
+    check_fused(
+        lambda **a: torch.ops.trtconv.conv(**a, group=groups),
+        lambda **a: functional.conv3d(**a, groups=groups),
+        operands((2, inputs, 5, 9, 11), (outputs, inputs // groups, *[kernel] * 3), arithmetic),
+        "silu",
+        arithmetic,
+    )
+
+
+def test_silu_far_from_zero(device):
+    values = torch.tensor([-1e30, -200, -88.5, -87, -20, -1e-20, 0, 20, 200, 1e30, torch.inf, torch.nan], device=device)
+    input, weight = values.reshape(1, 1, 1, -1), torch.ones(1, 1, 1, 1, device=device)
+    with arithmetic_of("fp32"):
+        got = torch.ops.trtconv.conv(input, weight, activation="silu")
+    torch.testing.assert_close(got, functional.silu(input), rtol=1e-5, atol=1e-30, equal_nan=True)

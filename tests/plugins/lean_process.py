@@ -11,6 +11,7 @@ import pytest
 from tests.support import stored
 from tests.support.plugin_host import Host, RefusedError, tensor_array
 from trtconv import native
+from trtconv.operators import BY_NODE_TYPE
 
 library, major, steps = sys.argv[1:]
 host = Host(major, ctypes.CDLL(library))
@@ -41,7 +42,10 @@ for example in examples:
         ):
             with pytest.raises(RefusedError):
                 host.run(creator, bad)
-        for name in example["attributes"]:
+        defaults = {
+            name for name, value in BY_NODE_TYPE[example["type"]].defaults.items() if not isinstance(value, tuple)
+        }
+        for name in example["attributes"].keys() - defaults:
             with pytest.raises(RefusedError):
                 host.build(
                     creator, {key: value for key, value in example["attributes"].items() if key != name}, tensors

@@ -72,7 +72,8 @@ def host():
 @pytest.mark.parametrize("name", BY_NAME)
 def test_enqueue_in_tensorrts_order(host, name, arithmetic, version):
     creator, dtype = host.creator(BY_NAME[name].node_type, version), DTYPES[arithmetic]
-    tactics = [0]
+    # Engines of release 0.1 hold tactics for these two, which offer none now.
+    tactics = list(range(9)) if name in ("masked_conv", "sparse_conv") else [0]
 
     def start(launch):
         built = host.build(creator, launch.attributes, launch.tensors)

@@ -41,7 +41,7 @@ def test_no_kernel_touches_global_memory_before_the_earlier_ones_have_ended(kern
         assert "fill_inactive" in name or not re.search(r"\b(LDG|STG|LDGSTS|ATOMG|RED|UTMALDG)\b", before), name
 
 
-def test_the_hopper_kernels_use_wgmma_and_bulk_copies(kernels):
+def test_the_hopper_kernels_use_wgmma_and_tma(kernels):
     hopper = [code for name, code in kernels.items() if "hopper_gemm" in name or "patch_conv" in name]
     assert hopper
     assert all("HGMMA" in code and "UTMALDG" in code for code in hopper)

@@ -19,7 +19,7 @@ from trtconv.runtime.loading import load_runnable
 
 
 def write_model(operator, path):
-    """One node, with its weights in the file. It gives the inputs, which are halves so that they take little room."""
+    """One node, with its weights in the file. It gives the inputs, which are halves so that they take little space."""
     graph = ir.Graph([], [], nodes=[], opset_imports={edit.STANDARD: 18, DOMAIN: 1}, name=operator.name)
     emit, arguments, inputs = edit.Emitter(graph), example(operator.name, torch.float16), {}
     arguments.pop("capacity", None)  # The example's overflows.

@@ -1,5 +1,7 @@
 """The stored plugins are restored in tests/plugins, and the stored report is read in tests/comparison."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import trtconv
 from tests.support import stored
 from tests.support.graphs import assert_same
+from trtconv import inspection
 from trtconv.building import backend
 from trtconv.operators import OPERATORS
 from trtconv.runtime.loading import load_runnable
@@ -53,11 +56,21 @@ def test_a_file_with_a_precision_builds(model, tmp_path):
     assert b"TCNV" in (tmp_path / "model.engine").read_bytes()
 
 
+def test_inspect_reports_what_it_reported():
+    """The reports on an engine are in tests/runtime/test_stored_engines.py."""
+    then = json.loads((stored.ROOT / "v1/inspect.json").read_text())
+    now = json.loads(json.dumps(inspection.inspect(stored.ROOT / "v1/deform_conv.onnx", ())))
+    stored.assert_has_the_fields_of(now, then)
+    assert (now["format"], now["version"], now["problems"]) == (then["format"], then["version"], [])
+    for part in ("inputs", "outputs", "layers"):
+        assert all(old.items() <= new.items() for old, new in zip(then[part], now[part], strict=True))
+
+
 @pytest.mark.parametrize("suffix", [".onnx", ".fp16.onnx"])
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda node: setattr(next(a for a in node.attribute if a.name == "version"), "i", 2), "version 2.*Upgrade"),
+        (lambda node: setattr(next(a for a in node.attribute if a.name == "version"), "i", 99), "version 99.*Upgrade"),
         (lambda node: setattr(node, "op_type", "TrtconvFuture"), "TrtconvFuture.*Upgrade"),
     ],
     ids=["version", "operator"],

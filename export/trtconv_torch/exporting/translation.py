@@ -12,7 +12,7 @@ import torch
 from trtconv.errors import Error, quoted
 from trtconv.graph import edit, inference
 from trtconv.operators import OPERATORS
-from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator
+from trtconv.operators.spec import DOMAIN, Operator
 from trtconv_torch import markers
 from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.library import split_arguments, torch_op
@@ -23,10 +23,8 @@ OPSET = 20
 def _translator(operator: Operator) -> Callable[..., Any]:
     def translate(*args: Any, **kwargs: Any) -> Any:
         inputs, attributes = split_arguments(operator, args, kwargs)
-        attributes = {name: value for name, value in operator.complete(attributes).items() if value != ()}
-        return getattr(onnxscript.values.Opset(DOMAIN, 1), operator.node_type)(
-            *inputs, version=NODE_VERSION, **attributes
-        )
+        attributes = operator.node_attributes(attributes, operator.present(inputs))
+        return getattr(onnxscript.values.Opset(DOMAIN, 1), operator.node_type)(*inputs, **attributes)
 
     return translate
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from trtconv.operators.activations import ACTIVATIONS, NONE
 from trtconv.operators.spec import Arguments
 
 
@@ -20,11 +21,10 @@ def activate(a: Arguments, values: Tensor) -> Tensor:
     """Adds the residual first."""
     if a.residual is not None:
         values = values + a.residual
-    if a.activation == "relu":
-        return torch.relu(values)
-    if a.activation == "gelu":
-        return torch.nn.functional.gelu(values)
-    return torch.nn.functional.leaky_relu(values, a.alpha) if a.activation == "leaky_relu" else values
+    if a.activation == NONE:
+        return values
+    alpha = () if ACTIVATIONS[a.activation].alpha is None else (a.alpha,)
+    return getattr(torch.nn.functional, a.activation)(values, *alpha)
 
 
 def epilogue(a: Arguments, sums: Tensor) -> Tensor:

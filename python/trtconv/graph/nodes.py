@@ -10,7 +10,7 @@ from trtconv.errors import Error, located
 from trtconv.graph import edit
 from trtconv.operators import BY_NODE_TYPE
 from trtconv.operators.shapes import Dynamic, Shape
-from trtconv.operators.spec import DOMAIN, NODE_VERSION, Operator, ResolvedNode, Role
+from trtconv.operators.spec import DOMAIN, Operator, ResolvedNode, Role
 
 # In a model's metadata once its nodes have been given a precision and their weights are packed.
 PRECISION_KEY = "trtconv.precision"
@@ -35,13 +35,14 @@ def check_versions(model: ir.Model) -> None:
     for node in edit.walk(model):
         if node.domain == DOMAIN:
             with at_layer(node):
-                version = edit.attributes_of(node).get("version", 1)
-                if not isinstance(version, int) or version > NODE_VERSION:
-                    raise Error(
-                        f"the node has version {version}, and this trtconv reads up to {NODE_VERSION}. Upgrade trtconv."
-                    )
-                if operator_of(node) is None:
+                operator, version = operator_of(node), edit.attributes_of(node).get("version", 1)
+                if operator is None:
                     raise Error("this trtconv has no such operator. Upgrade trtconv.")
+                if not isinstance(version, int) or version > operator.version:
+                    raise Error(
+                        f"the node has version {version}, and this trtconv reads up to {operator.version}. "
+                        "Upgrade trtconv."
+                    )
 
 
 def get_input(node: ir.Node, port: str) -> ir.Value | None:
@@ -55,6 +56,14 @@ def set_input(node: ir.Node, port: str, value: ir.Value | None) -> None:
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)
     edit.discard(previous.producer() if previous is not None else None)
+    set_attributes(node)
+
+
+def set_attributes(node: ir.Node, **values: Any) -> None:
+    """Changes a portable node, and keeps its version true."""
+    operator = BY_NODE_TYPE[node.op_type]
+    version = operator.version_for(edit.attributes_of(node) | values, operator.present(node.inputs))
+    edit.set_attributes(node, **values, version=version)
 
 
 def own_attributes(node: ir.Node) -> dict[str, Any]:
@@ -68,8 +77,8 @@ def emit_node(emit: edit.Emitter, operator: Operator, **arguments: Any) -> ir.No
     inputs = [arguments.pop(port.name, None) for port in operator.inputs]
     while inputs[-1] is None:
         inputs.pop()
-    attributes = {name: value for name, value in operator.complete(arguments).items() if value != ()}
-    return emit.node(operator.node_type, inputs, {"version": NODE_VERSION, **attributes}, len(operator.outputs), DOMAIN)
+    attributes = operator.node_attributes(arguments, operator.present(inputs))
+    return emit.node(operator.node_type, inputs, attributes, len(operator.outputs), DOMAIN)
 
 
 def replace_node(old: ir.Node, operator: Operator, **arguments: Any) -> ir.Node:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from trtconv.errors import quoted
+from trtconv.operators.activations import ACTIVATIONS, NONE
+from trtconv.operators.packing import Packing
 from trtconv.operators.shapes import Dim, Shape, differ, fixed, require, require_rank, require_shape, show
-from trtconv.operators.spec import Arguments, Packing, Port, Role
-
-ACTIVATIONS = ("none", "relu", "leaky_relu", "gelu")
+from trtconv.operators.spec import Addition, Arguments, Port, Role
 
 # As ONNX's Conv has them. An empty list stands for the default on every axis.
 WINDOW = {"strides": (), "pads": (), "dilations": ()}
-ACTIVATION = {"activation": "none", "alpha": 0.0}
+ACTIVATION = {"activation": NONE, "alpha": 0.0}
+SILU = Addition(2, "activation", "silu")
 # The result is activation(sum * scale + bias + residual).
 FUSED_INPUTS = (
     Port("scale", Role.FLOATS, True),
@@ -76,7 +77,7 @@ def require_groups(groups: int, kind: str, channels: int, side: str) -> None:
     require(groups >= 1 and channels % groups == 0, f"{groups} {kind} do not divide {channels} {side} channels")
 
 
-def plan_convolution(a: Arguments, *ranks: int) -> tuple[Shape, dict[str, int], Packing]:
+def resolve_convolution(a: Arguments, *ranks: int) -> tuple[Shape, dict[str, int], Packing]:
     """For `input`, `weight` and `group` as ONNX's Conv has them."""
     weight = fixed_weight(a, *ranks)
     columns, group_channels, *kernel = weight
@@ -89,7 +90,8 @@ def plan_convolution(a: Arguments, *ranks: int) -> tuple[Shape, dict[str, int], 
 
 
 def check_activation(a: Arguments) -> None:
-    require(a.activation in ACTIVATIONS, f"'activation' is '{a.activation}', but must be one of {quoted(ACTIVATIONS)}")
+    names = (NONE, *ACTIVATIONS)
+    require(a.activation in names, f"'activation' is '{a.activation}', but must be one of {quoted(names)}")
 
 
 def check_fusion(a: Arguments, output: Shape) -> None:

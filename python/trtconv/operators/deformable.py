@@ -3,12 +3,13 @@
 import math
 
 from trtconv.operators import convolution
+from trtconv.operators.packing import CHANNEL_ALIGNMENT
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, with_channels
-from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Port, Resolution, Role
+from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 
 def _resolve_deform_conv(a: Arguments) -> Resolution:
-    output, derived, packing = convolution.plan_convolution(a, 4, 5)
+    output, derived, packing = convolution.resolve_convolution(a, 4, 5)
     convolution.require_groups(a.offset_group, "offset groups", derived["input_channels"], "input")
     require(not (a.joint_mask and a.mask is not None), "a node with a joint mask takes no mask input")
     kernel = packing.shape[1:-1]
@@ -39,6 +40,9 @@ DEFORM_CONV = Operator(
         **convolution.ACTIVATION,
     },
     _resolve_deform_conv,
+    arguments="input offset weight mask scale bias residual strides pads dilations group offset_group joint_mask "
+    "mask_sigmoid mask_gain activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -67,4 +71,5 @@ DEFORM_SAMPLE = Operator(
     (Port("output", Role.FEATURES, channels_first=False),),
     {"kernel_shape": (), **convolution.WINDOW, "group": 1, "offset_scale": 1.0, "softmax": 0, "remove_center": 0},
     _resolve_deform_sample,
+    arguments="input offset mask kernel_shape strides pads dilations group offset_scale softmax remove_center",
 )

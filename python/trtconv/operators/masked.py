@@ -19,11 +19,12 @@ ACTIVE_PIXELS = Operator(
     (Port("pixels", Role.INDICES), Port("count", Role.INDICES)),
     {},
     _resolve_active_pixels,
+    arguments="mask",
 )
 
 
 def _resolve_masked_conv(a: Arguments) -> Resolution:
-    output, derived, packing = convolution.plan_convolution(a, 4)
+    output, derived, packing = convolution.resolve_convolution(a, 4)
     shared = len(a.pixels) == 4 and not differ(a.pixels[0], 1)
     require_shape("mask", a.pixels, (1 if shared else output[0], 1, *output[2:]))
     require_shape("count", a.count, (1,))
@@ -50,4 +51,7 @@ MASKED_CONV = Operator(
     convolution.OUTPUT,
     {**convolution.WINDOW, "group": 1, "fill": 0.0, **convolution.ACTIVATION},
     _resolve_masked_conv,
+    arguments="input pixels count weight scale bias residual mean rstd gamma beta strides pads dilations group fill"
+    " activation alpha",
+    additions=(convolution.SILU,),
 )

@@ -1,8 +1,9 @@
 """Operators on points and their neighbours: direct max pooling, Flex-Convolution and kNN."""
 
 from trtconv.operators import convolution
+from trtconv.operators.packing import Packing
 from trtconv.operators.shapes import require, require_rank, require_shape, with_channels
-from trtconv.operators.spec import Arguments, Operator, Packing, Port, Resolution, Role
+from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 _FEATURES, _NEIGHBOURS, _POSITIONS = (
     Port("features", Role.FEATURES),
@@ -29,6 +30,7 @@ DIRECT_MAX_POOL = Operator(
     (*convolution.OUTPUT, Port("argmax", Role.INDICES)),
     {"out_rows": 0, "is_sorted": 0, "argmax_rows": 0},
     _resolve_direct_max_pool,
+    arguments="in_map out_map features like out_rows is_sorted argmax_rows",
 )
 
 
@@ -39,7 +41,14 @@ def _resolve_flex_pool(a: Arguments) -> Resolution:
     return [a.features], {}, None
 
 
-FLEX_POOL = Operator("flex_pool", (_FEATURES, _NEIGHBOURS), convolution.OUTPUT, {}, _resolve_flex_pool)
+FLEX_POOL = Operator(
+    "flex_pool",
+    (_FEATURES, _NEIGHBOURS),
+    convolution.OUTPUT,
+    {},
+    _resolve_flex_pool,
+    arguments="features neighbours",
+)
 
 
 def _resolve_flex_conv(a: Arguments) -> Resolution:
@@ -59,6 +68,8 @@ FLEX_CONV = Operator(
     convolution.OUTPUT,
     {"transposed": 0, **convolution.ACTIVATION},
     _resolve_flex_conv,
+    arguments="features weight neighbours positions scale bias residual transposed activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -68,4 +79,11 @@ def _resolve_knn(a: Arguments) -> Resolution:
     return [with_channels(a.positions, a.k)], {}, None
 
 
-KNN = Operator("knn", (_POSITIONS,), (_NEIGHBOURS,), {"k": 1}, _resolve_knn)
+KNN = Operator(
+    "knn",
+    (_POSITIONS,),
+    (_NEIGHBOURS,),
+    {"k": 1},
+    _resolve_knn,
+    arguments="positions k",
+)

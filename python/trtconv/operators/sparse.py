@@ -7,8 +7,9 @@ import math
 
 from trtconv.errors import quoted
 from trtconv.operators import convolution
+from trtconv.operators.packing import Packing
 from trtconv.operators.shapes import Shape, fixed, require, require_rank, require_shape, show
-from trtconv.operators.spec import Arguments, Operator, Packing, Port, Resolution, Role
+from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 RULES = ("spconv", "minkowski")
 _FEATURES, _COORDINATES, _MAP = (
@@ -47,6 +48,7 @@ VOXELIZE = Operator(
     (Port("features", Role.FLOATS), _COORDINATES, Port("count", Role.INDICES), _OVERFLOW),
     {"spatial_shape": (), "corner": (0.0, 0.0, 0.0), "voxel_size": (1.0, 1.0, 1.0), "max_points": 0, "capacity": 0},
     _resolve_voxelize,
+    arguments="points lengths spatial_shape corner voxel_size max_points capacity",
 )
 
 
@@ -68,6 +70,7 @@ SPARSE_SITES = Operator(
     (Port("output", Role.INDICES), Port("output_count", Role.INDICES), _OVERFLOW),
     {"kernel_shape": (), **convolution.WINDOW, "spatial_shape": (), "rule": "spconv", "capacity": 0},
     _resolve_sparse_sites,
+    arguments="coordinates count like kernel_shape strides pads dilations spatial_shape rule capacity",
 )
 
 
@@ -91,6 +94,7 @@ SPARSE_MAP = Operator(
     (_MAP,),
     {"kernel_shape": (), **convolution.WINDOW, "transposed": 0},
     _resolve_sparse_map,
+    arguments="inputs outputs input_count output_count kernel_shape strides pads dilations transposed",
 )
 
 
@@ -116,6 +120,8 @@ SPARSE_CONV = Operator(
     convolution.OUTPUT,
     convolution.ACTIVATION,
     _resolve_sparse_conv,
+    arguments="features map weight count scale bias residual activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -124,7 +130,14 @@ def _resolve_sparse_pool(a: Arguments) -> Resolution:
     return [(a.map[1], a.features[1])], {}, None
 
 
-SPARSE_POOL = Operator("sparse_pool", (_FEATURES, _MAP, _COUNT), convolution.OUTPUT, {}, _resolve_sparse_pool)
+SPARSE_POOL = Operator(
+    "sparse_pool",
+    (_FEATURES, _MAP, _COUNT),
+    convolution.OUTPUT,
+    {},
+    _resolve_sparse_pool,
+    arguments="features map count",
+)
 
 
 def _resolve_to_dense(a: Arguments) -> Resolution:
@@ -142,4 +155,5 @@ TO_DENSE = Operator(
     convolution.OUTPUT,
     {"batch_size": 1, "spatial_shape": ()},
     _resolve_to_dense,
+    arguments="features coordinates count batch_size spatial_shape",
 )

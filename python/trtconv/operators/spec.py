@@ -1,17 +1,16 @@
 """What Python knows of an operator. It mirrors the OperatorSpec in plugins/ops, with weights in their logical order."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from trtconv.errors import Error, quoted
+from trtconv.operators.packing import Packing
 from trtconv.operators.shapes import Shape
 
 DOMAIN = "trtconv"
-NODE_VERSION = 1
-CHANNEL_ALIGNMENT = 8
 
 
 class Role(enum.Enum):
@@ -36,18 +35,12 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Packing:
-    """Weights as a kernel reads them: reshaped to `view`, transposed, reshaped, and zero-padded on the last axis."""
+class Addition:
+    """What a later version of an operator added: an optional input, an attribute, or one `value` of an attribute."""
 
-    view: tuple[int, ...]
-    order: tuple[int, ...]
-    shape: tuple[int, ...]
-    # After the transposition, these entries of axis 1 are taken. The one past its end is zero.
-    picks: tuple[int, ...] | None = None
-
-    @property
-    def padding(self) -> int:
-        return -self.shape[-1] % CHANNEL_ALIGNMENT
+    version: int
+    name: str
+    value: Any = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +68,21 @@ class Operator:
     defaults: Mapping[str, Any]
     # Checks its arguments, and may fill in those whose default depends on the shapes.
     resolver: Callable[[Arguments], Resolution]
+    # The inputs and attributes in the order of torch.ops.trtconv's arguments. It is public, so new ones go last.
+    arguments: str
+    additions: tuple[Addition, ...] = ()
+    # The least version of a node with a precision. It rises when a kernel needs another workspace, layout or packing.
+    plugin_version: int = 1
+
+    def __post_init__(self) -> None:
+        names = [*(port.name for port in self.inputs), *self.defaults]
+        assert sorted(self.arguments.split()) == sorted(names), f"{self.name} must list each of its arguments once"
+        assert all(addition.name in names for addition in self.additions), self.name
+
+    @property
+    def version(self) -> int:
+        """The newest that can be read."""
+        return max([self.plugin_version, *(addition.version for addition in self.additions)])
 
     @property
     def node_type(self) -> str:
@@ -96,6 +104,43 @@ class Operator:
         if unknown:
             raise Error(f"{self.node_type} has no attribute {quoted(sorted(unknown))}.")
         return {name: _like(default, name, attributes.get(name, default)) for name, default in self.defaults.items()}
+
+    def version_for(self, attributes: Mapping[str, Any], inputs: Collection[str]) -> int:
+        """The oldest version that has all that a node uses, so that older releases read whatever they can."""
+
+        def is_used(addition: Addition) -> bool:
+            if addition.name not in self.defaults:
+                return addition.name in inputs
+            value = attributes.get(addition.name, self.defaults[addition.name])
+            return bool(value != self.defaults[addition.name] if addition.value is None else value == addition.value)
+
+        return max([1, *(addition.version for addition in self.additions if is_used(addition))])
+
+    def present(self, inputs: Sequence[object | None]) -> list[str]:
+        """The names of the inputs that are not left out."""
+        return [port.name for port, value in zip(self.inputs, inputs, strict=False) if value is not None]
+
+    def node_attributes(self, attributes: Mapping[str, Any], inputs: Collection[str]) -> dict[str, Any]:
+        """Those of a portable node that has these inputs. It holds no attribute that is newer than its version."""
+        completed = self.complete(attributes)
+        version = self.version_for(completed, inputs)
+        newer = {addition.name for addition in self.additions if addition.value is None and addition.version > version}
+        return {"version": version} | {
+            name: value for name, value in completed.items() if value != () and name not in newer
+        }
+
+    def plugin_attributes(self, resolved: ResolvedNode, arithmetic: str, types: Mapping[str, int]) -> dict[str, Any]:
+        """Those of a node with a precision. `types` has the ONNX type of each input that is present."""
+        portable = self.node_attributes(resolved.attributes, types)
+        return (
+            portable
+            | resolved.derived
+            | {
+                "version": max(portable["version"], self.plugin_version),
+                "arithmetic": arithmetic,
+                "input_types": tuple(types.get(port.name, 0) for port in self.inputs),
+            }
+        )
 
     def resolve(self, shapes: Sequence[Shape | None], attributes: Mapping[str, Any]) -> ResolvedNode:
         if len(shapes) > len(self.inputs):

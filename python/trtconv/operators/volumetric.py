@@ -6,8 +6,9 @@ import math
 import numpy as np
 
 from trtconv.operators import convolution
+from trtconv.operators.packing import CHANNEL_ALIGNMENT, Packing
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, show, with_channels
-from trtconv.operators.spec import CHANNEL_ALIGNMENT, Arguments, Operator, Packing, Port, Resolution, Role
+from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 _INPUTS = (Port("input", Role.FEATURES), Port("weight", Role.WEIGHTS), *convolution.FUSED_INPUTS)
 
@@ -20,14 +21,20 @@ def _depthwise_packing(weight: tuple[int, ...], group: int) -> Packing | None:
 
 
 def _resolve_conv(a: Arguments) -> Resolution:
-    output, derived, packing = convolution.plan_convolution(a, 4, 5)
+    output, derived, packing = convolution.resolve_convolution(a, 4, 5)
     convolution.check_fusion(a, output)
     depthwise = _depthwise_packing(packing.view, a.group)
     return [output], derived | {"depthwise": int(depthwise is not None)}, depthwise or packing
 
 
 CONV = Operator(
-    "conv", _INPUTS, convolution.OUTPUT, {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION}, _resolve_conv
+    "conv",
+    _INPUTS,
+    convolution.OUTPUT,
+    {**convolution.WINDOW, "group": 1, **convolution.ACTIVATION},
+    _resolve_conv,
+    arguments="input weight scale bias residual strides pads dilations group activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -93,6 +100,8 @@ CONV_TRANSPOSE = Operator(
     convolution.OUTPUT,
     {**convolution.WINDOW, "output_padding": (), "group": 1, **convolution.ACTIVATION},
     _resolve_conv_transpose,
+    arguments="input weight scale bias residual strides pads dilations output_padding group activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -109,6 +118,8 @@ GROUP_NORM = Operator(
     convolution.OUTPUT,
     {"groups": 1, "epsilon": 1e-5, **convolution.ACTIVATION},
     _resolve_group_norm,
+    arguments="input scale bias residual groups epsilon activation alpha",
+    additions=(convolution.SILU,),
 )
 
 
@@ -124,6 +135,7 @@ GROUP_STATISTICS = Operator(
     (Port("mean", Role.FLOATS), Port("rstd", Role.FLOATS)),
     {"groups": 1, "epsilon": 1e-5, "unbiased": 0},
     _resolve_group_statistics,
+    arguments="input groups epsilon unbiased",
 )
 
 
@@ -143,6 +155,7 @@ VOL2COL = Operator(
     (Port("columns", Role.FEATURES),),
     {"kernel_shape": (), **convolution.WINDOW},
     _resolve_vol2col,
+    arguments="input kernel_shape strides pads dilations",
 )
 
 
@@ -159,5 +172,10 @@ def _resolve_col2vol(a: Arguments) -> Resolution:
 
 
 COL2VOL = Operator(
-    "col2vol", VOL2COL.outputs, convolution.OUTPUT, {"output_size": (), **VOL2COL.defaults}, _resolve_col2vol
+    "col2vol",
+    VOL2COL.outputs,
+    convolution.OUTPUT,
+    {"output_size": (), **VOL2COL.defaults},
+    _resolve_col2vol,
+    arguments="columns output_size kernel_shape strides pads dilations",
 )

@@ -8,18 +8,52 @@ import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.graph import edit, nodes
+from trtconv.graph.fusing import reasons
+from trtconv.operators.activations import ACTIVATIONS, NONE
 from trtconv.operators.spec import Operator
 
 Affine = tuple[Array, Array]  # A factor and an addend for each channel.
+_FOLD = "epilogue"
+_BY_OP_TYPE = {activation.op_type: name for name, activation in ACTIVATIONS.items()}
 
 
 def fold_epilogues(model: ir.Model) -> None:
     for node, operator in nodes.our_nodes(model):
-        while "activation" in operator.defaults and nodes.own_attributes(node)["activation"] == "none":
-            follower = edit.sole_consumer(node.outputs[0])
-            if follower is None or not any(fold(node, operator, follower) for fold in _FOLDS):
+        while "activation" in operator.defaults and nodes.own_attributes(node)["activation"] == NONE:
+            reasons.forget(node, _FOLD)
+            last = _fold_sigmoid_gate(node) or _fold_follower(node, operator)
+            if last is None:
                 break
-            edit.substitute(follower.outputs[0], node.outputs[0])
+            edit.substitute(last.outputs[0], node.outputs[0])
+
+
+def _fold_follower(node: ir.Node, operator: Operator) -> ir.Node | None:
+    """Gives the node that it folded."""
+    output = node.outputs[0]
+    if follower := edit.sole_consumer(output):
+        return follower if any(fold(node, operator, follower) for fold in _FOLDS) else None
+    for reader in output.consumers():
+        if edit.is_op(reader, "BatchNormalization", "Add", "PRelu", *_BY_OP_TYPE):
+            _decline(node, reader, "is not all that reads the layer's output")
+    return None
+
+
+def _decline(node: ir.Node, follower: ir.Node, reason: str) -> bool:
+    return reasons.decline(node, _FOLD, f"the {follower.op_type} {follower.name!r} {reason}")
+
+
+def _fold_sigmoid_gate(node: ir.Node) -> ir.Node | None:
+    """SiLU as x * Sigmoid(x), which is how exporters write it. Gives the Mul."""
+    output = node.outputs[0]
+    if len(output.uses()) != 2 or output.is_graph_output():
+        return None
+    for sigmoid in output.consumers():
+        if edit.is_op(sigmoid, "Sigmoid") and sigmoid.graph is node.graph:
+            product = edit.sole_consumer(sigmoid.outputs[0])
+            if product is not None and edit.is_op(product, "Mul") and output in product.inputs:
+                nodes.set_attributes(node, activation="silu")
+                return product
+    return None
 
 
 def channel_affine(node: ir.Node, value: ir.Value) -> Affine | None:
@@ -80,25 +114,26 @@ def apply_affine(node: ir.Node, affine: Affine) -> bool:
 
 
 def _fold_affine(node: ir.Node, operator: Operator, follower: ir.Node) -> bool:
-    # A residual is added after the scale, and a fill value never meets it.
-    if not operator.has_port("scale") or "fill" in operator.defaults or nodes.get_input(node, "residual") is not None:
-        return False
     affine = channel_affine(follower, node.outputs[0])
-    return affine is not None and apply_affine(node, affine)
+    if affine is None or not operator.has_port("scale"):
+        return False
+    if "fill" in operator.defaults:
+        return _decline(node, follower, "would also change the inactive pixels")
+    if nodes.get_input(node, "residual") is not None:
+        return _decline(node, follower, "comes after the residual")
+    return apply_affine(node, affine) or _decline(node, follower, "gives no constant and finite scale and bias")
 
 
 def _fold_residual(node: ir.Node, operator: Operator, follower: ir.Node) -> bool:
-    if (
-        not edit.is_op(follower, "Add")
-        or not operator.has_port("residual")
-        or nodes.get_input(node, "residual") is not None
-    ):
+    if not edit.is_op(follower, "Add") or not operator.has_port("residual"):
         return False
+    if nodes.get_input(node, "residual") is not None:
+        return _decline(node, follower, "would be a second residual")
     residual = edit.other_input(follower, node.outputs[0])
-    if edit.producer(residual, "DequantizeLinear") or not edit.same_shape(
-        edit.shape_of(residual), edit.shape_of(node.outputs[0])
-    ):
-        return False
+    if edit.producer(residual, "DequantizeLinear"):
+        return _decline(node, follower, "adds a quantised tensor")
+    if not edit.same_shape(edit.shape_of(residual), edit.shape_of(node.outputs[0])):
+        return _decline(node, follower, "adds a tensor that is not known to have the output's shape")
     nodes.set_input(node, "residual", residual)
     graph = edit.Emitter(node).graph
     graph.remove(node)  # The residual may be computed later than the node was.
@@ -107,16 +142,21 @@ def _fold_residual(node: ir.Node, operator: Operator, follower: ir.Node) -> bool
 
 
 def _fold_activation(node: ir.Node, _: Operator, follower: ir.Node) -> bool:
-    if edit.is_op(follower, "Relu"):
-        edit.set_attributes(node, activation="relu")
-    elif edit.is_op(follower, "LeakyRelu"):
-        edit.set_attributes(node, activation="leaky_relu", alpha=follower.attributes.get_float("alpha", 0.01))
-    elif edit.is_op(follower, "PRelu") and (slope := edit.constant(follower.inputs[1])) is not None and slope.size == 1:
-        edit.set_attributes(node, activation="leaky_relu", alpha=float(slope.item()))
-    elif edit.is_op(follower, "Gelu") and follower.attributes.get_string("approximate", "none") == "none":
-        edit.set_attributes(node, activation="gelu")
-    else:
+    if edit.is_op(follower, "PRelu"):
+        slope = edit.constant(follower.inputs[1])
+        if slope is None or slope.size != 1:
+            return _decline(node, follower, "has no single constant slope")
+        nodes.set_attributes(node, activation="leaky_relu", alpha=float(slope.item()))
+        return True
+    if not edit.is_op(follower, *_BY_OP_TYPE):
         return False
+    name, given = _BY_OP_TYPE[follower.op_type], edit.attributes_of(follower)
+    activation = ACTIVATIONS[name]
+    for key, value in activation.fixed.items():
+        if given.get(key, value) != value:
+            return _decline(node, follower, f"has {key}={given[key]!r}, and only {value!r} folds")
+    alpha = {} if activation.alpha is None else {"alpha": given.get("alpha", activation.alpha)}
+    nodes.set_attributes(node, activation=name, **alpha)
     return True
 
 

@@ -12,6 +12,7 @@ from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.graph.edit import Emitter
 from trtconv.graph.precision.rules import NEEDS_FP32
+from trtconv.operators.activations import ACTIVATIONS, NONE
 from trtconv.operators.spec import Arguments
 
 OPSET = 19  # The first with DeformConv. Plain convolutions and norms expand in any opset.
@@ -57,11 +58,14 @@ def gelu(emit: Emitter, x: ir.Value | None) -> ir.Value:
 
 def _activate(emit: Emitter, a: Arguments, value: ir.Value) -> ir.Value:
     value = value if a.residual is None else emit("Add", value, a.residual)
-    if a.activation == "gelu":
-        return emit("Gelu", value) if a.opset >= 20 else gelu(emit, value)
-    if a.activation == "leaky_relu":
-        return emit("LeakyRelu", value, alpha=a.alpha)
-    return emit("Relu", value) if a.activation == "relu" else value
+    if a.activation == NONE:
+        return value
+    if a.activation == "gelu" and a.opset < 20:
+        return gelu(emit, value)
+    if a.activation == "silu":  # Few runtimes have opset 24's Swish, and all fuse this form.
+        return emit("Mul", value, emit("Sigmoid", value))
+    activation = ACTIVATIONS[a.activation]
+    return emit(activation.op_type, value, **({} if activation.alpha is None else {"alpha": a.alpha}))
 
 
 def _convolve(emit: Emitter, a: Arguments, op_type: str, **more: Any) -> ir.Value:

@@ -9,7 +9,8 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.fusing import offset_convs, padding
 from trtconv.graph.precision import rules
 from trtconv.graph.precision.retype import retype
-from trtconv.operators.spec import NODE_VERSION, Operator, Packing, Role
+from trtconv.operators.packing import Ints, NumpyOps, Packing
+from trtconv.operators.spec import Role
 
 
 def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = ()) -> None:
@@ -28,34 +29,35 @@ def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = ()) -> N
                     packed[key] = _pack(edit.Emitter(node), weight, resolved.packing)
                 node.replace_input_with(index, packed[key])
         arithmetic = "fp32" if node in in_fp32 and name != "tf32" else name
-        edit.set_attributes(node, **resolved.attributes | resolved.derived, version=NODE_VERSION, arithmetic=arithmetic)
-        _drop_absent_inputs(node, operator)
+        present = edit.inputs_of(node)
+        types = {
+            port: int(value.dtype or 0) for port, value in zip(operator.present(node.inputs), present, strict=True)
+        }
+        edit.set_attributes(node, **operator.plugin_attributes(resolved, arithmetic, types))
+        node.resize_inputs(len(present))  # A plugin has no optional inputs. `input_types` tells it which ones it has.
+        for index, value in enumerate(present):
+            node.replace_input_with(index, value)
     model.metadata_props[nodes.PRECISION_KEY] = name
     canonicalize.finish(model)
 
 
 def _pack(emit: edit.Emitter, weight: ir.Value, packing: Packing) -> ir.Value:
-    assert weight.dtype is not None
-    zeros = np.zeros((*packing.shape[:-1], packing.padding), weight.dtype.numpy())
     array = edit.constant(weight)
-    if array is not None:
-        array = array.reshape(packing.view).transpose(packing.order)
-        if packing.picks is not None:
-            array = np.concatenate([array, np.zeros_like(array[:, :1])], 1).take(packing.picks, 1)
-        return emit.constant(np.concatenate([array.reshape(packing.shape), zeros], -1))
-    value = emit("Transpose", emit("Reshape", weight, packing.view), perm=packing.order)
-    if packing.picks is not None:
-        entry = [1 if position == 1 else packing.view[axis] for position, axis in enumerate(packing.order)]
-        value = emit("Gather", emit("Concat", value, np.zeros(entry, zeros.dtype), axis=1), packing.picks, axis=1)
-    value = emit("Reshape", value, packing.shape)
-    return emit("Concat", value, zeros, axis=-1) if packing.padding else value
+    return packing.apply(weight, _GraphOps(emit)) if array is None else emit.constant(packing.apply(array, NumpyOps()))
 
 
-def _drop_absent_inputs(node: ir.Node, operator: Operator) -> None:
-    """A plugin has no optional inputs. `input_types` tells it which ones it has."""
-    types = [int(value.dtype or 0) if value is not None else 0 for value in node.inputs]
-    edit.set_attributes(node, input_types=types + [0] * (len(operator.inputs) - len(types)))
-    present = edit.inputs_of(node)
-    node.resize_inputs(len(present))
-    for index, value in enumerate(present):
-        node.replace_input_with(index, value)
+class _GraphOps:
+    def __init__(self, emit: edit.Emitter) -> None:
+        self._emit = emit
+
+    def reshape(self, values: ir.Value, shape: Ints) -> ir.Value:
+        return self._emit("Reshape", values, shape)
+
+    def transpose(self, values: ir.Value, order: Ints) -> ir.Value:
+        return self._emit("Transpose", values, perm=order)
+
+    def take(self, values: ir.Value, indices: Ints, axis: int) -> ir.Value:
+        return self._emit("Gather", values, indices, axis=axis)
+
+    def append_zeros(self, values: ir.Value, shape: Ints, axis: int) -> ir.Value:
+        return self._emit("Concat", values, self._emit.constant(np.zeros(shape), values.dtype), axis=axis)
