@@ -74,7 +74,7 @@ def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
 
 
 def _centerpoint(name: str, sweeps: int, copies: int = 1) -> Row:
-    """As in an engine: every stage has room for twice the input's rows, and a count on the device."""
+    """As in an engine: every stage has a capacity of twice the input's rows, and a count on the device."""
     one = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
     indices = torch.cat([one + one.new_tensor([image, 0, 0, 0]) for image in range(copies)])
     widths = [width for stage in (16, 32, 64, 128) for width in [stage] * 5]

@@ -30,28 +30,32 @@ def _accuracies(row: Row) -> str:
     return ", ".join(f"{row[key]:.1%}" for key in ("fp32_accuracy", "accuracy", "simulated_accuracy") if key in row)
 
 
+def _unless_in_engines(row: Row) -> str:
+    return "as above" if row["name"] == "mednext-plugin" else _cell(row["ours"], False)
+
+
 # For each suite, its columns: a heading, and a key of its rows or a ratio.
 TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
     "deform_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",
         "torchvision": "torchvision",
-        "Over dense": _ratio("ours", "dense"),
-        "Gain on torchvision": _ratio("torchvision", "ours"),
+        "trtconv's time ÷ dense": _ratio("ours", "dense"),
+        "Speed-up over torchvision": _ratio("torchvision", "ours"),
         "trtconv TF32": "ours_tf32",
         "torchvision FP32": "torchvision_fp32",
-        "Gain in TF32": _ratio("torchvision_fp32", "ours_tf32"),
+        "Speed-up in TF32": _ratio("torchvision_fp32", "ours_tf32"),
     },
     "deform_sample": {
         "trtconv": "ours",
         "DCNv4 (recorded)": "dcnv4_recorded",
-        "Gain": _ratio("dcnv4_recorded", "ours"),
+        "Speed-up": _ratio("dcnv4_recorded", "ours"),
     },
     "masked_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",
         "Gather": "gather",
-        "Gain on dense": _ratio("dense", "ours"),
+        "Speed-up over dense": _ratio("dense", "ours"),
     },
     "conv3d": {
         "Kind": "kind",
@@ -59,29 +63,33 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "cuDNN": "cudnn",
         "PyTorch": "pytorch",
         "TensorRT 8.5 (recorded)": "tensorrt_recorded",
-        "Gain on the fastest": lambda row: _fastest_peer(row) / row["ours"],
+        "Speed-up over the fastest other": lambda row: _fastest_peer(row) / row["ours"],
     },
     "points": {
         "trtconv": "ours",
-        "Sorted": "ours_sorted",
-        "Maps": "of_which_maps",
-        "MiB": "mib",
+        "trtconv with sorted maps": "ours_sorted",
+        "Of which neighbour maps": "of_which_maps",
+        "Memory (MiB)": "mib",
         "PyTorch": "pytorch",
         "spconv-triton (recorded)": "spconv_triton_recorded",
-        "Gain": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
+        "Speed-up": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
     },
     "engines": {
         "trtconv": "ours",
-        "Twin": "twin",
+        "Dense twin": "twin",
         "PyTorch": "pytorch",
-        "Gain": _ratio("twin", "ours", otherwise="pytorch"),
+        "Speed-up": _ratio("twin", "ours", otherwise="pytorch"),
         "Error": "error",
     },
-    "native_3d": {"trtconv": "ours", "TensorRT's layers": "twin", "Gain": _ratio("twin", "ours"), "Error": "error"},
+    "native_3d": {
+        "trtconv": _unless_in_engines,
+        "TensorRT's layers": "twin",
+        "Speed-up": _ratio("twin", "ours"),
+        "Error": "error",
+    },
     "precisions": {
         "FP32": "fp32",
-        "FP16": "ours",
-        "Speed-up": _ratio("fp32", "ours"),
+        "Speed-up in FP16": _ratio("fp32", "ours"),
         "FP32 error": "fp32_error",
         "FP16 error": "error",
         "Simulated FP16 error": "simulated_error",
@@ -102,8 +110,8 @@ def table(suite: str, rows: list[Row]) -> str:
     if suite == "tile_rule":
         excess = [row["ours"] / row["best"] - 1 for row in rows]
         return (
-            f"On {len(rows)} random shapes the rule took {statistics.median(excess):.0%} longer than the best "
-            f"choice in the median, and {max(excess):.0%} at worst."
+            f"On {len(rows)} random shapes the cost model's choice took {statistics.median(excess):.0%} longer "
+            f"than the best in the median, and {max(excess):.0%} at worst."
         )
     columns = TABLES[suite]
     lines = [["Workload", *columns], ["---"] * (len(columns) + 1)]

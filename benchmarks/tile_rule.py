@@ -1,4 +1,4 @@
-"""The rule that chooses tiles and splits, beside the best choice, on random shapes."""
+"""The cost model that chooses tiles and split-K, beside the best choice, on random shapes."""
 
 import random
 
