@@ -11,6 +11,9 @@ export PYTHONPATH := $(CURDIR)/python
 PIP := .venv/bin/python -m pip install --quiet
 # JetPack has its own TensorRT, and there is no wheel for it.
 JETSON := $(wildcard /etc/nv_tegra_release)
+# CUDA 12 or 13 builds, by the driver. PyTorch may bring newer bindings than that, so they are chosen again after it.
+DRIVER := .venv/bin/python cmake/driver.py
+FIT_BINDINGS := wanted=$$($(DRIVER) bindings) && $(PIP) "$$wanted"
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
 .PHONY: demo test test-gpu sanitize benchmark lint format libraries
@@ -42,7 +45,7 @@ format: .venv/lint
 	.venv/bin/clang-format -i $(CXX_FILES)
 
 libraries: .venv/base
-	.venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING \
+	nvcc=$$($(DRIVER) nvcc) && CUDACXX=$$nvcc .venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING \
 		-DCMAKE_PREFIX_PATH="$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')" \
 		$(if $(TRTCONV_ARCHITECTURES),-DTRTCONV_ARCHITECTURES='$(TRTCONV_ARCHITECTURES)')
 	.venv/bin/cmake --build build/dev
@@ -51,25 +54,31 @@ libraries: .venv/base
 .venv/base: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv $(if $(JETSON),--system-site-packages) .venv
 	$(PIP) 'pip>=25.1'
-	$(PIP) --group build --editable . --config-settings wheel.cmake=false $$(.venv/bin/python cmake/build_backend.py)
+	$(FIT_BINDINGS)
+	nvcc=$$($(DRIVER) nvcc) && export CUDACXX=$$nvcc && \
+		$(PIP) --group build --editable . --config-settings wheel.cmake=false $$(.venv/bin/python cmake/build_backend.py)
 	touch $@
 
 .venv/demo .venv/lint: .venv/base
 	$(PIP) --group $(@F)
+	$(FIT_BINDINGS)
 	touch $@
 
-# The lean runtimes of TensorRT 10 and 11 are one package, so each goes into a folder of its own.
+# The lean runtimes of TensorRT 10 and 11 are one package, as their bindings are, so each goes into a folder of its own.
 .venv/test: .venv/base
 	$(PIP) --group test
+	$(FIT_BINDINGS)
 	$(PIP) 'setuptools>=70.1'
 	$(PIP) --no-deps --no-build-isolation basicsr==1.4.2 || echo "BasicSR does not install here, so its tests will be skipped."
 	$(PIP) --no-deps --upgrade --target .venv/lean/10 'tensorrt-lean-cu13-libs==10.16.*'
 	$(PIP) --no-deps --upgrade --target .venv/lean/11 'tensorrt-lean-cu13-libs==11.4.*'
+	$(PIP) --no-deps --upgrade --target .venv/bindings/10.3 'tensorrt-cu12-bindings==10.3.*'
+	$(PIP) --no-deps --upgrade --target .venv/bindings/10.16 'tensorrt-cu13-bindings==10.16.*'
+	$(PIP) --no-deps --upgrade --target .venv/bindings/11.4 'tensorrt-cu13-bindings==11.4.*'
 	touch $@
 
-# Without a GPU, only TensorRT-RTX can build an engine.
 .venv/tensorrt: .venv/base
 ifeq ($(ENGINE_PYTHON)$(JETSON),)
-	if nvidia-smi -L >/dev/null 2>&1; then $(PIP) tensorrt; else $(PIP) 'tensorrt-rtx>=1.7,<1.8'; fi
+	wanted=$$($(DRIVER) tensorrt) && $(PIP) "$$wanted"
 	touch $@
 endif

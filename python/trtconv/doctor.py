@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from cuda.bindings import driver
 
 import trtconv
 from trtconv import native
-from trtconv.building.backend import get_backend, installed_modules
+from trtconv.building.backend import get_backend, installed_modules, requirement
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.graph import edit
@@ -43,10 +42,7 @@ class Machine:
 
     @classmethod
     def here(cls) -> "Machine":
-        version, gpu, capability = None, cuda.absence() or "", None
-        if gpu != cuda.NO_DRIVER:
-            number = driver.cuDriverGetVersion()[1] or 0
-            version = (number // 1000, number % 1000 // 10)
+        version, gpu, capability = cuda.driver_version(), cuda.absence() or "", None
         if not gpu:
             try:
                 gpu, capability = cuda.Context.current().describe()
@@ -152,7 +148,7 @@ def tensorrt_advice(machine: Machine) -> str:
         return "Use JetPack's own: make the environment with python3 -m venv --system-site-packages."
     if machine.cuda is None or machine.capability is None:
         return "pip install tensorrt-rtx, which builds engines without a GPU"
-    return f"pip install tensorrt-cu{min(max(machine.cuda[0], 12), 13)}"
+    return f"pip install '{requirement('tensorrt', machine.cuda[0])}'"
 
 
 def check_extras(machine: Machine) -> Iterator[Finding]:

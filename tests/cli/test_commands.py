@@ -12,6 +12,8 @@ from tests.support.graphs import assert_same
 from trtconv.building import backend
 from trtconv.building import network as networks
 from trtconv.graph.model_file import load_model
+from trtconv.inspection import engine_layers
+from trtconv.selftest.checks import CASES
 
 SHAPES = "--min-shapes", "image:1x8x6x6", "--opt-shapes", "image:2x8x6x6", "--max-shapes", "image:4x8x6x6"
 needs_tensorrt = pytest.mark.skipif(not backend.installed_modules(), reason="needs TensorRT in this Python")
@@ -105,6 +107,46 @@ def test_inspect_says_why_a_node_is_wrong(trtconv):
     assert "layer 'head/dcn' (MMCVDeformConv2d): the attribute 'stride'" in trtconv("inspect", "model.onnx").out
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"Name": "dcn", "LayerType": "PluginV2", "Inputs": [{"Name": "x", "Format/Datatype": "Row major FP16"}]},
+        {"Name": "dcn", "LayerType": "PluginV3", "Inputs": [{"Name": "x", "Format": "Row major", "Datatype": "FP16"}]},
+        {
+            "Name": "dcn_myl0_3",
+            "LayerType": "custom_layer",
+            "Inputs": [{"Name": "x", "Format": "Row major", "Datatype": "FP16"}],
+        },
+    ],
+    ids=["8 and 10", "11", "11, compiled"],
+)
+def test_inspect_reads_each_form_of_the_engine_inspectors_json(layer):
+    """The forms of 11 follow NVIDIA's migration guide and Polygraphy. No engine of 11 was inspected."""
+    plugin, other, bare = engine_layers(json.dumps({"Layers": [layer, {"Name": "a + b", "LayerType": "kgen"}, "c"]}))
+    assert (plugin["name"], plugin["plugin"]) == ("dcn", True)
+    assert plugin["inputs"] == [{"name": "x", "format": "Row major FP16"}]
+    assert (other["plugin"], other["fused"], bare["name"]) == (False, ["b"], "c")
+
+
+@pytest.mark.parametrize("model", sorted(CASES.glob("*.onnx")), ids=lambda path: path.stem)
+def test_every_operator_through_every_command(trtconv, model):
+    """`export` and `serve` have such tests of their own, and `doctor --full` builds in every precision."""
+    arrays, inputs = dict(np.load(model.with_suffix(".npz"))), [port.name for port in onnx.load(model).graph.input]
+    np.savez("in.npz", **{name: arrays.pop(name) for name in inputs})
+    shapes = ["--shapes", "in_x:3x8x4x5,in_offset:3x18x4x5"] if model.stem == "batch" else []
+    trtconv("convert", model, "-o", "portable.onnx", "--conv3d", "keep")
+    trtconv("convert", model, "-o", "fp16.onnx", "--conv3d", "keep", "--precision", "fp16")
+    trtconv("convert", model, "-o", "8.onnx", "--tensorrt8")
+    for file in (model, "fp16.onnx"):
+        assert "Will not build" not in trtconv("inspect", file, "--layers", "--json", "report.json").out
+    trtconv("run", "portable.onnx", "--inputs", "in.npz", "-o", "out.npz")
+    assert_same([np.load("out.npz")[name] for name in arrays], list(arrays.values()))
+    assert "PASSED" in trtconv("compare", model, "--inputs", "in.npz", "--html", "report.html").out
+    trtconv("package", model, "-o", "package", *shapes)
+    if backend.installed_modules():
+        trtconv("build", "fp16.onnx", "-o", "m.engine", *shapes)
+
+
 def test_odd_names_and_paths(trtconv):
     names = {"image": "input.1:0 é", "scores": "file", "w": "onnx::Conv_1"}
     model = onnx.load("model.onnx")
@@ -142,17 +184,20 @@ def test_fp16_is_in_the_types_of_the_network(trtconv):
     loaded = backend.get_backend()
     if loaded.is_8:
         pytest.skip("TensorRT 8 is not strongly typed")
-    builder = loaded.trt.Builder(loaded.logger)
-    network, _parser = networks.parse(loaded, builder, load_model("fp16.onnx"))
-    layers = {layer.name: layer for layer in map(network.get_layer, range(network.num_layers))}
-    for name in ("head/offsets", "head/dcn"):
-        assert layers[name].get_input(0).dtype == layers[name].get_output(0).dtype == loaded.trt.float16
-    assert network.get_input(0).dtype == network.get_output(0).dtype == loaded.trt.float32
+
+    def check(builder):
+        network, _parser = networks.parse(loaded, builder, load_model("fp16.onnx"))
+        layers = {layer.name: layer for layer in map(network.get_layer, range(network.num_layers))}
+        for name in ("head/offsets", "head/dcn"):
+            assert layers[name].get_input(0).dtype == layers[name].get_output(0).dtype == loaded.trt.float16
+        assert network.get_input(0).dtype == network.get_output(0).dtype == loaded.trt.float32
+
+    loaded.with_builder(check)
 
 
 @needs_tensorrt
 def test_build(trtconv):
-    trtconv("build", "model.onnx", "-o", "m.engine", "--precision", "fp16", *SHAPES)
+    assert "GPU memory" in trtconv("build", "model.onnx", "-o", "m.engine", "--precision", "fp16", *SHAPES).err
     assert b"TrtconvDeformConv" in Path("m.engine").read_bytes()
     assert "is a TensorRT engine" in trtconv("convert", "m.engine", "-o", "m.onnx", status=2).err
     message = trtconv("build", "detector.onnx", "-o", "m.engine", *SHAPES, status=2).err

@@ -1,7 +1,9 @@
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +13,12 @@ import trtconv
 from tests.support import graphs, small_engine
 from tests.support.graphs import assert_same
 from tests.support.small_engine import case
+from trtconv import inspection, limits
+from trtconv.building.backend import get_backend
 from trtconv.device import cuda
 from trtconv.device.device_array import DeviceArray, upload
+from trtconv.graph.model_file import load_model, write_model
+from trtconv.selftest import checks
 
 pytestmark = pytest.mark.gpu
 
@@ -26,17 +32,13 @@ def on_device(inputs):
     return {name: upload(array) for name, array in inputs.items()}
 
 
-def graph_count(engine):
-    return sum(len(context.graphs) for context in engine._pool._idle)
-
-
 def test_repeated_calls_replay_a_graph_and_give_the_same_bits(path):
     engine = trtconv.Engine(path)
     inputs, want = case()
     results = [engine(**inputs)["y"] for _ in range(4)]
     assert_same(results[:1], [want])
     assert all(np.array_equal(result, results[0]) for result in results)
-    assert graph_count(engine) == 1
+    assert engine._pool.graph_count() == 1
     inputs, want = case(seed=1)
     assert_same([engine(inputs)["y"]], [want])
 
@@ -68,6 +70,43 @@ def test_the_callers_stream_outputs_and_capture(path):
         cuda.check(driver.cuStreamSynchronize(stream))
     assert_same(first, [want] * 3)
     assert np.array_equal(target.numpy(), first[0])
+
+
+def test_arrays_that_start_anywhere(path):
+    """TensorRT wants multiples of 256 bytes."""
+
+    def shifted(array, floats):
+        block = upload(np.concatenate([np.zeros(floats, np.float32), array.ravel()]))
+        interface = block.__cuda_array_interface__
+        interface |= {"shape": array.shape, "data": (interface["data"][0] + 4 * floats, False)}
+        return SimpleNamespace(block=block, __cuda_array_interface__=interface)
+
+    engine, (inputs, want) = trtconv.Engine(path), case()
+    for floats in (1, 4, 4, 4, 64):
+        target = shifted(np.zeros_like(want), floats)
+        engine({name: shifted(array, floats) for name, array in inputs.items()}, outputs={"y": target})
+        assert not target.block.numpy()[:floats].any()
+        assert_same([target.block.numpy()[floats:].reshape(want.shape)], [want])
+
+
+def test_an_engine_keeps_its_shape_limits(tmp_path):
+    model = load_model(small_engine.write_model(tmp_path))
+    limits.record(model, [limits.Limit(("!=", ("size", "x", 2), 5))])
+    write_model(model, tmp_path / "limited.onnx")
+    trtconv.build(tmp_path / "limited.onnx", tmp_path / "m.engine", shapes=small_engine.PROFILES)
+    assert inspection.inspect(tmp_path / "m.engine", ())["limits"] == ["x.shape[2] != 5"]
+    with pytest.raises(trtconv.Error, match="shape limits"):
+        trtconv.Engine(tmp_path / "m.engine")(case(height=5)[0])
+
+
+def test_the_full_doctor_fails_on_a_planted_value(tmp_path, monkeypatch):
+    arrays = dict(np.load(checks.CASES / "deform_conv.npz"))
+    arrays["out_output"].flat[7] += 0.01
+    np.savez(tmp_path / "deform_conv.npz", **arrays)
+    shutil.copy(checks.CASES / "deform_conv.onnx", tmp_path)
+    monkeypatch.setattr(checks, "CASES", tmp_path)
+    (outcome,) = checks.run_checks(get_backend(), [checks.Check("planted", "deform_conv", "fp32")])
+    assert (outcome.status, outcome.detail) == ("failed", "the error is above 2e-05")
 
 
 def test_many_threads_with_many_shapes(path):

@@ -16,8 +16,10 @@ import trtconv
 from samples.triton_client.client import real_rows
 from tests.serving import support
 from tests.support import graphs, small_engine
+from trtconv import limits
 from trtconv.cli import app
 from trtconv.device import cuda
+from trtconv.graph.model_file import load_model, write_model
 
 SHAPES = ["--min-shapes", "x:1x16x8x4,offset:1x2x8x4", "--max-shapes", "x:16x16x8x32,offset:16x2x8x32"]
 CLOUD_SHAPES = ["--min-shapes", "points:1x1x4", "--max-shapes", "points:1x100x4"]
@@ -56,6 +58,24 @@ def test_a_tensor_that_has_only_the_batch_axis_is_reshaped(lookup, tmp_path):
     shapes = ["--min-shapes", "x:1x3,index:1", "--max-shapes", "x:8x3,index:8"]
     index = package(lookup, tmp_path / "out", *shapes, "--max-batch", 8).input[1]
     assert (list(index.dims), index.HasField("reshape"), list(index.reshape.shape)) == ([1], True, [])
+
+
+def test_scalars_get_an_axis_since_triton_refuses_an_empty_reshape(tmp_path):
+    text = "g (float[2,3] x, float gain) => (float total) { a = Mul(x, gain) total = ReduceSum<keepdims=0>(a) }"
+    config = package(graphs.write(tmp_path / "m.onnx", text), tmp_path / "out")
+    assert dims([*config.input, *config.output]) == {"x": [2, 3], "gain": [1], "total": [1]}
+    assert not any(tensor.HasField("reshape") for tensor in (*config.input, *config.output))
+    inputs = {"x": np.ones((2, 3), np.float32), "gain": np.float32([2])}
+    assert graphs.onnx_runtime(tmp_path / "out/models/m/1/model.onnx", inputs)[0].tolist() == [12]
+
+
+def test_shape_limits_are_passed_on_to_the_clients(model, tmp_path):
+    graph = load_model(model)
+    limits.record(graph, [limits.Limit(("==", ("%", ("size", "x", 3), 4), 0))])
+    write_model(graph, model)
+    with pytest.warns(UserWarning, match="Triton does not check"):
+        package(model, tmp_path / "out", *SHAPES)
+    assert "- `x.shape[3] % 4 == 0`" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_point_cloud_model_is_not_batched_and_shows_its_overflow(tmp_path):
@@ -150,6 +170,21 @@ def test_without_a_gpu_an_engine_is_packaged_as_it_is(tmp_path, start, monkeypat
     )
     with pytest.raises(trtconv.Error, match="built already"):
         package(tmp_path / "net.engine", tmp_path / "again", "--precision", "fp16")
+
+
+def test_an_engine_gets_the_image_of_its_tensorrt(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(cuda, "has_gpu", lambda: False)
+    engine = tmp_path / "net.engine"
+    engine.write_bytes(b"ftrt".ljust(24, b"\0") + bytes([10, 3, 0, 26]))
+    package(engine, tmp_path / "a")
+    assert "FROM nvcr.io/nvidia/tritonserver:24.08-py3" in (tmp_path / "a/Dockerfile").read_text()
+    assert start(tmp_path / "a", VERSION="10.3.0")[2] == 0
+    assert "needs TensorRT 10.3.0, and this image has 10.13.3" in start(tmp_path / "a")[1][0]
+    engine.write_bytes(b"ftrt".ljust(24, b"\0") + bytes([11, 4, 0, 106]))
+    with pytest.warns(UserWarning, match=r"no Triton image is known to have TensorRT 11\.4\.0"):
+        package(engine, tmp_path / "b")
+    package(engine, tmp_path / "c", "--image", "ours:1")
+    assert "FROM ours:1" in (tmp_path / "c/Dockerfile").read_text()
 
 
 def test_a_mistake_writes_nothing(model, tmp_path):

@@ -13,7 +13,10 @@ def package(
     model: Annotated[Path, typer.Argument(help="An ONNX file, from which the container builds, or an engine.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A folder that is new or empty.")],
     max_batch: options.MaxBatch = 1,
-    image: Annotated[str, typer.Option(help="The Triton image to start from.")] = defaults.TRITON_IMAGE,
+    image: Annotated[
+        str | None,
+        typer.Option(help=f"The Triton image: by default {defaults.TRITON_IMAGE}, or one for the engine."),
+    ] = None,
     precision: options.Precision = None,
     min_shapes: options.MinShapes = None,
     opt_shapes: options.OptShapes = None,

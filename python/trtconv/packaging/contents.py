@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
-from trtconv import converter
+from trtconv import converter, limits
 from trtconv.builder import checked_profiles
 from trtconv.building.backend import get_backend
 from trtconv.building.network import missing_plugins
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import read_bytes
-from trtconv.graph import inference, nodes
+from trtconv.graph import canonicalize, edit, inference, nodes
+from trtconv.packaging import images
 from trtconv.runtime.engine import Engine
 from trtconv.signature import Profile, TensorSpec, format_shape, specs_of
 
@@ -36,6 +38,8 @@ class Contents:
     requirement: str  # What the image and the GPU must be, as a sentence.
     graph: ir.Model | None = None
     trtexec_flags: tuple[str, ...] = ()
+    release: str | None = None  # Of the TensorRT that built an engine.
+    shape_limits: tuple[limits.Limit, ...] = ()
 
 
 def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> Contents:
@@ -43,6 +47,7 @@ def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> C
     if missing := missing_plugins(graph, lambda _: bool(plugin_libs)):
         raise Error("\n\n".join(missing))
     profiles = checked_profiles(graph, options.shapes)
+    _give_scalars_an_axis(graph)
     settled = graph.metadata_props.get(nodes.PRECISION_KEY)
     inputs = {name: _narrowed(spec, profiles.get(name)) for name, spec in specs_of(graph.graph.inputs).items()}
     outputs = specs_of(graph.graph.outputs) if settled else _outputs_within(graph, profiles)
@@ -53,7 +58,24 @@ def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> C
         shapes = (f"{_for_trtexec(name)}:{format_shape(profile[index])}" for name, profile in profiles.items())
         flags.append(f"--{option}={','.join(shapes)}")
     requirement = "The container builds the engine when it first starts. Its image must have TensorRT 10 or 11."
-    return Contents(inputs, outputs, requirement, graph, tuple(flags))
+    return Contents(inputs, outputs, requirement, graph, tuple(flags), shape_limits=limits.of_model(graph))
+
+
+def _give_scalars_an_axis(model: ir.Model) -> None:
+    """Triton has no tensors without axes, so the engine takes and gives them with the shape [1]."""
+    graph = model.graph
+    for value in graph.inputs:
+        if edit.shape_of(value) == ():
+            uses, value.shape = list(value.uses()), ir.Shape([1])
+            scalar = edit.Emitter(graph[0] if len(graph) else graph)("Reshape", value, np.zeros(0, np.int64))
+            scalar.shape = ir.Shape([])
+            for node, index in uses:
+                node.replace_input_with(index, scalar)
+    for index, value in enumerate(list(graph.outputs)):
+        if edit.shape_of(value) == ():
+            graph.outputs[index] = vector = edit.Emitter(graph)("Reshape", value, [1])
+            vector.name, value.name, vector.shape = value.name, f"{value.name}/scalar", ir.Shape([1])
+    canonicalize.finish(model)
 
 
 def _for_trtexec(name: str) -> str:
@@ -83,15 +105,18 @@ def _outputs_within(graph: ir.Model, profiles: Mapping[str, Profile]) -> Specs:
 
 
 def of_engine(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> Contents:
-    if read_bytes(path, 4)[1:] != b"trt":
+    header = read_bytes(path, images.HEADER_BYTES)
+    if header[1:4] != b"trt":
         raise Error(f"{path} is neither an ONNX file nor a TensorRT engine.")
     if options != BuildOptions():
         raise Error(f"{path} is built already, so it takes no precision, shapes or other options of a build.")
     rule = "The image must have the very TensorRT that built the engine (see --image), and the GPU must be of its kind"
-    if not cuda.has_gpu():
-        return Contents({}, {}, f"{rule}. No GPU was at hand to load the engine, so Triton reads its tensors from it.")
-    backend = get_backend(plugin_libs)
-    if backend.is_rtx:
+    if header[24:25] == b"\x01" and header.startswith(b"vtrt"):  # Its major version, where others have 8 or more.
         raise Error("Triton does not run the engines of TensorRT-RTX. Package the ONNX file.")
-    engine = Engine(path, plugin_libs=plugin_libs)
-    return Contents(engine.inputs, engine.outputs, f"{rule}: {backend.name}, {cuda.Context.current().describe()[0]}.")
+    if not cuda.has_gpu():
+        requirement = f"{rule}. No GPU was at hand to load the engine, so Triton reads its tensors from it."
+        return Contents({}, {}, requirement, release=images.release_of(header))
+    backend, engine = get_backend(plugin_libs), Engine(path, plugin_libs=plugin_libs)
+    requirement = f"{rule}: {backend.name}, {cuda.Context.current().describe()[0]}."
+    release = ".".join(backend.trt.__version__.split(".")[:3])
+    return Contents(engine.inputs, engine.outputs, requirement, release=release, shape_limits=engine.limits)

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from trtconv.defaults import TRITON_IMAGE
 from trtconv.errors import Error
 from trtconv.graph.model_file import write_model
 from trtconv.packaging.contents import BuildOptions, Contents, of_engine, of_onnx
+from trtconv.packaging.images import image_for
 from trtconv.packaging.triton_config import model_config
 from trtconv.runtime.loading import is_onnx
 
@@ -22,10 +24,10 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write_package(
-    model: Path, folder: Path, options: BuildOptions, max_batch: int, image: str, plugin_libs: Sequence[Path]
+    model: Path, folder: Path, options: BuildOptions, max_batch: int, image: str | None, plugin_libs: Sequence[Path]
 ) -> str:
     """Gives advice on what to do next."""
-    if not re.fullmatch(r"\w[\w.:/@-]*", image, re.ASCII):
+    if image is not None and not re.fullmatch(r"\w[\w.:/@-]*", image, re.ASCII):
         raise Error(f"{image!r} is not the name of an image, such as {TRITON_IMAGE}.")
     name = model.stem
     if name.startswith(".") or not name.isprintable():
@@ -35,7 +37,9 @@ def write_package(
         libraries = _libraries(plugin_libs)
         contents = (of_onnx if is_onnx(model) else of_engine)(model, options, plugin_libs)
         values = {
-            "IMAGE": image,
+            "IMAGE": image or _image_for(contents),
+            "RELEASE": contents.release or "",
+            "LIMITS": _limits(contents),
             "LABEL": _label(name),
             "NAME": shlex.quote(name),
             "REQUIREMENT": contents.requirement,
@@ -62,6 +66,23 @@ def write_package(
         f"  docker run --rm --gpus 1 -p 127.0.0.1:8000:8000 -v {tag}-engines:/cache {tag}\n"
         f"{folder / 'README.md'} has the rest."
     )
+
+
+def _image_for(contents: Contents) -> str:
+    image = TRITON_IMAGE if contents.graph is not None else image_for(contents.release)
+    if image is None:
+        built = f"TensorRT {contents.release}" if contents.release else "the engine's TensorRT"
+        message = f"no Triton image is known to have {built}, and {TRITON_IMAGE} cannot load the engine unless it has."
+        warnings.warn(f"{message} Name one with --image, or package the ONNX file.", stacklevel=1)
+    return image or TRITON_IMAGE
+
+
+def _limits(contents: Contents) -> str:
+    if not contents.shape_limits:
+        return ""
+    warning = "the model is right only within its shape limits, which Triton does not check. Its clients must keep to"
+    warnings.warn(f"{warning}: {'; '.join(map(str, contents.shape_limits))}", stacklevel=1)
+    return f"\nT{warning[1:]}:\n\n" + "".join(f"- `{limit}`\n" for limit in contents.shape_limits)
 
 
 def _check_destination(folder: Path) -> None:

@@ -30,5 +30,7 @@ def _tensor(spec: TensorSpec, batched: bool) -> str:
         raise Error(f"the rank of '{spec.name}' is unknown, and Triton needs it. Give it a shape in the ONNX file.")
     kind = "BF16" if spec.dtype.name == "bfloat16" else datatype(spec).replace("FP64", "FP32")  # TensorRT has no FP64.
     sizes = list(spec.shape[batched:])
-    dims = f"dims: {sizes}" if sizes else "dims: [1] reshape { }"  # Triton has no tensor without axes.
+    if not sizes and not batched:
+        raise Error(f"'{spec.name}' has no axes, which Triton refuses. Package the ONNX file, which gives it one.")
+    dims = f"dims: {sizes}" if sizes else "dims: [1] reshape { }"  # It has only the batch axis.
     return f"name: {_text(spec.name)} data_type: TYPE_{kind} {dims}"

@@ -35,6 +35,11 @@ class ContextPool:
                     return self._idle.pop(0)
                 self._changed.wait()
 
+    def graph_count(self) -> int:
+        """The CUDA graphs that the idle contexts hold."""
+        with self._lock:
+            return sum(len(execution.graphs) for execution in self._idle)
+
     def give_back(self, execution: ExecutionContext) -> None:
         with self._lock:
             self._idle.append(execution)

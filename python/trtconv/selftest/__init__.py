@@ -1,0 +1,1 @@
+"""`doctor --full`: engines of every operator, held against stored values."""

@@ -1,0 +1,89 @@
+"""python -m tests.support.selftest_cases: writes the cases that `doctor --full` lacks. It never replaces a file."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import trtconv
+from tests.support import graphs, stored
+from trtconv.runtime.loading import load_runnable
+from trtconv.selftest.checks import CASES
+
+DEPTHWISE = "Conv<group={}, pads=[1,1,1,1,1,1]>"
+# The text, and the weights. In grid_sample, FP16 could not tell the positions of neighbouring pixels apart.
+GRAPHS = {
+    "grid_sample": (
+        """g (float[1,1,2,2100] in_x, float[1,4,8,2] in_step) => (float[1,1,4,8] linear, float[1,1,4,8] cubic) {
+            grid = Add(base, in_step)
+            linear = GridSample<mode="linear">(in_x, grid)
+            cubic = GridSample<mode="cubic">(in_x, grid)
+        }""",
+        {"base": np.random.default_rng(0).uniform(-0.9, 0.9, (1, 4, 8, 2)).astype(np.float32)},
+    ),
+    "skip_join": (
+        f"""g (float[1,8,4,4,4] in_x) => (float[1,16,4,4,4] y) {{
+            skip = {DEPTHWISE.format(8)}(in_x, first)
+            deep = {DEPTHWISE.format(8)}(skip, second)
+            joined = Concat<axis=1>(deep, skip)
+            y = {DEPTHWISE.format(16)}(joined, last)
+        }}""",
+        {"first": (8, 1, 3, 3, 3), "second": (8, 1, 3, 3, 3), "last": (16, 1, 3, 3, 3)},
+    ),
+    "branch": (
+        """g (float[1,8,4,4] in_x, float[1,18,4,4] in_offset, bool in_taken) => (float[1,8,4,4] y) {
+            y = If<then_branch = a () => (float[1,8,4,4] p) { p = DeformConv<pads=[1,1,1,1]>(in_x, w, in_offset) },
+                   else_branch = b () => (float[1,8,4,4] q) { q = Neg(in_x) }>(in_taken)
+        }""",
+        {"w": (8, 8, 3, 3)},
+    ),
+    "upsampling": (
+        "g (float[1,8,4,4] in_x) => (float[1,8,8,8] y) { y = ConvTranspose<strides=[2,2]>(in_x, w) }",
+        {"w": (8, 8, 2, 2)},
+    ),
+    "frame": (
+        "g (uint8[1,6,8,3] in_x) => (float[1,3,6,8] y) { t = Transpose<perm=[0,3,1,2]>(in_x) y = Cast<to=1>(t) }",
+        {},
+    ),
+    "batch": (
+        """g (float[n,8,4,5] in_x, float[n,18,4,5] in_offset) => (float[n,8,4,5] y) {
+            y = DeformConv<pads=[1,1,1,1]>(in_x, w, in_offset)
+        }""",
+        {"w": (8, 8, 3, 3)},
+    ),
+}
+
+
+def exact(array):
+    """Rounded to values that every precision has."""
+    return array.astype(ml_dtypes.bfloat16).astype(np.float16) if array.dtype.kind == "f" else array
+
+
+def random_input(spec):
+    generator, shape = np.random.default_rng(1), [3 if size < 0 else size for size in spec.shape]
+    if spec.dtype.kind == "f":
+        return generator.standard_normal(shape) / (100 if spec.name == "in_step" else 1)
+    return np.ones(shape, bool) if spec.dtype == bool else generator.integers(0, 256, shape, spec.dtype)
+
+
+def write_values(model, given=None):
+    runnable = load_runnable(model)
+    inputs = {name: exact(given[name] if given else random_input(spec)) for name, spec in runnable.inputs.items()}
+    np.savez_compressed(model.with_suffix(".npz"), **inputs, **runnable(inputs))
+
+
+def main():
+    for source in stored.MODELS:
+        if not (CASES / source.name).exists():
+            write_values(Path(shutil.copy(source, CASES)), dict(np.load(source.with_suffix(".npz"))))
+    for name, (text, weights) in GRAPHS.items():
+        if not (model := CASES / f"{name}.onnx").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                trtconv.convert(graphs.write(Path(folder, "source.onnx"), text, 20, **weights), model)
+            write_values(model)
+
+
+if __name__ == "__main__":
+    main()
