@@ -1,7 +1,6 @@
 """`doctor`: what this machine has, what does not fit together, and how to mend it."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -18,6 +17,7 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.graph import edit
 from trtconv.graph.model_file import write_model
+from trtconv.scratch import scratch_folder
 
 Version = tuple[int, ...]
 _OLDEST_GPU = 75
@@ -178,8 +178,8 @@ def _try_an_engine(machine: Machine) -> Finding:
     if machine.capability is None and not backend.is_rtx:
         return Finding("Engine", f"not tried, since {backend.name} builds only on a GPU")
     try:
-        with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
-            model, engine = Path(folder, "trial.onnx"), Path(folder, "trial.engine")
+        with scratch_folder() as folder:
+            model, engine = folder / "trial.onnx", folder / "trial.engine"
             write_model(_trial_model(), model)
             trtconv.build(model, engine, "fp16", progress=False)
             if machine.capability is None:

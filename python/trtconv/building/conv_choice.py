@@ -32,6 +32,7 @@ from trtconv.graph.model_file import write_model
 from trtconv.graph.precision.rules import STORAGE
 from trtconv.operators.spec import DOMAIN, Operator, Role
 from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE
+from trtconv.scratch import scratch_folder
 from trtconv.signature import Sizes
 
 CACHE_VERSION = 1
@@ -66,8 +67,8 @@ def by_timing(
 
     times = _read_cache()
     if missing := {key: found[0] for key, found in layers.items() if key not in times}:
-        with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
-            for key, pair in _measure(backend, missing, precision, Path(folder), timing_cache, verbose):
+        with scratch_folder() as folder:
+            for key, pair in _measure(backend, missing, precision, folder, timing_cache, verbose):
                 times[key] = pair
                 if pair[0] is not None:
                     _remember(key, pair)

@@ -1,9 +1,7 @@
 """A prepared ONNX model as a TensorRT network."""
 
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +13,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.lowering import quirks
 from trtconv.graph.model_file import write_model
 from trtconv.graph.precision.rules import FLOAT, MOVES
+from trtconv.scratch import scratch_folder
 
 
 def missing_plugins(model: ir.Model, is_known: Callable[[str], bool]) -> list[str]:
@@ -39,8 +38,8 @@ def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
     problems = missing_plugins(model, lambda name: name in plugins or parser.supports_operator(name))
     if problems := problems + quirks.obstacles(model, backend.target, plugins.__contains__):
         raise Error("\n\n".join(problems))
-    with tempfile.TemporaryDirectory(prefix="trtconv-") as folder:
-        path = Path(folder, "model.onnx")
+    with scratch_folder() as folder:
+        path = folder / "model.onnx"
         try:
             write_model(model, path)
         except OSError as error:

@@ -20,6 +20,7 @@ from trtconv.errors import Error
 from trtconv.files import PathLike, write_bytes
 from trtconv.graph import nodes
 from trtconv.graph.precision.rules import is_quantised
+from trtconv.scratch import scratch_folder
 from trtconv.signature import Profile
 
 
@@ -61,7 +62,8 @@ def build_plan(
         with context, backend.log.building(log.hear):
             return backend.with_builder(build)
 
-    with progress_bar(progress) as bar:
+    # The parser's scratch folder is made in the build's thread, and only one in this thread handles SIGTERM.
+    with progress_bar(progress) as bar, scratch_folder():
         log = BuildLog(bar, f"Building with {backend.name}", progress)
         plan = interruptible(work, cancelled)
     if progress:

@@ -8,7 +8,7 @@ import typer
 from trtconv.cli import options
 from trtconv.cli.tables import print_table
 from trtconv.errors import Error
-from trtconv.files import check_writable, write_json
+from trtconv.files import check_distinct, check_writable, write_json
 
 
 def bench(
@@ -32,6 +32,8 @@ def bench(
 
     if json:
         check_writable(json)
+        for source in filter(None, (engine, inputs)):
+            check_distinct(source, json)
     if is_onnx(engine):
         raise Error(f"{engine} is an ONNX file. Make an engine of it with `trtconv build`.")
     loaded = Engine(engine, plugin_libs=plugin_libs or ())

@@ -73,7 +73,8 @@ def _run_checks(report: dict[str, Any], save: Callable[[], None]) -> int:
         print(f"{status:<8}{size:>8}{outcome.seconds:>9.1f}  {outcome.detail}".rstrip(), flush=True)
     next(outcomes, None)
     statuses = [entry["status"] for entry in report["checks"]]
-    print(f"\nOf {len(checks)} checks, {statuses.count('passed')} passed and {statuses.count('failed')} failed.")
-    if "built" in statuses:
-        print(f"{statuses.count('built')} were built but not run, since there is no GPU. That proves no result.")
+    good = "built" if "built" in statuses else "passed"
+    print(f"\nOf {len(checks)} checks, {statuses.count(good)} {good} and {statuses.count('failed')} failed.")
+    if good == "built":
+        print("There is no GPU, so no engine was run and no result is proved.")
     return statuses.count("failed")

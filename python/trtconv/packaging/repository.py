@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 import shutil
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from trtconv.packaging.contents import BuildOptions, Contents, of_engine, of_onn
 from trtconv.packaging.images import image_for
 from trtconv.packaging.triton_config import model_config
 from trtconv.runtime.loading import is_onnx
+from trtconv.scratch import scratch_folder
 
 _LIBRARIES = ("trtconv", "trtconv_trt8", "trtconv_trt10", "trtconv_trt11")
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -48,10 +48,8 @@ def write_package(
             "TRTEXEC_FLAGS": shlex.join(contents.trtexec_flags),
         }
         config = model_config(name, contents, max_batch)
-        with tempfile.TemporaryDirectory(
-            prefix=".trtconv-", dir=folder if folder.exists() else folder.parent
-        ) as parent:
-            draft = Path(parent, "package")
+        with scratch_folder(folder if folder.exists() else folder.parent) as parent:
+            draft = parent / "package"
             _write_model(draft, model, contents, config)
             (draft / "lib").mkdir()
             for library in libraries:

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.operators import OPERATORS
 from trtconv.operators.precisions import PRECISIONS
+from trtconv.scratch import scratch_folder
 
 CASES = Path(__file__).with_name("cases")
 # Of the L2 error against the result's norm. The inputs are exact in every precision.
@@ -124,10 +124,10 @@ def judge(check: Check, error: float, seconds: float) -> Outcome:
 
 
 def run_checks(backend: Backend, checks: list[Check]) -> Iterator[Outcome]:
-    scratch = tempfile.TemporaryDirectory(prefix="trtconv-")
+    scratch = scratch_folder()
     backend.builders.keep_for(scratch)
     with scratch as folder:
-        engine, cache = Path(folder, "check.engine"), Path(folder, "timing.cache")
+        engine, cache = folder / "check.engine", folder / "timing.cache"
         for check in checks:
             start, arrays = time.monotonic(), dict(np.load(CASES / f"{check.case}.npz"))
             shapes = None

@@ -9,12 +9,6 @@ from trtconv.graph.precision.rules import FLOAT, STORAGE
 from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE, GROUP_NORM
 
 
-def adapt_for_rtx(model: ir.Model) -> None:
-    from trtconv.graph.lowering import quirks
-
-    quirks.mend(model, quirks.RTX)
-
-
 def joins_plugin_volumes(node: ir.Node, _: Site) -> bool:
     joined = node.outputs[0]
     neighbours = [*(part.producer() for part in edit.inputs_of(node)), *joined.consumers()]
