@@ -39,6 +39,21 @@ def convert(
         standard: Goes the other way, and writes our nodes as standard ONNX.
         tensorrt8: Also rewrites what TensorRT 8 cannot parse.
     """
+    convert_model(source, destination, precision, keep_fp32, conv3d, capacity, outputs, standard, tensorrt8)
+
+
+def convert_model(
+    source: PathLike,
+    destination: PathLike,
+    precision: str | None,
+    keep_fp32: Collection[str],
+    conv3d: str,
+    capacity: int | None,
+    outputs: Sequence[str],
+    standard: bool,
+    tensorrt8: bool,
+) -> ir.Model:
+    """`convert`, which also gives the model that it wrote."""
     check_writable(destination)
     conv3d_routing.check_mode(conv3d)
     if keep_fp32 and precision is None:
@@ -66,8 +81,9 @@ def convert(
     }
     if in_place and (lost := [loss for loss, applies in losses.items() if applies]):
         message = f"{source} is replaced by a file that {' and '.join(lost)}. The original cannot be had back from it."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     save_model(model, destination)
+    return model
 
 
 def load_converted(path: PathLike, conv3d: str = "keep", capacity: int | None = None) -> ir.Model:

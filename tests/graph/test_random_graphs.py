@@ -64,8 +64,8 @@ def try_graph(seed, folder, counts):
     for form, options in FORMS.items():
         try:
             trtconv.convert(source, target, **options, outputs=[cut] * (form == "outputs"))
-        except trtconv.Error as error:
-            if form not in MAY_REFUSE and not ("precision" in options and "rank is unknown" in str(error)):
+        except trtconv.Error:
+            if form not in MAY_REFUSE:
                 raise
             counts[f"{form} refused"] += 1
             continue

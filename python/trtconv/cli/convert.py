@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-import trtconv
 from trtconv.cli import options
 
 
@@ -26,15 +25,11 @@ def convert(
     ] = False,
 ) -> None:
     """Rewrite other tools' ONNX nodes as ours. With --precision, write the file that trtexec builds from."""
-    trtconv.convert(
-        model,
-        output,
-        precision=precision,
-        keep_fp32=keep_fp32 or (),
-        conv3d=conv3d,
-        capacity=capacity,
-        outputs=outputs or (),
-        standard=standard,
-        tensorrt8=tensorrt8,
+    from trtconv.converter import convert_model
+    from trtconv.graph import summary
+
+    written = convert_model(
+        model, output, precision, keep_fp32 or (), conv3d, capacity, outputs or (), standard, tensorrt8
     )
-    print(f"Wrote {output}")
+    lines = [] if standard else [*summary.changes(written), *summary.obstacles(written)]
+    print(*lines, f"Wrote {output}", sep="\n")

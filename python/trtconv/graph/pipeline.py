@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtconv.graph import canonicalize, inference, sparse_counts
 from trtconv.graph.folding import constants
 from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
-from trtconv.graph.importing import axes, foreign, pooling
+from trtconv.graph.importing import axes, foreign, pooling, written_out
 
 Pass = Callable[[ir.Model], object]
 
@@ -23,6 +23,7 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         *([partial(sparse_counts.set_capacity, rows=capacity)] if capacity is not None else []),
         constants.fold_constants,
         canonicalize.drop_zero_biases,
+        written_out.adopt_written_out_layers,
         inference.infer,
         # Fusing.
         masking.adopt_masked_convolutions,

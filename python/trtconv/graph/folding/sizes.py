@@ -4,6 +4,7 @@ ONNX's inference gives each dynamic size that a node changes a new name. This go
 function of one size get one name, and a shape that the graph computes keeps those of its entries that are known.
 """
 
+import copy
 import math
 from collections import Counter
 from fractions import Fraction
@@ -76,9 +77,16 @@ class Sizes:
         array = edit.constant(value)
         return np.full(value.shape.numpy(), None) if array is None else array.astype(object)
 
+    def scaled(self, size: Size, scaling: Scaling) -> Size:
+        """None for a dynamic size that no node visited so far has scaled in this way."""
+        if isinstance(size, int):
+            return math.floor(size * scaling.rate + scaling.shift)
+        return size if size is None or scaling == Scaling() else self._scaled.get((size, scaling))
+
     def visit(self, node: ir.Node) -> None:
         if not all(value.shape is not None and value.shape.is_static() for value in node.outputs):
             inferred, rules = self.infer(node) or {}, scalings(node)
+            inferred |= self._through_subgraphs(node)
             source = sizes_of(edit.input_at(node, 0)) or []
             for value in node.outputs:
                 found = _best(inferred.get(value), self._from_shape_input(node))
@@ -124,6 +132,43 @@ class Sizes:
                 )
         return results
 
+    def _through_subgraphs(self, node: ir.Node) -> dict[ir.Value, list[Size] | None]:
+        """What both branches of an If agree on, and what a Loop's body keeps from turn to turn."""
+        graphs = list(edit.subgraphs(node).values())
+        if edit.is_op(node, "If") and len(graphs) == 2:
+            for each in (*graphs[0], *graphs[1]):
+                self.visit(each)
+            results = zip(node.outputs, *(graph.outputs for graph in graphs), strict=False)
+            return {value: _common(sizes_of(one), sizes_of(other)) for value, one, other in results}
+        if (
+            not edit.is_op(node, "Loop")
+            or len(graphs) != 1
+            or any(edit.is_op(n, "Loop") for n in graphs[0].all_nodes())
+        ):
+            return {}
+        body, assumed = graphs[0], [sizes_of(value) for value in node.inputs[2:]]
+        if not len(assumed) == len(body.inputs) - 2 < len(body.outputs):
+            return {}
+        before = {value: value.shape for each in body.all_nodes() for value in each.outputs}
+        while True:  # Each turn gives up an assumption, or is the last.
+            trial = copy.copy(self)
+            trial._meanings, trial._scaled, trial._entries = (
+                dict(self._meanings),
+                dict(self._scaled),
+                dict(self._entries),
+            )
+            trial.origins = dict(self.origins)
+            for value, sizes in zip(body.inputs[2:], assumed, strict=True):
+                value.shape = None if sizes is None else ir.Shape(sizes)
+            for each in body:
+                trial.visit(each)
+            kept = [_common(sizes, sizes_of(value)) for sizes, value in zip(assumed, body.outputs[1:], strict=False)]
+            for value, shape in before.items():
+                value.shape = shape
+            if kept == assumed:
+                return dict(zip(node.outputs, kept, strict=False))
+            assumed = kept
+
     def _settle(self, value: ir.Value, found: list[Size] | None, keys: dict[int, tuple[str, Scaling]]) -> None:
         earlier = sizes_of(value)
         if found is None or (earlier is not None and len(earlier) != len(found)):
@@ -134,7 +179,7 @@ class Sizes:
         for axis, (old, new) in enumerate(zip(earlier or found, found, strict=True)):
             key = keys.get(axis)
             if key and not isinstance(new, int):
-                new = key[0] if key[1] == Scaling() else self._scaled.get(key)
+                new = self.scaled(*key)
             size = _best([old if isinstance(old, int) else None], [new], [self._meanings.get(old)])
             settled = size[0] if size and size[0] is not None else self._new_name(f"{value.name}_axis{axis}")
             if isinstance(old, str):
@@ -194,6 +239,12 @@ def _best(*shapes: list[Size] | None) -> list[Size] | None:
         return None
     axes = zip(*given, strict=True)
     return [min(sizes, key=lambda size: (not isinstance(size, int), size is None)) for sizes in axes]
+
+
+def _common(a: list[Size] | None, b: list[Size] | None) -> list[Size] | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return [one if one == other else None for one, other in zip(a, b, strict=True)]
 
 
 def _broadcast(a: list[Size], b: list[Size]) -> list[Size]:

@@ -69,7 +69,7 @@ def _listed(emit: edit.Emitter, mask: ir.Value) -> dict[str, ir.Value]:
     return {"pixels": pixels, "count": count}
 
 
-def from_mmcv(node: ir.Node) -> None:
+def from_mmcv(node: ir.Node) -> ir.Value:
     """Its mask is [1, H, W], and active where positive."""
     attributes, emit = edit.attributes_of(node), edit.Emitter(node)
     if len(node.inputs) not in (3, 4) or "padding" not in attributes:
@@ -79,7 +79,7 @@ def from_mmcv(node: ir.Node) -> None:
     mask = edit.inputs_of(node)[1]
     planes = emit("Transpose", emit("Reshape", emit.cast(mask, ir.DataType.FLOAT), [0, 0, 0, 1]), perm=[0, 3, 1, 2])
     listed = _listed(emit, emit("Greater", planes, 0.0))
-    nodes.replace_node(
+    return nodes.replace_node(
         node,
         MASKED_CONV,
         input=node.inputs[0],
@@ -88,7 +88,7 @@ def from_mmcv(node: ir.Node) -> None:
         **listed,
         pads=padding * 2,
         strides=stride,
-    )
+    ).outputs[0]
 
 
 def adopt_masked_convolutions(model: ir.Model) -> None:

@@ -27,7 +27,7 @@ def _check_shapes(value: ir.Value, sizes: ir.Value, starts: ir.Value, locations:
         require(not differ(cells, values[1]), f"spatial_shapes has {cells} cells, but value has shape {show(values)}")
 
 
-def from_mmdeploy(node: ir.Node) -> None:
+def from_mmdeploy(node: ir.Node) -> ir.Value:
     """value [N, S, M, D], sizes [L, 2], starts [L], locations [N, Q, M, L, P, 2], weights [N, Q, M, L, P]."""
     if len(edit.inputs_of(node)) != 5:
         raise Error(
@@ -60,4 +60,6 @@ def from_mmdeploy(node: ir.Node) -> None:
     emit.metadata = {}
     samples = emit("GatherND", emit("Transpose", value, perm=[0, 2, 1, 3]), rows, batch_dims=2)
     sums = emit("ReduceSum", emit("Mul", emit.cast(factors, value.dtype or FLOAT), samples), [3])
-    edit.substitute(node.outputs[0], emit("Reshape", emit("Transpose", sums, perm=[0, 2, 1, 3, 4]), [0, 0, -1]))
+    result = emit("Reshape", emit("Transpose", sums, perm=[0, 2, 1, 3, 4]), [0, 0, -1])
+    edit.substitute(node.outputs[0], result)
+    return result

@@ -29,14 +29,9 @@ def name_dynamic_axes(model: ir.Model) -> None:
             )
 
 
-def derive_shapes(model: ir.Model) -> None:
-    with distrusted(model):
-        pass
-
-
 @contextmanager
-def distrusted(model: ir.Model) -> Iterator[None]:
-    """Inside, no two axes of the inputs have one name. Afterwards, every shape has been worked out anew."""
+def distrusted(model: ir.Model, same_names_are_equal: bool = False) -> Iterator[None]:
+    """Inside, each axis of the inputs has a name of its own. Afterwards, every shape has been worked out anew."""
     stated = {
         value: [None if _is_unknown(size) else size for size in sizes]
         for value in inner_values(model)
@@ -44,7 +39,7 @@ def distrusted(model: ir.Model) -> Iterator[None]:
     }
     inputs, outputs = {value: value.shape for value in model.graph.inputs}, list(model.graph.outputs)
     for value in inputs:
-        if sizes := sizes_of(value):
+        if not same_names_are_equal and (sizes := sizes_of(value)):
             value.shape = ir.Shape([s if isinstance(s, int) else f"{value.name}_axis{i}" for i, s in enumerate(sizes)])
     yield
     for value, shape in inputs.items():

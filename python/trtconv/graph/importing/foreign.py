@@ -1,41 +1,87 @@
-"""The nodes of other tools that we take over. They go by type alone, since each tool has used several domains."""
+"""Takes over the nodes of other tools."""
 
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.fusing import masking
-from trtconv.graph.importing import attention, axes, foreign_deform
+from trtconv.graph.importing import attention, axes, foreign_deform, samplers
+from trtconv.graph.importing.larger_offsets import crop_offsets
 
-REWRITES: dict[str, Callable[[ir.Node], None]] = {
-    "DeformConv": foreign_deform.from_standard,
-    "MMCVDeformConv2d": foreign_deform.from_mmcv_v1,
-    "MMCVModulatedDeformConv2d": foreign_deform.from_mmcv_v2,
-    "ModulatedDeformConv2d": foreign_deform.from_nvidia,
-    "TRTDCNv3": foreign_deform.from_dcnv3,
-    "DCNv4_Plugin": foreign_deform.from_dcnv4,
-    "MMCVMaskedConv2d": masking.from_mmcv,
+_REWRITTEN = "trtconv.rewritten"
+
+
+class Rewrite(NamedTuple):
+    run: Callable[[ir.Node], ir.Value]  # Replaces the node, and gives the new output.
+    opset: int = 1  # What the standard nodes that it writes need.
+    larger_offsets: bool = False
+
+
+# Those with a form of their own. The rest are rows of `spellings`.
+_REWRITES = {
+    "DeformConv": Rewrite(foreign_deform.from_standard),
+    "TRTDCNv3": Rewrite(foreign_deform.from_dcnv3),
+    "DCNv4_Plugin": Rewrite(foreign_deform.from_dcnv4),
+    "MMCVMaskedConv2d": Rewrite(masking.from_mmcv),
+    "MMCVMultiScaleDeformableAttention": Rewrite(attention.from_mmdeploy, attention.OPSET),
 }
-_ATTENTION = "MMCVMultiScaleDeformableAttention"
+
+
+def _rewrite_for(model: ir.Model, node: ir.Node) -> Rewrite | None:
+    if spelling := foreign_deform.spelling_of(node):
+        return Rewrite(partial(foreign_deform.from_spelling, spelling=spelling), larger_offsets=spelling.larger_offsets)
+    if samplers.is_sampler(node):
+        opset = model.opset_imports.get(edit.STANDARD, 1)
+        return Rewrite(partial(samplers.to_grid_sample, opset=opset), samplers.needed_opset(node))
+    return _REWRITES.get(node.op_type)
+
+
+def rewritten(model: ir.Model) -> Counter[tuple[str, str]]:
+    """How many of which nodes have become what, since the model was loaded."""
+    counts: Counter[tuple[str, str]] = model.meta.setdefault(_REWRITTEN, Counter())
+    return counts
 
 
 def adopt_foreign_nodes(model: ir.Model) -> None:
-    found = {node.op_type for node in edit.walk(model)} & {*REWRITES, _ATTENTION}
-    if found:
-        axes.derive_shapes(model)
-    _rewrite(model, REWRITES)
-    if _ATTENTION in found:
-        canonicalize.raise_opset(model, attention.OPSET)
-        axes.derive_shapes(model)  # Its inputs may come from the nodes above.
-        _rewrite(model, {_ATTENTION: attention.from_mmdeploy})
+    while needs := [rewrite.opset for node in edit.walk(model) if (rewrite := _rewrite_for(model, node))]:
+        model.opset_imports.setdefault(edit.STANDARD, max(needs))
+        canonicalize.raise_opset(model, max(needs))
+        with axes.distrusted(model, same_names_are_equal=True):
+            needed = _sweep(model)
+        canonicalize.raise_opset(model, needed)
 
 
-def _rewrite(model: ir.Model, rewrites: dict[str, Callable[[ir.Node], None]]) -> None:
+def _sweep(model: ir.Model) -> int:
+    """Rewrites in order, so that each node knows its inputs' shapes. Stops at one that needs a later opset."""
+    sizes, visited = Sizes(model), set[ir.Node]()
+    opset = model.opset_imports[edit.STANDARD]
+
+    def visit(node: ir.Node | None) -> None:
+        if node is not None and node not in visited:
+            visited.add(node)
+            for value in edit.inputs_of(node):
+                visit(value.producer())
+            sizes.visit(node)
+
     for node in edit.walk(model):
-        if node.op_type in rewrites:
-            with nodes.at_layer(node):
-                if len(node.outputs) != 1:
-                    raise Error(f"it has {len(node.outputs)} outputs instead of 1.")
-                rewrites[node.op_type](node)
+        if (rewrite := _rewrite_for(model, node)) is None:
+            visit(node)
+            continue
+        if rewrite.opset > opset:
+            return rewrite.opset
+        with nodes.at_layer(node):
+            if len(node.outputs) != 1:
+                raise Error(f"it has {len(node.outputs)} outputs instead of 1.")
+            new = rewrite.run(node).producer()
+            assert new is not None
+        if rewrite.larger_offsets:
+            crop_offsets(new, sizes)
+        visit(new)
+        rewritten(model)[node.op_type, new.op_type if new.name == node.name else "standard nodes"] += 1
+    return opset

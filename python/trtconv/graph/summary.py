@@ -1,0 +1,43 @@
+"""What `convert` says of the model that it wrote."""
+
+import warnings
+from collections import Counter, defaultdict
+
+import onnx_ir as ir
+
+from trtconv.errors import Error
+from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.importing import foreign
+from trtconv.graph.lowering import quirks
+
+
+def changes(model: ir.Model) -> list[str]:
+    lines = [f"Rewrote {count} {old} as {new}" for (old, new), count in foreign.rewritten(model).items()]
+    ours = Counter(node.op_type for node, _ in nodes.our_nodes(model))
+    listed = ", ".join(f"{count} {op_type}" for op_type, count in ours.most_common())
+    return [*lines, f"trtconv's layers: {listed or 'none'}"]
+
+
+def obstacles(model: ir.Model) -> list[str]:
+    """The nodes that will not build as they are. It needs no TensorRT, and so knows less than `inspect`."""
+    others = defaultdict(list)
+    for node in edit.walk(model):
+        if not canonicalize.is_standard(node) and not nodes.operator_of(node):
+            others[node.op_type].append(node)
+    lines = [
+        f"Will not build without its own plugin: layer '{node.name}' ({op_type})"
+        f"{f' and {len(more)} like it' * bool(more)}. Unless TensorRT ships that, give its library to `build` with "
+        f"--plugin-lib, or {quirks.CUT}."
+        for op_type, (node, *more) in others.items()
+    ]
+    if nodes.PRECISION_KEY in model.metadata_props:  # Converting has warned of the rest.
+        return lines
+    mended = model.clone()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            quirks.mend(mended, quirks.ANY)
+        found = quirks.obstacles(mended, quirks.ANY)
+    except Error as error:
+        found = [str(error)]
+    return lines + [f"Will not build: {obstacle}" for obstacle in found]
