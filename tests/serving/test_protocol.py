@@ -7,6 +7,8 @@ import socket
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from google.protobuf import json_format
+from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
 from tests.serving import support
@@ -30,6 +32,13 @@ def test_health_and_metadata(server):
         assert client.is_model_ready("lookup") and client.is_model_ready("lookup", "1")
         assert not client.is_model_ready("other") and not client.is_model_ready("lookup", "2")
         assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        config = client.get_model_config("lookup")
+        assert [(port["name"], port["data_type"]) for port in config["input"]] == [
+            ("x", "TYPE_FP32"),
+            ("index", "TYPE_INT64"),
+        ]
+        assert len(config["output"][0]["dims"]) == (1 if config["max_batch_size"] else 2)
+        json_format.ParseDict(config, model_config_pb2.ModelConfig())
         assert client.get_model_metadata("lookup")["inputs"] == [
             {"name": "x", "datatype": "FP32", "shape": [-1, -1]},
             {"name": "index", "datatype": "INT64", "shape": [-1]},
@@ -89,7 +98,7 @@ def test_nested_json_after_an_expect_header_as_curl_sends_it(server):
         (0, {"shape": [6]}, "'x' has shape 6"),
         (0, {"shape": [2, -3]}, "whole numbers"),
         (0, {"shape": [2, 4]}, "has 6 values, but its shape needs 8"),
-        (0, {"shape": [3, 2]}, "must agree"),
+        (0, {"shape": [3, 2], "data": [0] * 6}, "must agree"),
         (0, {"data": [[1, 2, 3, 4], [5, 6]]}, "differ in length"),
         (0, {"data": ["1"] * 6}, "other than FP32"),
         (0, {"data": [1e300] * 6}, "do not fit in FP32"),

@@ -1,6 +1,7 @@
 """With a model that waits at a gate, so that each test decides what is in the queue."""
 
 import asyncio
+import json
 import threading
 
 import numpy as np
@@ -9,6 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from tests.serving.support import document, lookup_case
 from trtconv.device.cuda import CudaError
+from trtconv.limits import Limit
 from trtconv.runtime.loading import load_runnable
 from trtconv.serving import batching
 from trtconv.serving.endpoints import Endpoints
@@ -45,6 +47,7 @@ def drive(lookup, scenario, **settings):
         finally:
             model.gate.set()
             endpoints.scheduler.close()
+            endpoints.codec.close()
 
     asyncio.run(main())
 
@@ -126,6 +129,75 @@ def test_a_body_that_never_comes_is_answered_408(lookup):
         writer.close()
 
     drive(lookup, scenario, upload_seconds=0.01)
+
+
+async def posted(client, body):
+    reader, writer = await asyncio.open_connection(client.host, client.port)
+    writer.write(f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    return reader, writer
+
+
+def test_an_unread_reply_keeps_its_place_in_the_queue_until_its_time_is_up(lookup):
+    async def scenario(model, endpoints, client):
+        model.gate.set()
+        reader, writer = await posted(client, json.dumps(document(lookup_case(0, 1, 1_500_000)[0])))
+        assert b" 200 " in await reader.readline()
+        assert (await client.post(INFER, json=document(lookup_case(0)[0]))).status == 503
+        await until(lambda: endpoints.held == 0)
+        assert (await client.post(INFER, json=document(lookup_case(0)[0]))).status == 200
+        writer.close()
+
+    drive(lookup, scenario, max_queue=1, download_seconds=2)
+
+
+def test_large_json_is_neither_parsed_nor_written_in_the_loops_process(lookup, monkeypatch):
+    async def scenario(model, _, client):
+        model.gate.set()
+        inputs, want = lookup_case(3, 2, 40_000)
+        body, lengths = json.dumps(document(inputs)), []
+        with monkeypatch.context() as patch:
+            patch.setattr(json, "loads", lambda text: lengths.append(len(text)))
+            patch.setattr(json, "dumps", lambda item: lengths.append(len(item)))
+            reply = await (await client.post(INFER, data=body)).read()
+        assert not lengths and np.array_equal(json.loads(reply)["outputs"][0]["data"], want.ravel())
+        refused = await client.post(INFER, data=body.replace("FP32", "FP16"))
+        assert (refused.status, "the model takes FP32" in await refused.text()) == (400, True)
+
+    drive(lookup, scenario)
+
+
+def test_an_abandoned_request_does_not_run(lookup):
+    async def scenario(model, endpoints, client):
+        first = endpoints.scheduler.submit(lookup_case(0)[0])
+        await until(lambda: model.calls)
+        _, writer = await posted(client, json.dumps(document(lookup_case(1, 5)[0])))
+        await until(lambda: endpoints.scheduler._waiting)
+        writer.close()
+        await until(lambda: endpoints.held == 0)
+        model.gate.set()
+        await asyncio.gather(first, endpoints.scheduler.submit(lookup_case(2, 4)[0]))
+        assert model.calls == [(2, 3), (4, 3)]
+
+    drive(lookup, scenario)
+
+
+def test_a_request_outside_the_shape_limits_cannot_hide_in_a_batch(lookup):
+    async def scenario(model, _, client):
+        model.limits = [Limit((">", ("size", "x", 0), 1))]
+        refused = await client.post(INFER, json=document(lookup_case(0, 1)[0]))
+        assert (refused.status, "shape limits" in await refused.text(), model.calls) == (400, True, [])
+
+    drive(lookup, scenario, max_batch=4)
+
+
+def test_nested_data_must_have_the_stated_shape(lookup):
+    async def scenario(model, _, client):
+        body = document(lookup_case(0)[0])
+        body["inputs"][0]["data"] = np.transpose(body["inputs"][0]["data"]).tolist()
+        refused = await client.post(INFER, json=body)
+        assert (refused.status, "nested as [3, 2], but its shape is [2, 3]" in await refused.text()) == (400, True)
+
+    drive(lookup, scenario)
 
 
 def test_a_batch_stays_within_the_engines_profile():

@@ -1,6 +1,7 @@
 """The HTTP endpoints of one model."""
 
 import asyncio
+import contextlib
 import time
 
 from aiohttp import web
@@ -8,15 +9,19 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import trtconv
+from trtconv import limits
 from trtconv.errors import Error
 from trtconv.runtime.cpu import CpuModel
 from trtconv.runtime.loading import Runnable
 from trtconv.serving import protocol
+from trtconv.serving.codec import Codec
 from trtconv.serving.metrics import Metrics
 from trtconv.serving.scheduler import BROKEN, Failure, Scheduler
 from trtconv.serving.settings import Settings
 
 CLIENT_FAULTS = (HttpProcessingError, web.RequestPayloadError, ConnectionError)
+_ABANDONED = 499  # Counted, as nginx does, for a client that has gone.
+_BUFFERED_BYTES = 2**16
 _DRAINING = Failure(503, "the server is shutting down.")
 
 
@@ -31,7 +36,9 @@ class Endpoints:
             "outputs": protocol.describe(model.outputs),
         }
         self.draining = False
-        self.held = 0  # Counted from before a body is read, so that the bound on the queue is a bound on memory.
+        # Counted from before a body is read until its reply is sent, so that the bound on the queue bounds memory.
+        self.held = 0
+        self.codec = Codec(name, model.inputs, model.outputs)
         self._metrics = Metrics(name, lambda: self.held)
         self.scheduler = Scheduler(model, settings.max_batch, settings.workers, self._metrics.batches.observe)
 
@@ -41,6 +48,7 @@ class Endpoints:
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
             router.add_post(f"{model}/infer", self._infer)
             router.add_get(f"{model}/ready", self._ready)
+            router.add_get(f"{model}/config", self._model_config)
             router.add_get(model, self._model_metadata)
         router.add_get("/v2", self._server_metadata)
         router.add_get("/v2/health/live", self._live)
@@ -50,26 +58,51 @@ class Endpoints:
         return application
 
     async def _infer(self, request: web.Request) -> web.Response:
+        failure = self._wrong_model(request) or self._unavailable()
+        if failure is None and self.held >= self._settings.max_queue:
+            failure = Failure(503, f"the queue is full, with {self.held} requests. Try again later.")
+        if failure is not None:
+            return self._counted(request, failure)
         start = time.perf_counter()
-        reply: web.Response | Failure | None = self._wrong_model(request) or self._unavailable()
-        if reply is None and self.held >= self._settings.max_queue:
-            reply = Failure(503, f"the queue is full, with {self.held} requests. Try again later.")
-        if reply is None:
-            self.held += 1
+        self.held += 1
+        try:
             try:
-                reply = await self._answer(request)
+                answer = await self._answer(request)
             except Error as error:
-                reply = Failure(400, str(error))
-            finally:
-                self.held -= 1
-        if isinstance(reply, Failure):
-            reply = _refusal(reply)
-        else:
-            self._metrics.seconds.observe(time.perf_counter() - start)
+                answer = Failure(400, str(error))
+            except MemoryError as error:
+                answer = Failure(500, str(error) or "the server ran out of memory.")
+            except asyncio.CancelledError:
+                self._metrics.requests(_ABANDONED).inc()
+                raise
+            if not isinstance(answer, Failure):
+                self._metrics.seconds.observe(time.perf_counter() - start)
+            reply = self._counted(request, answer)
+            await self._send(request, reply)
+            return reply
+        finally:
+            self.held -= 1
+
+    def _counted(self, request: web.Request, answer: web.Response | Failure) -> web.Response:
+        reply = _refusal(answer) if isinstance(answer, Failure) else answer
         self._metrics.requests(reply.status).inc()
         if self.draining or request.content.exception():
             reply.force_close()
         return reply
+
+    async def _send(self, request: web.Request, reply: web.Response) -> None:
+        """Waits until the client has taken the reply. aiohttp sends a small one by itself."""
+        transport = request.transport
+        if transport is None or (reply.content_length or 0) < _BUFFERED_BYTES:
+            return
+        timer = asyncio.get_running_loop().call_later(self._settings.download_seconds, transport.abort)
+        try:
+            with contextlib.suppress(ConnectionError):
+                await reply.prepare(request)
+                await reply.write_eof()
+        finally:
+            timer.cancel()
+        reply.body = None  # An idle connection keeps its last reply.
 
     async def _answer(self, request: web.Request) -> web.Response | Failure:
         reading = self._read(request)
@@ -84,14 +117,14 @@ class Endpoints:
             return Failure(400, "the request's body is cut short, or is not in the encoding that its headers name.")
         if body is None:
             return Failure(413, f"the request is larger than --max-request-bytes, {self._settings.max_request_bytes}.")
-        asked = protocol.decode(
-            body, request.headers.get(protocol.HEADER_LENGTH), self._model.inputs, self._model.outputs
-        )
+        asked = await self.codec.decode(body, request.headers.get(protocol.HEADER_LENGTH))
         del body
+        if self.scheduler.limit > 1:  # In a batch, the model would not see this request's own shapes.
+            limits.check(self._model.limits, {name: array.shape for name, array in asked.inputs.items()})
         outcome = await self.scheduler.submit(asked.inputs)
         if isinstance(outcome, Failure):
             return outcome
-        reply, header_length = protocol.encode(self._name, asked, outcome)
+        reply, header_length = await self.codec.encode(asked.id, asked.outputs, outcome)
         if header_length is None:
             return web.Response(body=reply, content_type="application/json")
         return web.Response(body=reply, headers={protocol.HEADER_LENGTH: str(header_length)})
@@ -134,6 +167,26 @@ class Endpoints:
     async def _model_metadata(self, request: web.Request) -> web.Response:
         failure = self._wrong_model(request)
         return _refusal(failure) if failure else web.json_response(self._metadata)
+
+    async def _model_config(self, request: web.Request) -> web.Response:
+        if failure := self._wrong_model(request):
+            return _refusal(failure)
+        batched = self._settings.max_batch > 1
+        inputs, outputs = (protocol.configure(specs, batched) for specs in (self._model.inputs, self._model.outputs))
+        config = {
+            "name": self._name,
+            "platform": self._metadata["platform"],
+            "max_batch_size": self.scheduler.limit if batched else 0,
+            "input": [port | {"format": "FORMAT_NONE"} for port in inputs],
+            "output": outputs,
+            "instance_group": [
+                {
+                    "count": self._settings.workers,
+                    "kind": "KIND_CPU" if isinstance(self._model, CpuModel) else "KIND_GPU",
+                }
+            ],
+        }
+        return web.json_response(config | ({"dynamic_batching": {}} if batched else {}))
 
     async def _scrape(self, _: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -42,11 +42,19 @@ def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
     ]
 
 
+def configure(specs: Mapping[str, TensorSpec], batched: bool) -> list[dict[str, Any]]:
+    """As in Triton's model configuration, whose shapes leave out a batch axis."""
+    return [
+        {"name": port["name"], "data_type": f"TYPE_{port['datatype']}", "dims": port["shape"][batched:]}
+        for port in describe(specs)
+    ]
+
+
 def decode(
     body: bytes, header_length: str | None, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]
 ) -> Request:
     """A request that is checked against the model. `header_length` says where the JSON ends and tensors begin."""
-    position = len(body) if header_length is None else _json_length(header_length, len(body))
+    position = json_length(header_length, len(body))
     try:
         document = json.loads(body[:position].decode())
     except (ValueError, RecursionError) as error:
@@ -68,7 +76,9 @@ def decode(
     return Request(identifier, arrays, _wanted_outputs(document, outputs))
 
 
-def _json_length(text: str, body_length: int) -> int:
+def json_length(text: str | None, body_length: int) -> int:
+    if text is None:
+        return body_length
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= body_length):
         raise Error(f"{HEADER_LENGTH} is {text[:40]!r}, but must be a number up to the body's {body_length} bytes.")
     return int(text)
@@ -124,7 +134,7 @@ def _read_tensor(entry: dict[str, Any], spec: TensorSpec, body: bytes, position:
     spec.check_shape(shape)
     count = math.prod(shape)
     if size is None:
-        flat = _from_json(entry.get("data"), spec, count)
+        flat = _from_json(entry.get("data"), spec, shape)
     elif "data" in entry:
         raise Error(f"'{name}' has both 'data' and a 'binary_data_size'. Give one.")
     elif type(size) is not int or size != count * spec.dtype.itemsize:
@@ -144,17 +154,21 @@ def _read_tensor(entry: dict[str, Any], spec: TensorSpec, body: bytes, position:
         raise Error(f"'{name}' has the shape {shape}, which is too large for an array.") from None
 
 
-def _from_json(data: Any, spec: TensorSpec, count: int) -> Array:
+def _from_json(data: Any, spec: TensorSpec, shape: list[int]) -> Array:
     if type(data) is not list:
         raise Error(f"'{spec.name}' needs a list of 'data', or the parameter 'binary_data_size'.")
+    nesting, count = [len(data)], math.prod(shape)
     while (types := set(map(type, data))) == {list}:
         if len(set(map(len, data))) > 1:
             raise Error(f"the nested lists of '{spec.name}' differ in length.")
+        nesting.append(len(data[0]))
         data = list(itertools.chain.from_iterable(data))
     if not types <= _JSON_TYPES[spec.dtype.kind]:
         raise Error(f"the data of '{spec.name}' holds something other than {datatype(spec)} values.")
     if len(data) != count:
         raise Error(f"'{spec.name}' has {len(data)} values, but its shape needs {count}.")
+    if len(nesting) > 1 and nesting != (shape if count else shape[: len(nesting)]):
+        raise Error(f"the data of '{spec.name}' is nested as {nesting}, but its shape is {shape}.")
     try:
         if data and spec.dtype.kind in "iu":
             limits = np.iinfo(spec.dtype)
@@ -166,10 +180,12 @@ def _from_json(data: Any, spec: TensorSpec, count: int) -> Array:
         raise Error(f"'{spec.name}' holds values that do not fit in {datatype(spec)}.") from None
 
 
-def encode(model_name: str, request: Request, results: Mapping[str, Array]) -> tuple[bytes, int | None]:
+def encode(
+    model_name: str, identifier: str | None, wanted: Mapping[str, bool], results: Mapping[str, Array]
+) -> tuple[bytes, int | None]:
     """The reply, and the length of its JSON if bytes follow that."""
     entries, blocks = [], []
-    for name, binary in request.outputs.items():
+    for name, binary in wanted.items():
         array = results[name]
         entry: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}
         if binary:
@@ -179,7 +195,7 @@ def encode(model_name: str, request: Request, results: Mapping[str, Array]) -> t
             entry["data"] = array.ravel().tolist()
         entries.append(entry)
     document = {"model_name": model_name, "model_version": "1", "outputs": entries}
-    if request.id is not None:
-        document["id"] = request.id
+    if identifier is not None:
+        document["id"] = identifier
     header = json.dumps(document).encode()
     return (b"".join([header, *blocks]), len(header)) if blocks else (header, None)

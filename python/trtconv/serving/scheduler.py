@@ -1,6 +1,7 @@
 """The queue between the event loop and the threads that call the model."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import threading
@@ -56,7 +57,12 @@ class Scheduler:
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
+        job.future.add_done_callback(lambda future: future.cancelled() and self._withdraw(job))
         return job.future
+
+    def _withdraw(self, job: _Job) -> None:
+        with self._changed, contextlib.suppress(ValueError):  # It may be running already.
+            self._waiting.remove(job)
 
     def close(self) -> None:
         """Waits for the calls that are running, and starts no more."""

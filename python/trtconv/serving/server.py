@@ -42,7 +42,9 @@ async def _serve(model: Runnable, name: str, settings: Settings, listener: socke
     endpoints, stop = Endpoints(model, name, settings), asyncio.Event()
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runner = web.AppRunner(endpoints.application(), access_log=None, logger=_log, shutdown_timeout=1)
+    runner = web.AppRunner(
+        endpoints.application(), access_log=None, logger=_log, shutdown_timeout=1, handler_cancellation=True
+    )
     await runner.setup()
     try:
         site = web.SockSite(runner, listener, backlog=1024)
@@ -60,6 +62,7 @@ async def _serve(model: Runnable, name: str, settings: Settings, listener: socke
     finally:
         await runner.cleanup()
         endpoints.scheduler.close()
+        endpoints.codec.close()
 
 
 async def _drain(endpoints: Endpoints, runner: web.AppRunner, seconds: float) -> None:

@@ -13,3 +13,4 @@ class Settings:
     max_request_bytes: int = 64 * 2**20
     drain_seconds: float = 25.0  # Kubernetes allows 30 by default.
     upload_seconds: float = 60.0
+    download_seconds: float = 60.0
