@@ -12,6 +12,7 @@ from trtconv.errors import Error, located
 from trtconv.operators.convolution import window_sizes
 from trtconv.operators.shapes import require_rank, require_shape
 from trtconv.operators.spec import Arguments
+from trtconv_torch import markers
 
 
 class Geometry(NamedTuple):
@@ -46,9 +47,19 @@ class Sites:
     finer: "tuple[Sites, Geometry] | None" = None
     made: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling() and self.coordinates.is_inference():  # Such a tensor has no version.
+            with torch.inference_mode(False):
+                self.coordinates = self.coordinates.clone()
+
+    @property
+    def version(self) -> int:
+        """It rises whenever the coordinates are edited in place, which outdates what was made from them."""
+        return 0 if torch.compiler.is_dynamo_compiling() else self.coordinates._version
+
     def map_from(self, inputs: "Sites", geometry: Geometry, transposed: bool = False) -> Tensor:
-        key = (inputs, geometry, transposed)
-        if key not in self.made:
+        key = (inputs, inputs.version, self.version, geometry, transposed)
+        if key not in self.made or torch.compiler.is_dynamo_compiling():
             arguments = inputs.coordinates, self.coordinates, inputs.count, self.count
             self.made[key] = torch.ops.trtconv.sparse_map(
                 *arguments, **geometry.attributes(), transposed=int(transposed)
@@ -57,7 +68,8 @@ class Sites:
 
     def strided(self, geometry: Geometry) -> "Sites":
         """By spconv's rules."""
-        if geometry not in self.made:
+        key = (geometry, self.version)
+        if key not in self.made:
             attributes = geometry.attributes()
             shape = window_sizes(Arguments(**attributes), self.spatial_shape or (), geometry.kernel)
             if not torch.compiler.is_exporting():
@@ -68,18 +80,30 @@ class Sites:
             found = torch.ops.trtconv.sparse_sites(
                 self.coordinates, self.count, self.first, **attributes, spatial_shape=shape
             )
-            self.made[geometry] = Sites(*counted(*found[:2]), shape, self.tensor_stride, self.first, (self, geometry))
-        return self.made[geometry]
+            self.made[key] = Sites(*counted(*found[:2]), shape, self.tensor_stride, self.first, (self, geometry))
+        return self.made[key]
 
     def snapped(self, stride: Sequence[int], geometry: Geometry) -> "Sites":
         """By MinkowskiEngine's rules."""
         step = tuple(old * new for old, new in zip(self.tensor_stride, stride, strict=True))
-        if step not in self.made:
+        key = (step, self.version)
+        if key not in self.made:
             found = torch.ops.trtconv.sparse_sites(
                 self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski"
             )
-            self.made[step] = Sites(*counted(*found[:2]), None, step, self.first, (self, geometry))
-        return self.made[step]
+            self.made[key] = Sites(*counted(*found[:2]), None, step, self.first, (self, geometry))
+        return self.made[key]
+
+
+class Rulebook(NamedTuple):
+    """What the first layer with an `indice_key` made, and later ones with that key use again."""
+
+    layer: str
+    geometry: Geometry
+    inputs: Sites
+    outputs: Sites
+    map: Tensor
+    versions: tuple[int, int]  # Of the two sites, when the map was made.
 
 
 def counted(rows: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -113,13 +137,14 @@ class SparseTensor:
             if indices.is_floating_point() or rank not in (2, 3):
                 raise Error("indices must be integers: the batch, and two or three coordinates.")
         count = None if count is None else count.reshape(1).int()
+        if count is not None and torch.compiler.is_exporting():
+            features, indices = markers.counted(features, count), markers.counted(indices, count)
         self.features = counted(features, count)[0]
         indices, count = counted(indices.int(), count)
         shape = None if spatial_shape is None else tuple(map(int, spatial_shape))
         self.sites = Sites(indices, count, shape, (1,) * rank, indices)
         self.batch_size = int(batch_size)
-        # By `indice_key`: the first layer that used it, its geometry, and its input's and output's sites.
-        self.keyed: dict[str, tuple[str, Geometry, Sites, Sites]] = {}
+        self.keyed: dict[str, Rulebook] = {}  # By `indice_key`.
 
     @property
     def indices(self) -> Tensor:
@@ -143,7 +168,10 @@ class SparseTensor:
         """[batch, C, *spatial_shape]. Sites outside the grid are left out."""
         if self.spatial_shape is None:
             raise Error("a sparse tensor without a spatial_shape has no dense form.")
+        indices = self.indices
+        if torch.compiler.is_exporting():
+            indices = markers.in_batch(indices, self.batch_size)
         dense = torch.ops.trtconv.to_dense(
-            self.features, self.indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape
+            self.features, indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape
         )
         return dense if channels_first else dense.movedim(1, -1)

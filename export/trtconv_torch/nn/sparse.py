@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trtconv.errors import Error
 from trtconv_torch.ops import sparse
 from trtconv_torch.ops.arguments import Ints, per_axis
-from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor
+from trtconv_torch.sparse_tensor import Geometry, Rulebook, Sites, SparseTensor
 
 
 def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[SparseTensor, Sites, Tensor]:
@@ -22,25 +22,32 @@ def keyed_sites(x: SparseTensor, layer: Any, geometry: Geometry) -> tuple[Sparse
     if getattr(layer, "inverse", False):
         if earlier is None:
             raise Error(f"the inverse layer '{name}' has the indice_key {key!r}, which no earlier layer has.")
-        first, coupled, sites, coarse = earlier
+        first, coupled, sites, coarse, _, versions = earlier
         if coupled.kernel != geometry.kernel or coarse is not x.sites:
             raise Error(
                 f"the inverse layer '{name}' does not fit the kernel {list(coupled.kernel)} or the sites of "
                 f"'{first}', whose indice_key {key!r} it has."
             )
+        if versions != (sites.version, coarse.version):
+            raise Error(f"the indices of '{first}' were edited in place, so the inverse layer '{name}' cannot undo it.")
         return x, sites, sites.map_from(coarse, coupled, transposed=True)
     sites, geometry = (
         (x.sites, sparse.centred(x.sites, geometry)) if layer.subm else sparse.outputs_of(x.sites, geometry)
     )
-    if earlier is not None and (earlier[1] != geometry or earlier[2] is not x.sites):
+    if earlier is not None and (earlier.geometry != geometry or earlier.inputs is not x.sites):
         raise Error(
-            f"the layers '{earlier[0]}' and '{name}' share the indice_key {key!r}, but differ in their "
+            f"the layers '{earlier.layer}' and '{name}' share the indice_key {key!r}, but differ in their "
             "windows or sites. Give each its own key."
         )
-    if key is not None and earlier is None:
+    if earlier is not None:  # As in spconv, a key keeps its map even if the indices have been edited since.
+        return x, earlier.outputs, earlier.map
+    neighbours = sites.map_from(x.sites, geometry)
+    if key is not None:
         x = x.replace_feature(x.features)
-        x.keyed = x.keyed | {key: (name, geometry, x.sites, sites)}
-    return x, sites, sites.map_from(x.sites, geometry)
+        x.keyed = x.keyed | {
+            key: Rulebook(name, geometry, x.sites, sites, neighbours, (x.sites.version, sites.version))
+        }
+    return x, sites, neighbours
 
 
 def spconv_forward(x: SparseTensor, layer: Any, weight: Tensor) -> SparseTensor:

@@ -1,6 +1,7 @@
 """The layers of spconv 2, and of the copies of spconv 1 in mmcv and mmdet3d.
 
-The model keeps its own SparseConvTensor. Our sites ride on its `indices`, which every copy of it shares.
+The model keeps its own SparseConvTensor. Its `indices` remember our sites, so that layers share maps and keys. The
+count of real rows does not depend on that: the graph follows it through whatever the model does to its rows.
 """
 
 import copy
@@ -13,7 +14,7 @@ from trtconv.errors import Error
 from trtconv_torch.nn.sparse import keyed_sites, spconv_forward
 from trtconv_torch.ops.sparse import geometry_of
 from trtconv_torch.recognisers.tables import METHODS, layer
-from trtconv_torch.sparse_tensor import SparseTensor
+from trtconv_torch.sparse_tensor import Rulebook, SparseTensor
 
 
 def is_sparse(value: Any) -> bool:
@@ -23,6 +24,14 @@ def is_sparse(value: Any) -> bool:
 def with_rows(example: Any, features: Tensor, indices: Tensor) -> Any:
     """A new sparse tensor of the example's class and grid."""
     return type(example)(features, indices, example.spatial_shape, example.batch_size)
+
+
+def has_outdated_maps(value: Any) -> bool:
+    """Whether indices were edited in place under a key, so that a layer's result depends on more than its rows."""
+    books = getattr(value, "indice_dict", {}).values()
+    return any(
+        isinstance(book, Rulebook) and book.versions != (book.inputs.version, book.outputs.version) for book in books
+    )
 
 
 def _ours(theirs: Any) -> SparseTensor:

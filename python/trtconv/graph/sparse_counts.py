@@ -120,15 +120,17 @@ def _batch_flags(model: ir.Model, counts: Counts) -> dict[str, ir.Value]:
             continue
         seen.add((sites, size))
         _require_main_graph(model, marker)
-        emit, zero = edit.Emitter(marker), np.zeros(1, np.int32)
+        emit, none = edit.Emitter(marker), np.int32([-1])
         frames = emit("Gather", sites, 0, axis=1)
         if sites in counts:
             rows = emit.cast(emit("Gather", emit("Shape", sites), 0), _INT32)
             real = emit("Less", emit("Range", np.int32(0), rows, np.int32(1)), counts[sites].count)
-            frames = emit("Where", real, frames, zero - 1)
-        needed = emit("Add", emit("ReduceMax", emit("Concat", frames, zero - 1, axis=0)), np.int32(1))
+            frames = emit("Where", real, frames, none)
+        needed = emit("Sub", emit("ReduceMax", emit("Concat", frames, none, axis=0)), none)
         (layer, *_) = marker.outputs[0].consumers()
-        flags[f"{layer.name}{BATCH_SUFFIX}"] = emit("Where", emit("Greater", needed, np.int32(size)), needed, zero)
+        flags[f"{layer.name}{BATCH_SUFFIX}"] = emit(
+            "Where", emit("Greater", needed, np.int32(size)), needed, np.int32([0])
+        )
     return flags
 
 
