@@ -140,6 +140,16 @@ def test_a_loop_keeps_a_shape_only_if_its_body_does(step, sizes, tmp_path):
     assert ("Loop" in graphs.op_types(path)) == (sizes != [2, 3])
 
 
+def test_no_tensor_shares_a_name_with_one_in_a_subgraph(tmp_path):
+    text = """g (float[2] x, bool flag) => (float[2] y) {
+        r = If(flag) <then_branch = yes () => (float[2] a) { a = Sin(x) },
+            else_branch = no () => (float[2] a) { a = Cos(x) }>
+        y = Tanh(r) }"""
+    trtconv.convert(graphs.write(tmp_path / "m.onnx", text), tmp_path / "out.onnx", precision="fp16")
+    names = [value.name for node in load_converted(tmp_path / "out.onnx").graph.all_nodes() for value in node.outputs]
+    assert len(set(names)) == len(names) > 6
+
+
 def test_a_mask_that_is_widened_many_times(tmp_path):
     steps = [f"p{i} = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(m{i}) m{i + 1} = Max(m{i}, p{i})" for i in range(80)]
     text = f"""g (float[1,4,8,8] x, bool[1,1,8,8] m) => (float[1,4,8,8] y) {{

@@ -1,5 +1,7 @@
 """Brings any ONNX file into the plain form that the rewrites expect, and clears up after them."""
 
+import itertools
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -24,7 +26,7 @@ def normalise(model: ir.Model, keep_unused: bool = False) -> None:
     for node in edit.walk(model):
         node.name = node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
     model.ir_version = max(model.ir_version, 4)  # Before that, each initializer had to be an input too.
-    (passes.NameFixPass() if keep_unused else finish)(model)
+    (make_names_unique if keep_unused else finish)(model)
 
 
 def _check_sources(model: ir.Model) -> None:
@@ -85,6 +87,19 @@ def constant_nodes(model: ir.Model) -> set[ir.Node]:
     return found
 
 
+def make_names_unique(model: ir.Model) -> None:
+    """Across subgraphs too. ONNX lets a later tensor share a name with one inside, but runtimes reorder the nodes."""
+    passes.NameFixPass()(model)
+    taken: set[str | None] = set()
+    for graph in model.graphs():
+        made = (value for node in graph for value in node.outputs)
+        for value in dict.fromkeys((*graph.inputs, *graph.initializers.values(), *made)):
+            if value.name and value.name in taken:
+                names = (f"{value.name}_{number}" for number in itertools.count(len(taken)))
+                value.name = next(name for name in names if name not in taken and name not in graph.initializers)
+            taken.add(value.name)
+
+
 def finish(model: ir.Model) -> None:
     """Drops what is unused, makes names unique, and declares the domains in use."""
     passes.RemoveUnusedNodesPass()(model)
@@ -92,7 +107,7 @@ def finish(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
                 del graph.initializers[name]
-    passes.NameFixPass()(model)
+    make_names_unique(model)
     if any(nodes.our_nodes(model)):
         model.opset_imports[DOMAIN] = 1
     for node in edit.walk(model):

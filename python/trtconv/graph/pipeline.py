@@ -39,6 +39,7 @@ def routing_passes(conv3d: conv3d_routing.Choice) -> list[Pass]:
     return [
         partial(conv3d_routing.route_layers, choice=conv3d),
         padding.add_before_padding,
+        canonicalize.make_names_unique,
         inference.infer,
         epilogue.fold_epilogues,
         canonicalize.finish,

@@ -102,7 +102,7 @@ def _scatter(c: _Call) -> Array | None:
 
 
 def _cast(c: _Call) -> Array | None:
-    dtype = ir.DataType(c.get("to")).numpy()
+    dtype = ir.DataType(c.node.attributes["to"].as_int()).numpy()
     if dtype.kind in "iu" and c.x.dtype.kind == "f":
         limits = np.iinfo(dtype)
         if not ((c.x >= limits.min) & (c.x < float(limits.max))).all():

@@ -166,7 +166,7 @@ def _sequence_length(node: ir.Node, emit: _Rewriter) -> Results:
 
 def _concat_from_sequence(node: ir.Node, emit: _Rewriter) -> Results:
     items, axis = _items(node.inputs[0]), node.attributes.get_int("axis", 0)
-    if items and node.attributes.get_int("new_axis", 0):
+    if items and node.attributes.get_int("new_axis", 0) == 1:
         items = [emit.with_list("Unsqueeze", item, "axes", [axis])[0] for item in items]
     return [emit("Concat", *items, axis=axis)] if items else None
 

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from trtconv.arrays import Array
-from trtconv.graph import edit, inference, nodes
+from trtconv.graph import canonicalize, edit, inference, nodes
 from trtconv.graph.folding import evaluate
 from trtconv.graph.folding.scaling import Scaling, scalings
 from trtconv.operators.spec import DOMAIN
@@ -56,6 +56,7 @@ class Sizes:
         self._model = model
         for value in inner_values(model):
             value.shape = None
+        canonicalize.make_names_unique(model)  # ONNX's inference goes by name.
         inference.register_schemas()
         if any(nodes.our_nodes(model)):
             model.opset_imports[DOMAIN] = 1
