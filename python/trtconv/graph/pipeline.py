@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtconv.graph import canonicalize, inference, sparse_counts
 from trtconv.graph.folding import constants
 from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
-from trtconv.graph.importing import axes, foreign, pooling, written_out
+from trtconv.graph.importing import axes, foreign, libspconv, pooling, written_out
 
 Pass = Callable[[ir.Model], object]
 
@@ -17,6 +17,7 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
     return [
         # Importing.
         canonicalize.normalise,
+        libspconv.adopt_libspconv,
         axes.name_dynamic_axes,
         pooling.settle_ceil_mode,
         foreign.adopt_foreign_nodes,
