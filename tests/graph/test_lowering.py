@@ -36,6 +36,7 @@ def lowered(tmp_path, body, opset, shape="n,6,h,5"):
         (18, "s = Shape<start=-2>(x) y = Cast<to=1>(s)"),
         (18, "s = Shape<end=3>(x) y = Cast<to=1>(s)"),
         (20, "y = Gelu(x)"),
+        (20, "n = LayerNormalization<axis=3>(x, row, row) y = Gelu(n)"),
         (20, 'y = Gelu<approximate="tanh">(x)'),
         (18, "y = Mish(x)"),
         (20, "y = GridSample(x, grid)"),
@@ -66,6 +67,14 @@ def test_rule(opset, body, tmp_path):
     assert not [node for node in model.graph.node if node.op_type == "Shape" and node.attribute]
     inputs = graphs.random_arrays(x=(2, 6, 7, 5))
     assert_same(onnx_runtime(target, inputs), onnx_runtime(source, inputs))
+
+
+def test_norms_and_gelu_are_written_out_on_matrices(tmp_path):
+    """TensorRT 8 compiles a chain of element-wise nodes once for each format, and a matrix has only one."""
+    _, target = lowered(tmp_path, "n = LayerNormalization(x, row, row) y = Gelu(n)", 20)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(target)).graph
+    ranks = {info.name: len(info.type.tensor_type.shape.dim) for info in graph.value_info}
+    assert {ranks[node.output[0]] for node in graph.node if node.op_type in ("Add", "Div", "Erf", "Mul")} == {2}
 
 
 @pytest.mark.parametrize(

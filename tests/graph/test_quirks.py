@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import trtconv
 from tests.support import graphs
@@ -46,6 +47,8 @@ def loop(shape, layer):
 # By name: the opset, the inputs, the output's type, and the nodes.
 REWRITTEN = {
     "bilinear": (20, IMAGE, "float", 'y = GridSample<mode="linear">(x, grid)'),
+    "bicubic": (20, IMAGE, "float", 'y = GridSample<mode="cubic">(x, grid)'),
+    "names": (19, f"{IMAGE}, bool c", "float", "y = " + branch('["a2"] r = Relu(x) ["a"] p = Sigmoid(r)')),
     "triangle": (14, IMAGE, "float", "y = Trilu(x)"),
     "no axes": (18, IMAGE, "float", "y = ReduceSumSquare<noop_with_empty_axes=1>(x)"),
     "log-sum-exp": (18, IMAGE, "float", "a = Mul(x, hundred) y = ReduceLogSumExp<keepdims=0>(a, axes)"),
@@ -87,7 +90,6 @@ REFUSED = {
     "antialias": (18, IMAGE, "float", 'y = Resize<mode="linear", antialias=1>(x, , , half)', "antialias=False"),
     "dilated": (18, IMAGE, "float", "y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", "strided slices"),
     "indices": (18, IMAGE, "int64", "v, y = MaxPool<kernel_shape=[2,2]>(x)", "return_indices"),
-    "cubic volume": (20, VOLUME, "float", 'y = GridSample<mode="cubic">(x, grid3)', "linearly"),
 }
 
 
@@ -117,7 +119,8 @@ def assert_rewrite_keeps_the_result(path, target, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_a_rewrite_keeps_the_result(name, tmp_path):
-    target = {"boxes": quirks.RTX, "old boxes": quirks.RTX, "infinite": quirks.TRT8}.get(name, quirks.ANY)
+    target = {"boxes": quirks.RTX, "old boxes": quirks.RTX, "infinite": quirks.TRT8, "bicubic": quirks.TRT8}
+    target = target.get(name, quirks.ANY)
     assert_rewrite_keeps_the_result(write(tmp_path, *REWRITTEN[name]), target)
 
 
@@ -153,6 +156,22 @@ def test_random_samplings_of_volumes_and_boxes(tmp_path):
         grid = generator.uniform(-3.5, 3.5, (2, *generator.integers(2, 6, 3), 3)).astype(np.float32) ** pick([1, -1])
         path = write(tmp_path, 20, "float[n,3,{},{},{}] x".format(*sizes), "float", body, grid3=np.float32(grid))
         assert_rewrite_keeps_the_result(path, quirks.TRT10, 1e-4)
+
+        body = f'y = GridSample<mode="cubic", {options.split(", ")[1]}, align_corners={pick(2)}>(x, grid)'
+        path = write(
+            tmp_path, 20, "float[n,3,{},{}] x".format(*sizes), "float", body, grid=np.float32(grid[:, 0, ..., :2])
+        )
+        model, (inputs,) = converter.load_converted(path), feeds(path)
+        attributes = edit.attributes_of(model.graph[0])
+        quirks.mend(model, quirks.TRT8)
+        write_model(model, path)
+        want = torch.nn.functional.grid_sample(
+            *map(torch.from_numpy, (inputs["x"], np.float32(grid[:, 0, ..., :2]))),
+            "bicubic",
+            attributes["padding_mode"],
+            bool(attributes["align_corners"]),
+        )
+        assert_same(onnx_runtime(path, inputs), [want.numpy()], 1e-4)
 
         options = "output_height={}, output_width={}, sampling_ratio={}".format(*generator.integers(1, 4, 3))
         options += f', coordinate_transformation_mode="{pick(["half_pixel", "output_half_pixel"])}"'

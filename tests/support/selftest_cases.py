@@ -13,16 +13,18 @@ from trtconv.runtime.loading import load_runnable
 from trtconv.selftest.checks import CASES
 
 DEPTHWISE = "Conv<group={}, pads=[1,1,1,1,1,1]>"
-# The text, and the weights. In grid_sample, FP16 could not tell the positions of neighbouring pixels apart.
+# The text, and the weights. On the wide map, FP16 could not tell the positions of neighbouring pixels apart.
 GRAPHS = {
-    "grid_sample": (
-        """g (float[1,1,2,2100] in_x, float[1,4,8,2] in_step) => (float[1,1,4,8] linear, float[1,1,4,8] cubic) {
-            grid = Add(base, in_step)
-            linear = GridSample<mode="linear">(in_x, grid)
-            cubic = GridSample<mode="cubic">(in_x, grid)
-        }""",
-        {"base": np.random.default_rng(0).uniform(-0.9, 0.9, (1, 4, 8, 2)).astype(np.float32)},
-    ),
+    **{
+        f"{mode}_sample": (
+            f"""g (float[1,1,2,2100] in_x, float[1,4,8,2] in_step) => (float[1,1,4,8] y) {{
+                grid = Add(base, in_step)
+                y = GridSample<mode="{mode}">(in_x, grid)
+            }}""",
+            {"base": np.random.default_rng(0).uniform(-0.9, 0.9, (1, 4, 8, 2)).astype(np.float32)},
+        )
+        for mode in ("linear", "cubic")
+    },
     "skip_join": (
         f"""g (float[1,8,4,4,4] in_x) => (float[1,16,4,4,4] y) {{
             skip = {DEPTHWISE.format(8)}(in_x, first)

@@ -87,8 +87,8 @@ class Check(NamedTuple):
 
 # Graphs that have gone wrong on some TensorRT.
 _GRAPHS = (
-    Check("grid sampling", "grid_sample", "fp32"),
-    Check("grid sampling", "grid_sample", "fp16"),
+    Check("bilinear GridSample", "linear_sample", "fp16"),
+    Check("bicubic GridSample", "cubic_sample", "fp16"),
     Check("3D skip join", "skip_join", "fp16"),
     Check("plugin inside If", "branch", "fp32"),
     Check("ConvTranspose", "upsampling", "bf16"),

@@ -22,7 +22,11 @@ def expand_norm(node: ir.Node, emit: Site) -> None:
     value = emit("Reshape", value, [0, node.attributes.get_int("num_groups"), -1]) if grouped else value
     if node.op_type != "RMSNormalization":
         value = emit("Sub", value, emit.over_axes("ReduceMean", value, axes))
-    variance = emit.over_axes("ReduceMean", emit("Mul", value, value), axes)
+    width = input_shape(node)[-1]
+    if len(axes) == 1 and not grouped and isinstance(width, int) and width:  # TensorRT fuses this into one layer.
+        variance = emit("Mul", emit.over_axes("ReduceSumSquare", value, axes), 1 / width)
+    else:
+        variance = emit.over_axes("ReduceMean", emit("Mul", value, value), axes)
     value = emit("Div", value, emit("Sqrt", emit("Add", variance, node.attributes.get_float("epsilon", 1e-5))))
     _scale_and_shift(node, emit, emit.cast(value, node.outputs[0].dtype or x.dtype or FLOAT))
 

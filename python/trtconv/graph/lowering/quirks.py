@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.lowering import norms, rewrites, rtx, sampling, uint8
-from trtconv.graph.lowering.site import Site, rank_of
+from trtconv.graph.lowering.site import Site
 from trtconv.graph.precision.rules import FLOAT
 
 # What a graph is prepared for. A file for ANY may go to 10 or 11, so it gets the rewrites of both.
@@ -78,6 +78,8 @@ _WITHOUT_BF16 = (
 # fmt: off
 QUIRKS = (
     # Misread in silence.
+    Quirk(("GridSample",), (TRT8,), "With a cubic GridSample in it, an engine of 8.5 was off by half.",
+          _has("mode", "cubic", "bicubic"), sampling.expand_grid_sample),
     Quirk(("GridSample",), _ALL, "Up to 11.1, opset 20's modes 'linear' and 'cubic' are sampled as nearest.",
           _has("mode", "linear", "cubic"), rewrites.respell_grid_sample),
     Quirk(("Trilu",), _ALL, "Without `upper`, the parser takes the lower triangle. ONNX takes the upper.",
@@ -107,7 +109,7 @@ QUIRKS = (
     Quirk(("IsInf",), (TRT8,), "It comes in 8.6.", _always, rewrites.expand_is_inf),
     Quirk(("AffineGrid",), _ALL, "No parser has it.", sampling.has_known_axes, sampling.expand_affine_grid),
     Quirk(("GridSample",), (TRT8, TRT10, TRT11), "8.5 and 10.6 sample only images, not volumes.",
-          sampling.is_volume_sample, sampling.expand_volume_sample),
+          sampling.is_volume_sample, sampling.expand_grid_sample),
     Quirk(("RoiAlign",), (RTX,), "The parser asks for a stock plugin that TensorRT-RTX does not have.",
           sampling.has_fixed_samples, sampling.expand_roi_align),
     # TensorRT-RTX fails an internal check on these. TensorRT 11 seems to compile plugins in the same way.
@@ -115,7 +117,10 @@ QUIRKS = (
           rtx.joins_plugin_volumes, rtx.join_channels_last),
     Quirk(_OURS, (TRT11, RTX), "A plugin cannot be inside a Loop or Scan.",
           rtx.is_optional_in_loop, rtx.use_native_layer),
-    Quirk(_OURS, (TRT11, RTX), "A plugin cannot be inside an If.", rtx.is_in_branch, rtx.hoist),
+    Quirk(_OURS, _ALL, "A plugin inside an If fails on RTX and on 8.5, and was seen to build nowhere.",
+          rtx.is_in_branch, rtx.hoist),
+    Quirk(("If",), (TRT8, TRT10), "The parser confuses a branch's layers where one's name starts another's.",
+          rewrites.has_prefixed_names, rewrites.end_names),
     # Refused, and there is no other way to say it.
     Quirk(_OURS, (RTX,), "a plugin inside a Loop or Scan", rtx.is_in_loop,
           way_out="Unroll the loop, or use TensorRT 10."),
@@ -140,9 +145,6 @@ QUIRKS = (
     Quirk(("MaxPool",), _SEEN, "a pool that gives its indices",
           lambda node, _: any(value.uses() or value.is_graph_output() for value in node.outputs[1:]),
           way_out="Do without return_indices and MaxUnpool."),
-    Quirk(("GridSample",), _SEEN, "cubic sampling of a volume",
-          lambda node, site: rank_of(node.inputs[0]) == 5 and not sampling.is_volume_sample(node, site),
-          way_out="Sample linearly."),
 )
 # fmt: on
 

@@ -1,9 +1,11 @@
 """Small rewrites that keep a standard node's meaning. quirks.py says which TensorRT needs each."""
 
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 
-from trtconv.graph import edit
+from trtconv.graph import edit, nodes
 from trtconv.graph.lowering.site import Site, input_shape
 from trtconv.graph.precision.rules import FLOAT
 
@@ -73,6 +75,24 @@ def resize_every_axis(node: ir.Node, emit: Site) -> None:
         node.replace_input_with(index, emit.constant(np.concatenate([np.ones(rank, np.float32), given])[order]))
     else:
         node.replace_input_with(index, emit("Gather", emit("Concat", unchanged, node.inputs[index], axis=0), order))
+
+
+def _branch_nodes(node: ir.Node) -> list[ir.Node]:
+    return [inner for name in ("then_branch", "else_branch") for inner in node.attributes[name].as_graph().all_nodes()]
+
+
+def has_prefixed_names(node: ir.Node, site: Site) -> bool:
+    """A constant's layer has the constant's name. Until a graph has its precision, users refer to its names."""
+    layers = {inner.name or "" for inner in _branch_nodes(node)}
+    constants = [value for inner in _branch_nodes(node) for value in edit.inputs_of(inner) if value.is_initializer()]
+    names = sorted(layers | {value.name or "" for value in constants})
+    clashes = any(first in layers and second.startswith(first) for first, second in itertools.pairwise(names))
+    return clashes and nodes.PRECISION_KEY in site.model.metadata_props
+
+
+def end_names(node: ir.Node, _: Site) -> None:
+    for inner in _branch_nodes(node):
+        inner.name = f"{inner.name};"
 
 
 def expand_is_inf(node: ir.Node, emit: Site) -> None:

@@ -1,4 +1,4 @@
-"""Sampling nodes that a TensorRT lacks, as gathers. Their positions stay in FP32."""
+"""Sampling nodes that a TensorRT lacks or gets wrong, as gathers. Their positions stay in FP32."""
 
 import functools
 import itertools
@@ -8,10 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import edit
-from trtconv.graph.lowering.site import Site, rank_of
+from trtconv.graph.lowering.site import Site, input_shape, rank_of
 from trtconv.graph.precision.rules import FLOAT
 
 _INT64 = ir.DataType.INT64
+# The weights of cubic convolution with a = -0.75, as polynomials in the position's fraction.
+_CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
 Tap = tuple[ir.Value, ir.Value]  # A whole position on one axis, and its weight.
 
 
@@ -53,28 +55,50 @@ def _sum_taps(emit: Site, x: ir.Value, rank: int, image: ir.Value, taps: Sequenc
     return emit.cast(emit("Transpose", total, perm=[0, rank - 1, *range(1, rank - 1)]), x.dtype or FLOAT)
 
 
+def _cubic_taps(emit: Site, position: ir.Value) -> list[Tap]:
+    low = emit("Floor", position)
+    share, taps = emit("Sub", position, low), []
+    for step, coefficients in enumerate(_CUBIC, -1):
+        weight = emit.constant(coefficients[0], FLOAT)
+        for coefficient in coefficients[1:]:
+            weight = emit("Add", emit("Mul", weight, share), coefficient)
+        taps.append((emit("Add", low, float(step)), weight))
+    return taps
+
+
+def _pad(emit: Site, position: ir.Value, size: ir.Value, padding: str, aligned: bool) -> ir.Value:
+    if padding == "reflection":  # A triangle wave, which is the identity between the first and the last edge.
+        edge = 0.0 if aligned else 0.5
+        period = emit("Mul", emit("Max", emit("Sub", size, 1.0), 1.0) if aligned else size, 2.0)
+        shifted = emit("Add", position, edge)
+        turns = emit("Mul", emit("Round", emit("Div", shifted, period)), period)
+        position = emit("Sub", emit("Abs", emit("Sub", shifted, turns)), edge)
+    return position if padding == "zeros" else _clamp(emit, position, size)
+
+
 def is_volume_sample(node: ir.Node, _: Site) -> bool:
-    return 5 in map(rank_of, node.inputs) and "cubic" not in node.attributes.get_string("mode", "linear")
+    return 5 in map(rank_of, node.inputs)
 
 
-def expand_volume_sample(node: ir.Node, emit: Site) -> None:
+def expand_grid_sample(node: ir.Node, emit: Site) -> None:
     (x, grid), taps = edit.inputs_of(node), []
+    rank, mode = rank_of(grid) or len(input_shape(node)), node.attributes.get_string("mode", "linear")
     padding, aligned = node.attributes.get_string("padding_mode", "zeros"), node.attributes.get_int("align_corners", 0)
     emit.keep_fp32()
-    for axis in (2, 3, 4):
+    for axis in range(2, rank):
         size = emit.cast(_size(emit, x, axis), FLOAT)
-        span = emit("Sub", size, 1.0) if aligned else size
-        share = emit("Mul", emit("Add", emit("Gather", emit.cast(grid, FLOAT), 4 - axis, axis=4), 1.0), 0.5)
-        if padding == "reflection":  # A triangle wave, which is the identity from 0 to 1.
-            share = emit("Abs", emit("Sub", share, emit("Mul", emit("Round", emit("Mul", share, 0.5)), 2.0)))
-        position = emit("Mul", share, span) if aligned else emit("Sub", emit("Mul", share, span), 0.5)
-        position = position if padding == "zeros" else _clamp(emit, position, size)
-        if node.attributes.get_string("mode", "linear") == "nearest":
-            taps.append([(emit("Round", position), emit.constant(1, FLOAT))])
+        pad = functools.partial(_pad, emit, size=size, padding=padding, aligned=bool(aligned))
+        coordinate = emit("Gather", emit.cast(grid, FLOAT), rank - 1 - axis, axis=rank - 1)
+        share = emit("Mul", emit("Add", coordinate, 1.0), 0.5)
+        position = emit("Mul", share, emit("Sub", size, 1.0)) if aligned else emit("Sub", emit("Mul", share, size), 0.5)
+        if mode == "nearest":
+            taps.append([(emit("Round", pad(position)), emit.constant(1, FLOAT))])
+        elif "cubic" in mode:  # It pads each tap, where the others pad the position.
+            taps.append([(pad(whole), weight) for whole, weight in _cubic_taps(emit, position)])
         else:
-            taps.append(_linear_taps(emit, position))
-    image = emit("Reshape", emit("Range", 0, _size(emit, x, 0), 1), [-1, 1, 1, 1])
-    edit.substitute(node.outputs[0], _sum_taps(emit, x, 5, image, taps))
+            taps.append(_linear_taps(emit, pad(position)))
+    image = emit("Reshape", emit("Range", 0, _size(emit, x, 0), 1), [-1] + [1] * (rank - 2))
+    edit.substitute(node.outputs[0], _sum_taps(emit, x, rank, image, taps))
 
 
 def has_fixed_samples(node: ir.Node, _: Site) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.lowering.norms import expand_norm
-from trtconv.graph.lowering.site import Site, input_shape
+from trtconv.graph.lowering.site import Site, input_shape, rank_of
 from trtconv.graph.lowering.to_standard import gelu
 
 NEWEST_OPSET = 17
@@ -99,7 +99,40 @@ def _shape(node: ir.Node, emit: Site) -> None:
         edit.substitute(node.outputs[0], emit("Gather", emit("Shape", node.inputs[0]), np.array(axes, np.int64)))
 
 
+def _on_rows(rule: Callable[[ir.Node, Site], None], node: ir.Node, emit: Site) -> None:
+    """Applies a rule to the node's input as a matrix, whose rows are its last axis.
+
+    TensorRT 8 compiles an element-wise chain for each format that its tensors could have, which takes seconds each
+    time. A matrix has only the linear format.
+    """
+    x, shape = edit.inputs_of(node)[0], edit.shape_of(node.inputs[0]) or ()
+    if len(shape) < 3 or not isinstance(shape[-1], int) or 0 in shape:
+        return rule(node, emit)
+    rows = emit("Reshape", x, [-1, shape[-1]])
+    twin = emit.node(node.op_type, [rows, *node.inputs[1:]], dict(node.attributes))
+    twin.name, twin.outputs[0].dtype = node.name, node.outputs[0].dtype or x.dtype or ir.DataType.FLOAT
+    rows.shape = twin.outputs[0].shape = ir.Shape([None, shape[-1]])
+    edit.substitute(node.outputs[0], emit("Reshape", twin.outputs[0], emit("Shape", x)))
+    return rule(twin, Site(emit.model, twin))
+
+
+def _layer_norm(node: ir.Node, emit: Site) -> None:
+    is_of_rows = node.attributes.get_int("axis", -1) in (-1, len(input_shape(node)) - 1)
+    if not is_of_rows or len(node.outputs) > 1 or any(rank_of(value) != 1 for value in edit.inputs_of(node)[1:]):
+        return expand_norm(node, emit)
+    node.attributes.pop("axis", None)
+    emit.keep_fp32()
+    return _on_rows(expand_norm, node, emit)
+
+
 def _gelu(node: ir.Node, emit: Site) -> None:
+    """After a convolution it keeps its axes, since a matrix would force that layer's output to be linear."""
+    source = edit.producer(node.inputs[0], "Add")
+    is_linear = any(edit.producer(value, "MatMul", "Reshape") for value in (source or node).inputs)
+    return _on_rows(_expand_gelu, node, emit) if is_linear else _expand_gelu(node, emit)
+
+
+def _expand_gelu(node: ir.Node, emit: Site) -> None:
     x = node.inputs[0]
     if node.attributes.get_string("approximate", "none") == "tanh":
         inner = emit("Mul", x, emit("Add", emit("Mul", emit("Mul", x, x), 0.044715), 1.0))
@@ -147,11 +180,12 @@ _NEWER_VALUES = {
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _RULES: dict[str, Callable[[ir.Node, Site], None]] = {
     **{f"Reduce{kind}": _reduce for kind in _REDUCTIONS},
-    **{f"{kind}Normalization": expand_norm for kind in ("Group", "Instance", "Layer")},
+    **{f"{kind}Normalization": expand_norm for kind in ("Group", "Instance")},
     "Conv": _conv,
     "ConvTranspose": _conv,
     "CastLike": _cast_like,
     "Gelu": _gelu,
+    "LayerNormalization": _layer_norm,
     "Mish": _mish,
     "Pad": _pad,
     "Shape": _shape,
