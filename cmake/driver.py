@@ -65,4 +65,4 @@ def nvcc(major: int | None, toolkits: Path = Path("/usr/local")) -> str:
 
 
 if __name__ == "__main__":
-    print({"bindings": bindings, "tensorrt": tensorrt, "nvcc": nvcc}[sys.argv[1]](driver_major()))  # type: ignore[operator]
+    print({"bindings": bindings, "tensorrt": tensorrt, "nvcc": nvcc}[sys.argv[1]](driver_major()))

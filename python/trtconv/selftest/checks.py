@@ -40,7 +40,7 @@ def largest_error(got: Mapping[str, Array], want: Mapping[str, Array]) -> float:
             errors.append(0.0 if np.array_equal(got[name], expected) else np.inf)
         else:
             difference = np.linalg.norm((got[name].astype(float) - expected).ravel())
-            errors.append(difference / max(np.linalg.norm(expected.astype(float).ravel()), 1e-30))
+            errors.append(float(difference / (np.linalg.norm(expected.astype(float).ravel()) + 1e-30)))
     return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
 
 
