@@ -1,6 +1,7 @@
 """Traces a model into an ONNX graph, and explains a failure in the terms of the user's code."""
 
 import contextlib
+import inspect
 import io
 import logging
 import re
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trtconv.errors import Error
 from trtconv.limits import Shapes
+from trtconv_torch import recognisers
 from trtconv_torch.exporting import assertions, known_values, patching, places, translation
 from trtconv_torch.exporting.flat import Axes, FlatModel, resized
 from trtconv_torch.exporting.follow_example import ExampleValues
@@ -87,7 +89,7 @@ class Tracer:
     def _trace(self, inputs: tuple[torch.Tensor, ...], oblivious: bool) -> torch.export.ExportedProgram:
         """`oblivious` has PyTorch take the general way where it can, without a guard."""
         dynamic = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in self.axes)
-        self.model.modes = Rewrites(), known_values.KnownValues(self.model.model, self.followed)
+        self.model.modes = _locating(), Rewrites(), known_values.KnownValues(self.model.model, self.followed)
         setting = symbolic_config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
         with setting, assertions.passing(), known_values.showing_tolist():
             return torch.export.export(
@@ -104,7 +106,7 @@ class Tracer:
         }
 
     def _explained(self, error: Exception, recorder: Recorder) -> Exception:
-        place = places.of_error(error)
+        place, advice = vars(error).get("trtconv_place") or (places.of_error(error), "")
         if isinstance(error, GuardOnDataDependentSymNode):
             if self.followed:
                 return Error(
@@ -128,7 +130,17 @@ class Tracer:
                 "Write that step with other operators, in the model or with trtconv_torch.register_layer."
             )
         in_operator = any(self.axes) and isinstance(error, RuntimeError)
-        return _Retry(f"cannot export the model: {summary(error)}{place}{_advice_on_function(error)}", in_operator)
+        return _Retry(f"cannot export the model: {summary(error)}{place}{advice}", in_operator)
+
+
+@contextlib.contextmanager
+def _locating() -> Iterator[None]:
+    """Reads a failure's frames at once, since torch.export clears their variables."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["trtconv_place"] = places.of_error(error), _advice_on_function(error)
+        raise
 
 
 class _Retry(Exception):
@@ -145,9 +157,10 @@ def summary(error: BaseException) -> str:
 
 
 def _advice_on_function(error: Exception) -> str:
-    for frame, _ in places.stack_of(error) if not isinstance(error, Error) else ():
-        function = frame.f_locals.get("cls")
-        if frame.f_code.co_name == "apply" and isinstance(function, type(torch.autograd.Function)):
+    running = set() if isinstance(error, Error) else {frame.f_code for frame, _ in places.stack_of(error)}
+    for function in recognisers.subclasses(torch.autograd.Function):
+        code = getattr(inspect.unwrap(vars(function).get("forward", print)), "__code__", None)
+        if code and code in running and places.is_users(code.co_filename):
             return (
                 f"\n{function.__name__} is a function that trtconv does not know, and compiled code cannot be traced. "
                 "Give its layer a forward in PyTorch with trtconv_torch.register_layer. If you have a TensorRT plugin "

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from trtconv.errors import Error
 from trtconv_torch import recognisers
 from trtconv_torch.exporting import eager, places
-from trtconv_torch.recognisers.spconv import is_sparse, with_rows
+from trtconv_torch.recognisers.spconv import has_outdated_maps, is_sparse, with_rows
 from trtconv_torch.recognisers.tables import FAULTY
 
 _UNINITIALISED = (torch.empty, torch.empty_like, Tensor.new_empty)
@@ -105,6 +105,8 @@ def _copied(value: Any) -> Any:
     grid = indices.new_tensor([value.batch_size, *value.spatial_shape])
     if not 0 < len(indices) == len(indices.unique(dim=0)) or ((indices < 0) | (indices >= grid)).any():
         raise ValueError("spconv's result is defined only for distinct sites on the grid.")
+    if has_outdated_maps(value):
+        raise ValueError("the layer would reuse a map, which a copy does not have.")
     return with_rows(value, value.features.clone(), indices.clone())
 
 

@@ -57,6 +57,14 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     return tuple(input.narrow(dim, k * size, size if k < count - 1 else length - k * size) for k in range(count))
 
 
+def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Any:
+    """PyTorch assumes that a dynamic size is not 1, and then writes a node that needs it to be."""
+    dim = axis if dim is None else dim
+    if more or not isinstance(dim, int) or not input.dim() or not _is_symbolic(input.shape[dim]):
+        return NotImplemented
+    return input.select(dim, 0) if input.shape[dim] == 1 else input
+
+
 def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
     """Along each axis, a product with the matrix of the windows' weights."""
     wanted: Sequence[Any] = output_size if isinstance(output_size, Sequence) else [output_size] * rank
@@ -97,6 +105,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     functional.adaptive_avg_pool1d: functools.partial(_adaptive_average, 1),
     functional.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),
     functional.adaptive_avg_pool3d: functools.partial(_adaptive_average, 3),
+    **dict.fromkeys((torch.squeeze, Tensor.squeeze), _squeeze),
     **dict.fromkeys((torch.split, Tensor.split), _split),
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     **dict.fromkeys((torch.cummax, Tensor.cummax), functools.partial(_running_extreme, True)),

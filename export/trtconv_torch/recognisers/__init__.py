@@ -35,11 +35,11 @@ def is_registered(owner: Any) -> bool:
     return owner in _registered
 
 
-def _subclasses(root: type) -> Iterator[type]:
+def subclasses(root: type) -> Iterator[type]:
     children: list[type] = type.__subclasses__(root)
     for child in children:
         yield child
-        yield from _subclasses(child)
+        yield from subclasses(child)
 
 
 def patches(model: nn.Module) -> Iterator[Patch]:
@@ -57,7 +57,7 @@ def patches(model: nn.Module) -> Iterator[Patch]:
                 yield kind, "forward", forward
     for kind, forward in _registered.items():
         yield kind, "forward", forward
-    for kind in set(_subclasses(torch.autograd.Function)):
+    for kind in set(subclasses(torch.autograd.Function)):
         for parameters, forward in FUNCTIONS.get(kind.__name__, ()):
             if _takes(getattr(kind, "forward", None), parameters):
                 yield kind, "forward", staticmethod(forward)

@@ -1,0 +1,92 @@
+"""Random PyTorch programs whose code depends on the sizes of an [N, 4, H, W] input."""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Program(nn.Module):
+    """Applies `function(self, *inputs)`. The keywords become submodules."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def _windows(x, axis, k):
+    if x.shape[3] % k:
+        x = functional.pad(x, (0, k - x.shape[3] % k))
+    return x.reshape(*x.shape[:3], -1, k).softmax(4).flatten(3)
+
+
+def _loop(x, axis, k):
+    for _ in range(x.shape[axis] // (k + 1)):
+        x = x.sin() + 0.5
+    return x
+
+
+def _read_back(x, axis, k):
+    sizes = torch.as_tensor(x.shape)
+    return x + torch.arange(sizes[3]) / (sizes[axis] // k + 1).item()
+
+
+def _attend(x, axis, k):
+    tokens = x.flatten(2).transpose(1, 2)
+    return functional.scaled_dot_product_attention(tokens, tokens, tokens).transpose(1, 2).reshape(x.shape)
+
+
+# Each takes the tensor, an axis of 0, 2 or 3, and a number from 2 to 5.
+STEPS = {
+    "threshold": lambda x, axis, k: x * 2 if x.shape[axis] > 2 * k else x - 1,
+    "equals": lambda x, axis, k: -x if x.shape[axis] == k - 1 else x + 1,
+    "parity": lambda x, axis, k: x.flip(3) + 1 if x.shape[axis] % k else x,
+    "area": lambda x, axis, k: x.cos() if x.shape[2] * x.shape[3] > 30 * k else x,
+    "aspect": lambda x, axis, k: x.mT if x.shape[2] > x.shape[3] else x * 1.5,
+    "square": lambda x, axis, k: x + 2 if x.shape[2] == x.shape[3] else x,
+    "len": lambda x, axis, k: x + x.sum(0) / len(x),
+    "int": lambda x, axis, k: x + int(x.shape[axis] / k),
+    "scale": lambda x, axis, k: x * x.shape[axis] ** -0.5,
+    "min": lambda x, axis, k: x[:, :, : min(x.shape[2], 2 * k)],
+    "crop": lambda x, axis, k: (y := x[..., : 2 * k]) / y.shape[3],
+    "half": lambda x, axis, k: x[:, :, x.shape[2] // k :],
+    "strided": lambda x, axis, k: x[..., ::k],
+    "adaptive": lambda x, axis, k: functional.adaptive_avg_pool2d(x, (k, k + 1)),
+    "pool": lambda x, axis, k: functional.max_pool2d(x, 3, 2, 1, ceil_mode=k > 3),
+    "skip": lambda x, axis, k: x + functional.interpolate(functional.avg_pool2d(x, 2), scale_factor=2.0),
+    "resize": lambda x, axis, k: functional.interpolate(x, (x.shape[2] + k, x.shape[3]), mode="bilinear"),
+    "conv": lambda x, axis, k: functional.conv2d(x, torch.linspace(-1, 1, 144).view(4, 4, 3, 3).sin(), None, 1, 1) / 4,
+    "chunk": lambda x, axis, k: torch.cat(x.chunk(k, axis)[::-1], axis),
+    "split": lambda x, axis, k: torch.cat([part.cumsum(axis) for part in x.split(2 * k, axis)], axis),
+    "squeeze": lambda x, axis, k: x + x.squeeze(axis).shape[0],
+    "roll": lambda x, axis, k: x.roll(k, axis),
+    "last": lambda x, axis, k: x - x.select(axis, -1).unsqueeze(axis) / 2,
+    "topk": lambda x, axis, k: x.topk(min(k, x.shape[3]), 3).values,
+    "cummax": lambda x, axis, k: x + x[..., :1].cummax(1).values,
+    "windows": _windows,
+    "loop": _loop,
+    "read back": _read_back,
+    "attend": _attend,
+}
+
+
+def random_shape(draw: random.Random) -> list[int]:
+    return [draw.choice((1, 1, 2, 3, 5)), 4, draw.randint(1, 20), draw.randint(1, 20)]
+
+
+def random_program(draw: random.Random):
+    """The model, and its steps to show in a failure."""
+    steps = [(draw.choice(list(STEPS)), draw.choice((0, 2, 3)), draw.randint(2, 5)) for _ in range(draw.randint(1, 4))]
+
+    def forward(_, x):
+        for name, axis, k in steps:
+            x = STEPS[name](x, axis, k)
+        return x
+
+    return Program(forward), steps

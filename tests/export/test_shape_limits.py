@@ -1,0 +1,183 @@
+"""Dynamic axes stay dynamic, or the file says where they do not."""
+
+import json
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import trtconv
+from tests.export.programs import Program
+from tests.support.graphs import assert_same, ours
+from trtconv import builder, converter, limits
+from trtconv_torch import export
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@torch.no_grad()
+def check(model, path, *shape):
+    x = torch.randn(shape)
+    assert_same(ours(path, {"x": x}), [model.eval()(x).numpy()])
+
+
+def padded(_, x):
+    if x.shape[2] % 8:  # the decision
+        x = functional.pad(x, (0, 0, 0, 8 - x.shape[2] % 8))
+    return x + 1
+
+
+@pytest.fixture(scope="module")
+def limited(tmp_path_factory):
+    path = tmp_path_factory.mktemp("limited") / "model.onnx"
+    with pytest.warns(match=r"x.shape\[2\] % 8 == 0\n  at .*test_shape_limits.py, line \d+: .*# the decision"):
+        export(Program(padded), torch.randn(1, 2, 16, 4), path, {"x": [0, 2]}, ["x"])
+    return path
+
+
+def test_an_input_outside_the_limits_is_refused_with_the_line(limited):
+    check(Program(padded), limited, 3, 2, 24, 4)
+    with pytest.raises(trtconv.Error, match=r"1x2x20x4.*% 8 == 0 \(test_shape_limits.py, line \d+\)"):
+        ours(limited, {"x": torch.randn(1, 2, 20, 4)})
+    assert b"tests/export" not in limited.read_bytes()
+
+
+def test_only_the_three_shapes_of_a_profile_must_be_within_the_limits(limited, tmp_path):
+    shapes = [(1, 2, 8, 4), (2, 2, 16, 4), (4, 2, 64, 4)]
+    assert builder.checked_profiles(converter.load_converted(limited), {"x": shapes})
+    for index in range(3):
+        outside = [(*shape[:2], shape[2] + (place == index), 4) for place, shape in enumerate(shapes)]
+        with pytest.raises(trtconv.Error, match="shape limits"):
+            trtconv.build(limited, tmp_path / "model.engine", shapes={"x": outside})
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"standard": True}, {"tensorrt8": True}])
+def test_limits_survive_conversion(limited, path, options):
+    trtconv.convert(limited, path, **options)
+    with pytest.raises(trtconv.Error, match="shape limits"):
+        builder.checked_profiles(converter.load_converted(path), {"x": (1, 2, 20, 4)})
+
+
+@pytest.mark.gpu
+def test_an_engine_refuses_an_input_between_the_shapes_of_its_profile(limited, tmp_path):
+    trtconv.build(limited, tmp_path / "m.engine", shapes={"x": [(1, 2, 8, 4), (1, 2, 16, 4), (2, 2, 32, 4)]})
+    engine = trtconv.Engine(tmp_path / "m.engine")
+    assert engine(x=torch.zeros(2, 2, 24, 4).numpy())["output"].shape == (2, 2, 24, 4)
+    with pytest.raises(trtconv.Error, match="shape limits"):
+        engine(x=torch.zeros(2, 2, 20, 4).numpy())
+
+
+def test_limits_in_an_engines_name():
+    many = [limits.Limit(("!=", ("size", "x", 0), n), f"{hash(str(n)):x}{hash(str(-n)):x}.py") for n in range(300)]
+    assert limits.of_engine(limits.network_name(many[:3])) == tuple(many[:3])
+    shortened = limits.of_engine(limits.network_name(many))
+    assert [limit.condition for limit in shortened] == [limit.condition for limit in many]
+    assert limits.of_engine("Unnamed Network 0") == ()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[", "damaged"),
+        (json.dumps({"version": 2}), "version 2"),
+        (json.dumps({"version": 1, "limits": [{"condition": ["print", 1], "origin": ""}]}), "damaged"),
+        (json.dumps({"version": 1, "limits": [{"condition": "1 == 1", "origin": ""}]}), "damaged"),
+    ],
+)
+def test_limits_that_cannot_be_read_are_refused(limited, path, text, words):
+    model = onnx.load(limited)
+    onnx.helper.set_model_props(model, {limits.KEY: text})
+    onnx.save(model, path)
+    with pytest.raises(trtconv.Error, match=words):
+        ours(path, {"x": torch.randn(1, 2, 16, 4)})
+
+
+@pytest.mark.parametrize("check_it", [True, False])
+def test_an_ordinary_model_exported_at_batch_one_has_no_limits(path, check_it):
+    def forward(m, x):
+        tokens = m.norm(m.conv(x)).flatten(2).transpose(1, 2).contiguous()
+        tokens = m.attention(tokens, tokens, tokens, need_weights=False)[0] / len(x)
+        maps = tokens.transpose(1, 2).reshape(int(tokens.numel() / tokens[0].numel()), -1, *x.shape[2:])
+        return functional.adaptive_avg_pool2d(maps, (2, 3))
+
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    model = Program(forward, conv=nn.Conv2d(3, 8, 3, padding=1), norm=nn.BatchNorm2d(8), attention=attention)
+    assert export(model, torch.randn(1, 3, 4, 6), path, {"x": [0, 2, 3]}, ["x"], check=check_it).limits == ()
+    check(model, path, 1, 3, 1, 2)
+    check(model, path, 19, 3, 7, 5)
+    assert "len" not in globals() and "int" not in globals()
+
+
+def test_a_decision_that_follows_from_a_harmless_guard_is_still_a_limit(path):
+    def forward(_, x):
+        y = x.transpose(0, 1).contiguous()
+        return y * 2 if x.shape[0] == 1 else y
+
+    with pytest.warns(match=r"x.shape\[0\] >= 2"):
+        export(Program(forward), torch.randn(3, 4), path, {"x": [0]}, ["x"], check=False)
+
+
+def test_a_short_cut_for_one_image_is_no_limit(path):
+    model = Program(lambda _, x: x[0] * 2 if x.shape[0] == 1 else x.mean(0) * 2)
+    assert export(model, torch.randn(1, 4), path, {"x": [0]}, ["x"]).limits == ()
+    check(model, path, 5, 4)
+
+
+def test_a_decision_that_leaves_no_guard_is_found_by_the_check(path):
+    model = Program(lambda _, x: x + (isinstance(x.shape[0], int) and x.shape[0] == 1))
+    with pytest.warns(match=r"x.shape\[0\] >= 2 \(it differs from the model at x:1x4"):
+        export(model, torch.randn(3, 4), path, {"x": [0]}, ["x"])
+    check(model, path, 2, 4)
+
+
+def test_a_followed_value_fixes_an_axis_only_if_the_size_changes_it(path):
+    with pytest.warns(match=r"x.shape\[0\] == 9\n  at .*count_nonzero"):
+        model = Program(lambda _, x: x / x.count_nonzero().item())
+        export(model, torch.rand(9, 2), path, {"x": [0]}, ["x"], follow_example=True)
+    model = Program(lambda _, x: x * x.amax(0).tolist()[1])
+    assert export(model, torch.rand(9, 2), path, {"x": [0]}, ["x"], follow_example=True).limits == ()
+
+
+def test_chunks_of_a_dynamic_axis(path):
+    model = Program(lambda _, x: torch.sub(*x.chunk(2)))
+    with pytest.warns(match=r"x.shape\[0\] % 2 == 0"):
+        export(model, torch.randn(4, 3), path, {"x": [0]}, ["x"])
+    check(model, path, 10, 3)
+
+
+def test_sizes_kept_in_tensors_are_read_back_with_a_dynamic_batch(path):
+    def forward(m, x):
+        maps = [x, functional.avg_pool2d(x, 2)]
+        sizes = torch.stack([torch._shape_as_tensor(level)[2:] for level in maps])
+        tokens = torch.cat([level.flatten(2) for level in maps], 2)
+        torch._check_tensor_all(sizes.prod(1).sum() == tokens.shape[2])
+        total = 0
+        for part, (height, width) in zip(tokens.split(sizes.prod(1).tolist(), 2), sizes, strict=True):
+            part = part.view(-1, 2, height, width) * torch.linspace(0.5, width - 0.5, width)
+            total = total + part.cummax(2).values.mean((2, 3)) * (m.gain if m.gain > 1 else 0)
+        return total
+
+    model = Program(forward)
+    model.register_buffer("gain", torch.tensor(3.0))
+    assert export(model, torch.randn(1, 2, 6, 4), path, {"x": [0]}, ["x"]).limits == ()
+    check(model, path, 3, 2, 6, 4)
+    with pytest.raises(trtconv.Error, match=r"(?s)fixes an axis.*x.shape\[3\].*test_shape_limits.py"):
+        export(model, torch.randn(1, 2, 6, 4), path, {"x": [3]}, ["x"])
+
+
+def test_attention_with_a_learned_bias(path):
+    def forward(m, x):
+        heads = x.unflatten(2, (2, 8)).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads, m.bias[torch.arange(2)][None])
+        return mixed.transpose(1, 2).contiguous().view(x.shape)
+
+    model = Program(forward, bias=nn.Parameter(torch.randn(2, 4, 4)))
+    export(model, torch.randn(1, 4, 16), path, {"x": [0]}, ["x"])
+    check(model, path, 3, 4, 16)
