@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -6,14 +8,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from aiohttp import test_utils
 
+from tests.serving.support import document
 from tests.support import foreign, graphs
 from tests.support.graphs import assert_same
 from trtconv.building import backend
 from trtconv.building import network as networks
 from trtconv.graph.model_file import load_model
 from trtconv.inspection import engine_layers
+from trtconv.operators import OPERATORS
+from trtconv.runtime.loading import load_runnable
 from trtconv.selftest.checks import CASES
+from trtconv.serving.server import Endpoints
+from trtconv.serving.settings import Settings
 
 SHAPES = "--min-shapes", "image:1x8x6x6", "--opt-shapes", "image:2x8x6x6", "--max-shapes", "image:4x8x6x6"
 needs_tensorrt = pytest.mark.skipif(not backend.installed_modules(), reason="needs TensorRT in this Python")
@@ -34,6 +42,24 @@ def alone():
 
 def broken():
     return open("absent.pth")
+"""
+EVERY_OPERATOR = """
+import torch
+from tests.support.examples import BY_NAME, as_list, example
+from trtconv_torch.library import torch_op
+
+CALLS = {name: example(name, torch.float32) for name in BY_NAME}
+TENSORS = [(name, key) for name, call in CALLS.items() for key, value in call.items() if torch.is_tensor(value)]
+
+class Model(torch.nn.Module):
+    def forward(self, tensors):
+        calls = {name: {key: value for key, value in call.items() if key != "capacity"} for name, call in CALLS.items()}
+        for (name, key), tensor in zip(TENSORS, tensors):
+            calls[name][key] = tensor
+        return [as_list(torch_op(BY_NAME[name])(**call))[0] for name, call in calls.items()]
+
+def make():
+    return Model(), ([CALLS[name][key].clone() for name, key in TENSORS],)
 """
 
 
@@ -128,9 +154,22 @@ def test_inspect_reads_each_form_of_the_engine_inspectors_json(layer):
     assert (other["plugin"], other["fused"], bare["name"]) == (False, ["b"], "c")
 
 
+async def served(model, inputs):
+    """The outputs from what `serve` runs, in this process."""
+    runnable = load_runnable(model)
+    endpoints = Endpoints(runnable, "m", Settings())
+    request = document({name: array.astype(runnable.inputs[name].dtype) for name, array in inputs.items()})
+    for entry in request["inputs"]:
+        entry["data"] = np.ravel(entry["data"]).tolist()
+    with contextlib.closing(endpoints.scheduler), contextlib.closing(endpoints.codec):
+        async with test_utils.TestClient(test_utils.TestServer(endpoints.application())) as client:
+            reply = await (await client.post("/v2/models/m/infer", json=request)).json()
+    return [np.reshape(output["data"], output["shape"]) for output in reply["outputs"]]
+
+
 @pytest.mark.parametrize("model", sorted(CASES.glob("*.onnx")), ids=lambda path: path.stem)
 def test_every_operator_through_every_command(trtconv, model):
-    """`export` and `serve` have such tests of their own, and `doctor --full` builds in every precision."""
+    """`export` is in the next test. `bench` takes only engines, which need a GPU."""
     arrays, inputs = dict(np.load(model.with_suffix(".npz"))), [port.name for port in onnx.load(model).graph.input]
     np.savez("in.npz", **{name: arrays.pop(name) for name in inputs})
     shapes = ["--shapes", "in_x:3x8x4x5,in_offset:3x18x4x5"] if model.stem == "batch" else []
@@ -142,9 +181,18 @@ def test_every_operator_through_every_command(trtconv, model):
     trtconv("run", "portable.onnx", "--inputs", "in.npz", "-o", "out.npz")
     assert_same([np.load("out.npz")[name] for name in arrays], list(arrays.values()))
     assert "PASSED" in trtconv("compare", model, "--inputs", "in.npz", "--html", "report.html").out
+    assert_same(asyncio.run(served(model, np.load("in.npz"))), list(arrays.values()))
     trtconv("package", model, "-o", "package", *shapes)
     if backend.installed_modules():
         trtconv("build", "fp16.onnx", "-o", "m.engine", *shapes)
+
+
+def test_every_operator_is_exported_and_inspected(trtconv):
+    """The bare operators give their padding rows too, which a file trims, so the two cannot be compared."""
+    Path("everything.py").write_text(EVERY_OPERATOR)
+    trtconv("export", "everything:make", "-o", "all.onnx", "--conv3d", "plugin", "--no-check")
+    assert {node.op_type for node in onnx.load("all.onnx").graph.node} >= {each.node_type for each in OPERATORS}
+    assert "Will not build" not in trtconv("inspect", "all.onnx").out
 
 
 def test_odd_names_and_paths(trtconv):
