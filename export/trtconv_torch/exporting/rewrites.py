@@ -65,6 +65,13 @@ def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> An
     return input.select(dim, 0) if input.shape[dim] == 1 else input
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+    """PyTorch's translation takes only tensors with a batch and heads."""
+    if not query.dim() == key.dim() == value.dim() == 3:
+        return NotImplemented
+    return functional.scaled_dot_product_attention(query[None], key[None], value[None], *rest, **options)[0]
+
+
 def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
     """Along each axis, a product with the matrix of the windows' weights."""
     wanted: Sequence[Any] = output_size if isinstance(output_size, Sequence) else [output_size] * rank
@@ -102,6 +109,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.tensor: _as_tensor,
     Tensor.new_tensor: _new_tensor,
     torch._shape_as_tensor: lambda input: torch.tensor(list(input.shape)),
+    functional.scaled_dot_product_attention: _attention,
     functional.adaptive_avg_pool1d: functools.partial(_adaptive_average, 1),
     functional.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),
     functional.adaptive_avg_pool3d: functools.partial(_adaptive_average, 3),
