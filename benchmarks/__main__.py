@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deformable, engines, masked, models, points, tile_rule, volumetric
+from benchmarks import attention, deformable, engines, masked, models, points, tile_rule, volumetric
 from benchmarks.timing import Row, Rows
 from trtconv.files import write_json
 
 SUITES: dict[str, Callable[[], Rows]] = {
     "deform_conv": deformable.convolution,
     "deform_sample": deformable.sampling,
+    "deform_attention": attention.attention,
     "masked_conv": masked.convolution,
     "masked_by_share": masked.by_share,
     "conv3d": volumetric.convolution,

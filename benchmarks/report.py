@@ -51,6 +51,13 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "DCNv4 (recorded)": "dcnv4_recorded",
         "Speed-up": _ratio("dcnv4_recorded", "ours"),
     },
+    "deform_attention": {
+        "trtconv": "ours",
+        "`grid_sample`": "grid_sample",
+        "NVIDIA (recorded)": "nvidia_recorded",
+        "FlashDeformAttn (recorded)": "flash_recorded",
+        "Speed-up over FlashDeformAttn": _ratio("flash_recorded", "ours"),
+    },
     "masked_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",

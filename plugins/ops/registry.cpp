@@ -6,6 +6,7 @@ namespace trtconv {
 #define TRTCONV_OPERATORS(X) \
   X(deform_conv_spec)        \
   X(deform_sample_spec)      \
+  X(deform_attention_spec)   \
   X(active_pixels_spec)      \
   X(masked_conv_spec)        \
   X(conv_spec)               \

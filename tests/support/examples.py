@@ -52,6 +52,17 @@ def _arguments(randn, integers):
             "softmax": 1,
             **WINDOW,
         },
+        "deform_attention": {
+            "value": randn(2, 41, 3, 8),
+            "spatial_shapes": integers(0, 1, 2, 2) + torch.tensor([[5, 7], [3, 2]], dtype=torch.int32),
+            "level_start_index": torch.tensor([0, 35], dtype=torch.int32),
+            "locations": randn(2, 9, 3, 5, 2),
+            "weights": randn(2, 9, 3, 5),
+            "reference": randn(2, 9, 1, 4).float().sigmoid(),
+            "points_per_level": [3, 2],
+            "softmax": 1,
+            "offset_scale": 0.75,
+        },
         "active_pixels": {"mask": mask},
         "masked_conv": {
             "input": randn(2, 16, 7, 9),

@@ -64,6 +64,20 @@ class Layers:
             shapes["mask"] = [batch, samples, *output]
         return shapes, attributes | {"offset_group": groups, "joint_mask": int(mask == "joint")}
 
+    def deform_attention(self):
+        points = [self.pick(1, 3, 4) for _ in range(self.pick(1, 3, 4))]
+        batch, queries, heads = self.pick(1, 2), self._rows() // 4 + 1, self.pick(1, 3, 8)
+        shapes = {
+            "value": [batch, self._rows(), heads, self._channels()],
+            "spatial_shapes": [len(points), 2],
+            "level_start_index": [len(points)],
+            "locations": [batch, queries, heads, sum(points), 2],
+            "weights": [batch, queries, heads, sum(points)],
+        }
+        if self.pick(0, 1):
+            shapes["reference"] = [self.pick(1, batch), queries, self.pick(1, len(points)), self.pick(2, 4)]
+        return shapes, {"points_per_level": points, "softmax": self.pick(0, 1)}
+
     def deform_sample(self):
         window, kernel, sizes, output = self._window(2)
         group = self.pick(1, 2, 4)

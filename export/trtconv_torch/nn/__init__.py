@@ -1,5 +1,6 @@
 """The operators as layers."""
 
+from trtconv_torch.nn.attention import MultiScaleDeformableAttention
 from trtconv_torch.nn.deformable import (
     DCNv3,
     DeformConv2d,
@@ -39,6 +40,7 @@ __all__ = [
     "MaskedConv2d",
     "MinkowskiConvolution",
     "MinkowskiConvolutionTranspose",
+    "MultiScaleDeformableAttention",
     "SparseConv2d",
     "SparseConv3d",
     "SparseInverseConv2d",

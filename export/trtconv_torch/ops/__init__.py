@@ -4,6 +4,7 @@ On a GPU they run our kernels. On a CPU, and in FP64, they run their references.
 """
 
 from trtconv_torch import library as _library  # noqa: F401  Registers torch.ops.trtconv.
+from trtconv_torch.ops.attention import deform_attention
 from trtconv_torch.ops.deformable import deform_conv, deform_sample
 from trtconv_torch.ops.masked import masked_conv2d
 from trtconv_torch.ops.points import (
@@ -21,6 +22,7 @@ __all__ = [
     "col2vol",
     "conv3d",
     "conv_transpose3d",
+    "deform_attention",
     "deform_conv",
     "deform_sample",
     "direct_max_pool",
