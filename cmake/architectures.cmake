@@ -52,7 +52,8 @@ foreach(architecture IN LISTS wanted)
   endif()
   if(NOT code IN_LIST TRTCONV_CODES)
     list(APPEND TRTCONV_CODES ${code})
-    list(APPEND TRTCONV_GENCODE "-gencode=arch=compute_${form},code=${code}")
+    # The long spelling, since ccache takes -gencode for -g, and then shares nothing between checkouts.
+    list(APPEND TRTCONV_GENCODE "--generate-code=arch=compute_${form},code=${code}")
   endif()
 endforeach()
 
