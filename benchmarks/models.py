@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,36 @@ from samples.centerpoint import model as centerpoint
 from samples.demo import Sample
 from samples.flexconv import model as flexconv
 from samples.medical3d import model as medical3d
+from trtconv import converter
+from trtconv.graph import nodes
+from trtconv.graph.model_file import save_model
+from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE
+
+
+@dataclasses.dataclass
+class TensorRtAlone(Sample):
+    """Every convolution is TensorRT's, except that it gets our depthwise transposed layers, norms and padded sums.
+
+    TensorRT 8.5 can take minutes over each of the first, and the others would cost it reformats.
+    """
+
+    def export(self, folder: Path) -> Path:
+        path = super().export(folder)
+        model = converter.load_converted(path, "plugin")
+        layers = nodes.our_nodes(model, CONV, CONV_TRANSPOSE)
+        converter.route_volumes(
+            model,
+            {
+                node.name or "": operator is CONV_TRANSPOSE and node.attributes.get_int("group", 1) > 1
+                for node, operator in layers
+            },
+        )
+        save_model(model, path)
+        return path
+
+
+def _on_tensorrt_alone(sample: Sample) -> Sample:
+    return TensorRtAlone(f"{sample.name}-native", sample.model, sample.inputs, build_options=("--conv3d", "keep"))
 
 
 def _resnet50(deformable: bool) -> Sample:
@@ -31,7 +62,7 @@ def _routed(sample: Sample, mode: str) -> Sample:
 
 MODELS: dict[str, Callable[[], Sample]] = {
     "mednext-plugin": lambda: _routed(medical3d.mednext(), "plugin"),
-    "mednext-native": lambda: medical3d.on_tensorrt_alone(medical3d.mednext()),
+    "mednext-native": lambda: _on_tensorrt_alone(medical3d.mednext()),
     "dynunet": medical3d.dynunet,
     "dynunet-native": lambda: _routed(medical3d.dynunet(), "native"),
     "r3d18": medical3d.r3d18,

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from cuda.bindings import driver
 
 import trtconv_torch
 from samples import engines
-from trtconv.device import cuda
-from trtconv.runtime.loading import load_runnable
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 Outputs = Mapping[str, Any]
@@ -64,26 +63,31 @@ class Sample:
         return worst_error(got, want if isinstance(want, Mapping) else {"output": want})
 
 
+def has_gpu() -> bool:
+    try:
+        return not driver.cuInit(0)[0]
+    except Exception:  # There is no driver. The type depends on the version of cuda-bindings.
+        return False
+
+
 def show(sample: Sample, twin: Sample | None = None) -> None:
     """Exits with status 1 if a result is beyond its tolerance."""
     folder = Path("build/samples")
     model = sample.export(folder)
-    error = sample.error(load_runnable(model)({name: tensor.numpy() for name, tensor in sample.inputs.items()}))
+    error = sample.error(engines.run(model, sample.inputs))
     print(f"Exported {model}. On the CPU it differs from PyTorch by {error:.1e}.", flush=True)
     passed = error <= TOLERANCES["fp32"]
     for precision, tolerance in TOLERANCES.items():
         engine = sample.build(model, precision)
-        if not cuda.has_gpu():
-            print(
-                f"Built {engine} ({engine.stat().st_size >> 10} KiB), but could not run it: {cuda.absence()}.",
-                flush=True,
-            )
+        if not has_gpu():
+            size = engine.stat().st_size >> 10
+            print(f"Built {engine} ({size} KiB), but could not run it: there is no GPU.", flush=True)
             continue
         found, time = engines.run(engine, sample.inputs), engines.milliseconds(engine, sample.inputs)
         error, accuracy = sample.error(found), f", accuracy {sample.accuracy(found):.1%}" if sample.accuracy else ""
         print(f"{engine}: error {error:.1e} against PyTorch, latency {time:.3f} ms{accuracy}", flush=True)
         passed &= error <= tolerance
-    if twin is not None and cuda.has_gpu():
+    if twin is not None and has_gpu():
         engine = twin.build(twin.export(folder), "fp16")
         print(f"{engine}: latency {engines.milliseconds(engine, twin.inputs):.3f} ms")
     if not passed:

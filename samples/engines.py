@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from trtconv.arrays import Array, save_arrays
+from numpy.typing import NDArray
 
 Profiles = Mapping[str, Sequence[Sequence[int]]]
 
@@ -20,9 +19,9 @@ def engine_python() -> str:
 
 
 def command(*arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(
-        [engine_python(), "-m", "trtconv", *map(str, arguments)], capture_output=True, text=True, check=False
-    )
+    # An ONNX file runs on the CPU, which takes PyTorch.
+    python = sys.executable if arguments[0] == "run" and str(arguments[1]).endswith(".onnx") else engine_python()
+    done = subprocess.run([python, "-m", "trtconv", *map(str, arguments)], capture_output=True, text=True, check=False)
     if check and done.returncode:
         raise RuntimeError(f"trtconv {arguments[0]} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
     return done
@@ -49,12 +48,12 @@ def build_command(model: Path, precision: str, profiles: Profiles | None, *optio
 
 
 def _input_file(engine: Path, inputs: Mapping[str, Any]) -> Path:
-    save_arrays(engine.with_suffix(".in.npz"), {name: np.asarray(array) for name, array in inputs.items()})
+    np.savez(engine.with_suffix(".in.npz"), **inputs)
     return engine.with_suffix(".in.npz")
 
 
-def run(engine: Path, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """In a new process."""
+def run(engine: Path, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """Runs an engine or an ONNX file in a new process."""
     command("run", engine, "--inputs", _input_file(engine, inputs), "-o", engine.with_suffix(".out.npz"))
     with np.load(engine.with_suffix(".out.npz")) as outputs:
         return dict(outputs)
@@ -70,19 +69,3 @@ def milliseconds(engine: Path, inputs: Mapping[str, Any]) -> float:
     return float(
         report("bench", engine, "--inputs", _input_file(engine, inputs), "--seconds", 0.2)["on_device"]["p50_ms"]
     )
-
-
-_REPLAY = """
-import sys, numpy, trtconv
-engine = trtconv.Engine(sys.argv[1], contexts=1)
-for path in sys.argv[2:]:
-    numpy.savez(path, **engine(dict(numpy.load(path))))
-assert len(engine._pool._idle[0].graphs) == 1, "no CUDA graph was captured"
-"""
-
-
-def replay(engine: Path, batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Array]]:
-    """Runs inputs of one shape in one process, so that all after the first come from one captured graph."""
-    paths = [_input_file(engine.with_suffix(f".{number}.engine"), inputs) for number, inputs in enumerate(batches)]
-    subprocess.run([engine_python(), "-c", _REPLAY, engine, *paths], check=True)
-    return [dict(np.load(path)) for path in paths]

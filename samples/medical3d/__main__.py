@@ -1,5 +1,4 @@
 from samples.demo import show
-from samples.medical3d.model import mednext, on_tensorrt_alone
+from samples.medical3d.model import mednext
 
-sample = mednext()
-show(sample, on_tensorrt_alone(sample))
+show(mednext())

@@ -1,8 +1,5 @@
 """Three 3D models that other people wrote, with random weights. They need `pip install monai`."""
 
-import dataclasses
-from pathlib import Path
-
 import torch
 import torchvision
 from monai.networks import nets
@@ -11,10 +8,6 @@ from torch import nn
 
 from samples.demo import Sample
 from samples.weights import calibrate
-from trtconv import converter
-from trtconv.graph import nodes
-from trtconv.graph.model_file import save_model
-from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE
 
 
 def _sample(name: str, model: nn.Module, *shape: int) -> Sample:
@@ -40,29 +33,3 @@ def r3d18(size: int = 112) -> Sample:
         if name.endswith("conv2.1.weight"):  # The last norm of each residual branch.
             nn.init.constant_(parameter, 0.3)
     return _sample("r3d18", model, 1, 3, 16, size, size)
-
-
-@dataclasses.dataclass
-class TensorRtAlone(Sample):
-    """Every convolution is TensorRT's, except that it gets our depthwise transposed layers, norms and padded sums.
-
-    TensorRT 8.5 can take minutes over each of the first, and the others would cost it reformats.
-    """
-
-    def export(self, folder: Path) -> Path:
-        path = super().export(folder)
-        model = converter.load_converted(path, "plugin")
-        layers = nodes.our_nodes(model, CONV, CONV_TRANSPOSE)
-        converter.route_volumes(
-            model,
-            {
-                node.name or "": operator is CONV_TRANSPOSE and node.attributes.get_int("group", 1) > 1
-                for node, operator in layers
-            },
-        )
-        save_model(model, path)
-        return path
-
-
-def on_tensorrt_alone(sample: Sample) -> Sample:
-    return TensorRtAlone(f"{sample.name}-native", sample.model, sample.inputs, build_options=("--conv3d", "keep"))

@@ -5,9 +5,9 @@ import onnx
 import pytest
 import torch
 
-from samples import engines
 from samples.ceasc import model as ceasc
 from samples.demo import TOLERANCES, worst_error
+from tests.support.replay import replay
 from trtconv.runtime.loading import load_runnable
 
 LEVELS = ((48, 64), (24, 32), (12, 16), (6, 8), (3, 4))
@@ -51,7 +51,7 @@ def test_one_graph_replayed_with_different_masks_matches_pytorch(exported, preci
     sample, path = exported
     batches = [ceasc.pyramid(64, LEVELS) for _ in range(4)]
     flipped = []
-    for inputs, found in zip(batches, engines.replay(sample.build(path, precision), batches), strict=True):
+    for inputs, found in zip(batches, replay(sample.build(path, precision), batches), strict=True):
         own = sample.model(*inputs.values())
         flipped += [(own[name].numpy() != found[name]).ravel() for name in own if "mask" in name]
         print(f"ceasc {precision}: {sample.error(found, inputs):.2e}")

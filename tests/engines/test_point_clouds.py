@@ -12,6 +12,7 @@ from samples.centerpoint import model as centerpoint
 from samples.demo import TOLERANCES, Sample, relative_error, worst_error
 from samples.flexconv import model as flexconv
 from tests.support.outside import cloud
+from tests.support.replay import replay
 from trtconv.runtime.loading import load_runnable
 from trtconv_torch import SparseTensor, nn, ops
 
@@ -58,7 +59,7 @@ def test_centerpoint_in_one_graph_on_clouds_of_several_sizes(lidar, precision):
     batches = scenes(ROWS, 3000, 1, 0, ROWS)
     errors = [
         sample.error(found, inputs)
-        for inputs, found in zip(batches, engines.replay(sample.build(path, precision), batches), strict=True)
+        for inputs, found in zip(batches, replay(sample.build(path, precision), batches), strict=True)
     ]
     print("centerpoint", precision, errors)
     assert max(errors) < TOLERANCES[precision]
