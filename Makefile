@@ -8,7 +8,7 @@ ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export TRTCONV_ENGINE_PYTHON := $(ENGINE_PYTHON)
 export PYTHONPATH := $(CURDIR)/python
-PIP := .venv/bin/python -m pip install --quiet
+PIP := .venv/bin/python -m pip install --quiet --no-compile
 # JetPack has its own TensorRT, and there is no wheel for it.
 JETSON := $(wildcard /etc/nv_tegra_release)
 # CUDA 12 or 13 builds, by the driver. PyTorch may bring newer bindings than that, so they are chosen again after it.
@@ -16,13 +16,16 @@ DRIVER := .venv/bin/python cmake/driver.py
 FIT_BINDINGS := wanted=$$($(DRIVER) bindings) && $(PIP) "$$wanted"
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: demo test test-gpu sanitize benchmark lint format libraries
+.PHONY: demo test zoo test-gpu sanitize benchmark lint format libraries
 
 demo: libraries .venv/demo .venv/tensorrt
 	.venv/bin/python -m samples.centernet
 
 test: libraries .venv/test
 	.venv/bin/python -m pytest -n auto --dist worksteal $(ARGS)
+
+zoo: libraries .venv/test
+	.venv/bin/python -m pytest -n auto --dist worksteal -m slow --slow $(ARGS)
 
 test-gpu: libraries .venv/test .venv/tensorrt
 	.venv/bin/python -m pytest -n auto --dist worksteal -m gpu --require-gpu $(ARGS)

@@ -14,16 +14,17 @@ os.environ["OMP_NUM_THREADS"] = str(THREADS)  # For the processes that tests sta
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping where there is no GPU")
+    parser.addoption("--slow", action="store_true", help="also run the whole models that take long")
 
 
 def pytest_collection_modifyitems(config, items):
-    if cuda.has_gpu():
-        return
-    if config.getoption("--require-gpu"):
+    if config.getoption("--require-gpu") and not cuda.has_gpu():
         raise pytest.UsageError(f"the GPU tests cannot run: {cuda.absence()}")
     for item in items:
-        if item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu") and not cuda.has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="is slow: `make zoo` runs it"))
 
 
 @pytest.fixture(autouse=True)
