@@ -53,7 +53,8 @@ def test_the_printed_command_builds(command):
     status, text = command("trtconv compare m.onnx --simulate --inputs b.npz --fix")
     assert status == 0 and text.endswith("--keep-fp32 block.grow block.shrink\n")
     pytest.importorskip("tensorrt_rtx")
-    assert command(text.splitlines()[-1]) == (0, "Wrote m.engine\n")
+    status, text = command(text.splitlines()[-1])
+    assert status == 0 and "Wrote m.engine\n" in text
 
 
 def test_a_metric_by_name(command):

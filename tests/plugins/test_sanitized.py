@@ -89,6 +89,11 @@ def layers(dtype):
         yield call("sparse_conv", sparse, ["map"])
         cloud = {"features": (2, channels, 9000), "neighbours": (2, 8 * kernel, 9000), "positions": (2, 3, 9000)}
         yield call("flex_conv", {**cloud, "weight": (channels, 4, channels)}, ["neighbours"])
+    levels = {"spatial_shapes": (4, 2), "level_start_index": (4,)}
+    for channels, queries, points in [(32, 90_000, 4), (32, 1, 256), (8, 300, 8), (160, 900, 4), (5, 90_000, 256)]:
+        weights = (2, queries, 4, 4 * points)
+        shapes = {"value": (2, 90_000, 4, channels), **levels, "locations": (*weights, 2), "weights": weights}
+        yield call("deform_attention", shapes, levels, points_per_level=[points] * 4)
 
 
 def test_every_launch_fits_every_supported_gpu(tmp_path):

@@ -42,3 +42,12 @@ def test_flips_of_a_hard_mask_are_reported_apart(tmp_path):
     report = trtconv.compare(graphs.write(tmp_path / "m.onnx", text, **weights), inputs, layers=False)
     assert report.passed, report
     assert [(mask.name, mask.flipped > 100) for mask in report.verdict.masks] == [("gate", True)]
+
+
+def test_what_follows_a_selection_is_judged(tmp_path):
+    text = """g (float[999] x) => (float[300] y) {
+        top, place = TopK(x, k) a = Gather(x, place) y = Mul(a, scale) }"""
+    model = graphs.write(tmp_path / "m.onnx", text, k=[300], scale=np.float32(3))
+    report = trtconv.compare(model, graphs.random_arrays(x=(999,)), layers=False)
+    (held,) = [check for check in report.verdict.checks if check.kind == "decisions_held"]
+    assert report.passed and held.name == "y" and held.difference.relative_error < 1e-3
