@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.timing import Prepared, Row, Rows, features, replayed
 from samples.centerpoint import scene
-from trtconv_torch import SparseTensor, ops
+from trtconv_torch import SparseTensor, ops, sparse_tensor
 
 SPCONV_TRITON_RECORDED = 2726.0  # On an H200. Its first call tunes for minutes.
 
@@ -73,8 +73,8 @@ def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
     return x.features
 
 
-def _centerpoint(name: str, sweeps: int, copies: int = 1) -> Row:
-    """As in an engine: every stage has a capacity of twice the input's rows, and a count on the device."""
+def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2) -> Row:
+    """As in an engine: every stage has a capacity of so many times the input's rows, and a count on the device."""
     one = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
     indices = torch.cat([one + one.new_tensor([image, 0, 0, 0]) for image in range(copies)])
     widths = [width for stage in (16, 32, 64, 128) for width in [stage] * 5]
@@ -82,7 +82,10 @@ def _centerpoint(name: str, sweeps: int, copies: int = 1) -> Row:
         torch.randn(b, 3, 3, 3, a, device="cuda").half() * (9 * a) ** -0.5 for a, b in itertools.pairwise(widths)
     ]
     values = features(len(indices), 16)
-    with mock.patch.object(torch.compiler, "is_exporting", return_value=True):
+    with (
+        mock.patch.object(torch.compiler, "is_exporting", return_value=True),
+        mock.patch.object(sparse_tensor, "OPEN", capacity * len(indices)),
+    ):
         ours = Prepared(lambda: _backbone(SparseTensor(values, indices, scene.GRID, copies), weights))
     want = _backbone(
         SparseTensor(values[: len(one)].double(), one, scene.GRID), [weight.double() for weight in weights]
@@ -106,4 +109,5 @@ def clouds() -> Rows:
     yield _flex("flex-105k", 2**20 // 10)
     yield _flex("flex-1m", 2**20)
     yield _centerpoint("centerpoint", 10) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
+    yield _centerpoint("centerpoint-capacity-8", 10, capacity=8)
     yield _centerpoint("centerpoint-x10", 10, 10)

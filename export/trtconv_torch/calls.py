@@ -1,6 +1,6 @@
 """One call of an operator on PyTorch tensors: its checks, and its outputs' types and layouts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtconv.errors import Error, located
 from trtconv.operators.packing import CHANNEL_ALIGNMENT
-from trtconv.operators.shapes import Shape
+from trtconv.operators.shapes import Dynamic, Shape
 from trtconv.operators.spec import Arguments, Operator, Role
 from trtconv_torch.reference import REFERENCES
 
@@ -51,7 +51,12 @@ class Call:
             elif port.role in (Role.FEATURES, Role.WEIGHTS) and tensor.dtype != self.dtype:
                 raise Error(f"{port.name} holds {tensor.dtype}, but {first} holds {self.dtype}.")
 
-    def empty_outputs(self) -> list[Tensor]:
+    @property
+    def is_open(self) -> bool:
+        """Whether the number of rows of the first output follows from the data."""
+        return any(isinstance(size, Dynamic) for size in self.resolved.output_shapes[0])
+
+    def empty_outputs(self, open_rows: Callable[[], Any] = int) -> list[Tensor]:
         """Features are channels-last if the first input is."""
         first = self.present[0][1]
         follows = (
@@ -61,6 +66,7 @@ class Call:
         )
         outputs = []
         for port, shape in zip(self.operator.outputs, self.resolved.output_shapes, strict=True):
+            shape = tuple(open_rows() if isinstance(size, Dynamic) else size for size in shape)
             layout = channels_last_format(shape) if follows and port.is_map else None
             dtype = {Role.INDICES: torch.int32, Role.FLOATS: torch.promote_types(self.dtype, torch.float32)}.get(
                 port.role, self.dtype
@@ -82,4 +88,6 @@ class Call:
         return [results] if isinstance(results, Tensor) else list(results)
 
     def run_reference(self) -> list[Tensor]:
-        return [output.copy_(result) for output, result in zip(self.empty_outputs(), self.reference(), strict=True)]
+        results = self.reference()
+        outputs = self.empty_outputs(lambda: len(results[0]))
+        return [output.copy_(result) for output, result in zip(outputs, results, strict=True)]

@@ -9,8 +9,8 @@ from torch import Tensor
 from trtconv import native
 from trtconv.errors import located
 from trtconv.operators.packing import Ints
-from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Port, Role
+from trtconv.precisions import PRECISIONS
 from trtconv_torch.calls import Call, channels_last_format
 
 ONNX_TYPES = {torch.int32: 6} | {
@@ -21,7 +21,7 @@ _ALIGNMENT = 16
 
 
 def has_kernel(call: Call) -> bool:
-    return call.device.type == "cuda" and call.dtype in ONNX_TYPES
+    return call.device.type == "cuda" and call.dtype in ONNX_TYPES and not call.is_open
 
 
 @functools.lru_cache(maxsize=256)

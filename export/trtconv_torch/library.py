@@ -47,7 +47,8 @@ def _register(operator: Operator) -> None:
         return _unwrap(kernels.Launch(call)() if kernels.has_kernel(call) else call.run_reference())
 
     def fake(*args: Any, **kwargs: Any) -> Any:
-        return _unwrap(Call(operator, *split_arguments(operator, args, kwargs)).empty_outputs())
+        call = Call(operator, *split_arguments(operator, args, kwargs))
+        return _unwrap(call.empty_outputs(lambda: torch.library.get_ctx().new_dynamic_size()))
 
     _library.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(operator.name, run, "CompositeExplicitAutograd")

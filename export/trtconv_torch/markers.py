@@ -17,6 +17,22 @@ def counted(rows: Tensor, count: Tensor) -> Tensor:
     return rows.clone()
 
 
+@torch.library.custom_op("trtconv_markers::resized", mutates_args=())
+def resized(rows: Tensor, count: Tensor, like: Tensor | None) -> Tensor:
+    """As `counted`, but in the trace the number of rows is that of `like`, or a new symbol.
+
+    The model then reads that number from these rows, and the graph can tell it from any other.
+    """
+    return rows.clone()
+
+
+@resized.register_fake
+def _(rows: Tensor, count: Tensor, like: Tensor | None) -> Tensor:
+    # At 2 or more, tests for an empty tensor and for broadcasting take the general way.
+    size = torch.library.get_ctx().new_dynamic_size(min=2) if like is None else like.shape[0]
+    return rows.new_empty(size, *rows.shape[1:])
+
+
 @torch.library.custom_op("trtconv_markers::in_batch", mutates_args=())
 def in_batch(coordinates: Tensor, batch_size: int) -> Tensor:
     """A real row of a frame beyond the batch is an error."""
@@ -26,13 +42,14 @@ def in_batch(coordinates: Tensor, batch_size: int) -> Tensor:
 for _marker in (counted, in_batch):
     _marker.register_fake(lambda rows, _: torch.empty_like(rows))
 counted.register_autograd(lambda _, gradient: (gradient, None))
+resized.register_autograd(lambda _, gradient: (gradient, None, None))
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
     register_markers()
     ours = onnxscript.values.Opset(MARKER_DOMAIN, 1)
 
-    def write_counted(rows: Any, count: Any) -> Any:
+    def write_counted(rows: Any, count: Any, like: Any = None) -> Any:
         return getattr(ours, COUNTED)(rows, count)
 
     def write_in_batch(coordinates: Any, batch_size: int) -> Any:
@@ -40,4 +57,8 @@ def translations() -> dict[Any, Callable[..., Any]]:
         return getattr(ours, IN_BATCH)(coordinates, size)
 
     markers = torch.ops.trtconv_markers
-    return {markers.counted.default: write_counted, markers.in_batch.default: write_in_batch}
+    return {
+        markers.counted.default: write_counted,
+        markers.resized.default: write_counted,
+        markers.in_batch.default: write_in_batch,
+    }

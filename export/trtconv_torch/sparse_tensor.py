@@ -1,7 +1,6 @@
 """A sparse voxel tensor, and the sites that the tensors of one resolution share."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from trtconv.errors import Error, located
 from trtconv.operators.convolution import window_sizes
 from trtconv.operators.shapes import require_rank, require_shape
+from trtconv.operators.sparse import OPEN, growth
 from trtconv.operators.spec import Arguments
 from trtconv_torch import markers
 
@@ -46,6 +46,7 @@ class Sites:
     first: Tensor  # The coordinates that the network started from.
     finer: "tuple[Sites, Geometry] | None" = None
     made: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    batch_size: int = 1
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and self.coordinates.is_inference():  # Such a tensor has no version.
@@ -66,21 +67,37 @@ class Sites:
             )
         return self.made[key]
 
+    def _grown(
+        self, geometry: Geometry, shape: tuple[int, ...] | None, transposed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        attributes = geometry.attributes() | {"transposed": int(transposed)}
+        attributes |= {"rule": "minkowski"} if shape is None else {"spatial_shape": shape}
+        if torch.compiler.is_exporting():
+            attributes |= {"capacity": OPEN, "batch_size": self.batch_size}
+        else:
+            attributes["capacity"] = max(len(self.coordinates), 1) * growth(attributes)
+        return counted(*torch.ops.trtconv.sparse_sites(self.coordinates, self.count, self.first, **attributes)[:2])
+
+    def like(self, coordinates: Tensor, count: Tensor | None, **changes: Any) -> "Sites":
+        """Other sites on the same grid."""
+        return dataclasses.replace(self, coordinates=coordinates, count=count, made={}, **{"finer": None} | changes)
+
     def strided(self, geometry: Geometry) -> "Sites":
         """By spconv's rules."""
         key = (geometry, self.version)
         if key not in self.made:
-            attributes = geometry.attributes()
-            shape = window_sizes(Arguments(**attributes), self.spatial_shape or (), geometry.kernel)
-            if not torch.compiler.is_exporting():
-                reach = zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
-                attributes["capacity"] = max(len(self.coordinates), 1) * math.prod(
-                    min(k, (k - 1) * d // s + 1) for k, s, d in reach
-                )
-            found = torch.ops.trtconv.sparse_sites(
-                self.coordinates, self.count, self.first, **attributes, spatial_shape=shape
+            shape = window_sizes(Arguments(**geometry.attributes()), self.spatial_shape or (), geometry.kernel)
+            self.made[key] = self.like(
+                *self._grown(geometry, shape, False), spatial_shape=shape, finer=(self, geometry)
             )
-            self.made[key] = Sites(*counted(*found[:2]), shape, self.tensor_stride, self.first, (self, geometry))
+        return self.made[key]
+
+    def spread(self, geometry: Geometry, shape: tuple[int, ...] | None, tensor_stride: tuple[int, ...]) -> "Sites":
+        """All that a transposed layer reaches, inside `shape` if there is one."""
+        key = (geometry, shape, tensor_stride, self.version)
+        if key not in self.made:
+            found = self._grown(geometry, shape, True)
+            self.made[key] = self.like(*found, spatial_shape=shape, tensor_stride=tensor_stride)
         return self.made[key]
 
     def snapped(self, stride: Sequence[int], geometry: Geometry) -> "Sites":
@@ -91,7 +108,9 @@ class Sites:
             found = torch.ops.trtconv.sparse_sites(
                 self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski"
             )
-            self.made[key] = Sites(*counted(*found[:2]), None, step, self.first, (self, geometry))
+            self.made[key] = self.like(
+                *counted(*found[:2]), spatial_shape=None, tensor_stride=step, finer=(self, geometry)
+            )
         return self.made[key]
 
 
@@ -106,11 +125,13 @@ class Rulebook(NamedTuple):
     versions: tuple[int, int]  # Of the two sites, when the map was made.
 
 
-def counted(rows: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    keeps_count = (
-        count is None or torch.compiler.is_exporting() or (rows.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
-    return (rows, count) if count is None or keeps_count else (rows[: max(int(count), 0)], None)
+def counted(rows: Tensor, count: Tensor | None, like: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The real rows, or all with their count where they cannot be cut. `like` was given with the same count before."""
+    if count is not None and torch.compiler.is_exporting():
+        return markers.resized(rows, count, like), count
+    if count is None or (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return rows, count
+    return rows[: max(int(count), 0)], None
 
 
 class SparseTensor:
@@ -137,14 +158,24 @@ class SparseTensor:
             if indices.is_floating_point() or rank not in (2, 3):
                 raise Error("indices must be integers: the batch, and two or three coordinates.")
         count = None if count is None else count.reshape(1).int()
-        if count is not None and torch.compiler.is_exporting():
-            features, indices = markers.counted(features, count), markers.counted(indices, count)
         self.features = counted(features, count)[0]
-        indices, count = counted(indices.int(), count)
+        indices, count = counted(indices.int(), count, self.features)
         shape = None if spatial_shape is None else tuple(map(int, spatial_shape))
-        self.sites = Sites(indices, count, shape, (1,) * rank, indices)
+        self.sites = Sites(indices, count, shape, (1,) * rank, indices, batch_size=int(batch_size))
         self.batch_size = int(batch_size)
         self.keyed: dict[str, Rulebook] = {}  # By `indice_key`.
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseTensor":
+        """The cells of `x` [batch, *spatial_shape, C] with a feature that is not zero, in their order."""
+        with located("from_dense"):
+            require_rank("x", tuple(x.shape), 4, 5)
+        cells = x.flatten(0, -2)
+        rows, count = torch.ops.trtconv.select_rows((cells != 0).int().amax(1))
+        features, columns = cells.index_select(0, rows), []
+        for size in map(int, reversed(x.shape[:-1])):
+            rows, columns = rows // size, [rows % size, *columns]
+        return cls(features, torch.stack(columns, 1), x.shape[1:-1], x.shape[0], count)
 
     @property
     def indices(self) -> Tensor:
@@ -159,9 +190,18 @@ class SparseTensor:
         result.__dict__.update(self.__dict__, features=features, sites=sites or self.sites)
         return result
 
+    def select(self, mask: Tensor) -> "SparseTensor":
+        """The rows where `mask` [rows] is true, in their order."""
+        with located("select"):
+            require_shape("mask", tuple(mask.shape), self.features.shape[:1])
+        rows, count = counted(*torch.ops.trtconv.select_rows(mask.bool().int(), self.sites.count))
+        return self.replace_feature(
+            self.features.index_select(0, rows), self.sites.like(self.indices.index_select(0, rows), count)
+        )
+
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if other.sites is not self.sites:
-            raise Error("only sparse tensors on the same sites can be added.")
+            raise Error("only sparse tensors on the same sites can be added. For others, use ops.sparse_add.")
         return self.replace_feature(self.features + other.features)
 
     def dense(self, channels_first: bool = True) -> Tensor:

@@ -24,6 +24,7 @@ void PairSorter::sort(uint32_t largest, cudaStream_t stream) {
   check_cuda(cub::DeviceRadixSort::SortPairs(storage_, storage_bytes_, both_keys, both_values, count_, 0, bits, stream),
              "sort");
   keys = both_keys.Current(), values = both_values.Current();
+  other_keys_ = both_keys.Alternate(), other_values_ = both_values.Alternate();
 }
 
 }  // namespace trtconv

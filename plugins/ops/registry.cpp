@@ -21,6 +21,10 @@ namespace trtconv {
   X(sparse_conv_spec)        \
   X(sparse_pool_spec)        \
   X(to_dense_spec)           \
+  X(hard_voxelize_spec)      \
+  X(select_rows_spec)        \
+  X(unique_rows_spec)        \
+  X(scatter_rows_spec)       \
   X(direct_max_pool_spec)    \
   X(flex_conv_spec)          \
   X(flex_pool_spec)          \

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from trtconv.comparison.comparer import compare
     from trtconv.converter import convert
     from trtconv.runtime.engine import Engine
+    from trtconv.sampled_capacity import measure_capacity
 
-__all__ = ["Engine", "Error", "build", "compare", "convert"]
+__all__ = ["Engine", "Error", "build", "compare", "convert", "measure_capacity"]
 __version__ = "0.1.0"
 
 # These need NumPy, ONNX and the CUDA bindings, so each is imported at its first use.
@@ -21,6 +22,7 @@ _HOMES = {
     "build": "trtconv.builder",
     "compare": "trtconv.comparison.comparer",
     "convert": "trtconv.converter",
+    "measure_capacity": "trtconv.sampled_capacity",
 }
 
 

@@ -1,5 +1,6 @@
 """`build`: an ONNX file to a TensorRT engine."""
 
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
 from trtconv.graph.precision.rules import check_precision
-from trtconv.operators.precisions import PRECISIONS
+from trtconv.graph.rows import capacities
+from trtconv.precisions import PRECISIONS
 from trtconv.profiles import resolve_profiles
 from trtconv.signature import Profile, format_shape, specs_of
 
@@ -27,7 +29,7 @@ def build(
     *,
     keep_fp32: Collection[str] = (),
     conv3d: str = "auto",
-    capacity: int | None = None,
+    capacity: capacities.Capacity | None = None,
     timing_cache: PathLike | None = None,
     plugin_libs: Iterable[PathLike] = (),
     progress: bool = True,
@@ -39,7 +41,8 @@ def build(
         shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes.
         keep_fp32: Layers or modules that stay in FP32.
         conv3d: Which 3D convolutions are plugins. With a GPU, "auto" times both ways for each distinct layer.
-        capacity: The rows that a strided sparse layer has room for. The default is twice the network's input.
+        capacity: The most rows that each strided sparse layer may give, or a dict of them by layer or module. The
+            default is what the largest input can make, within a limit on memory. See `measure_capacity`.
         timing_cache: A file in which TensorRT keeps its timings from one build to the next.
         plugin_libs: Other people's plugin libraries, for nodes that are not ours.
         progress: Whether to draw a progress bar on a terminal, and to print the choice for each 3D layer.
@@ -86,5 +89,8 @@ def compile_model(
     if backend.is_8 and (first := PRECISIONS[precision].first_tensorrt) > 8:
         raise Error(f"{backend.name} has no {precision.upper()}. Use fp16, or TensorRT {first} or later.")
     prepared = model.clone()
+    for line in capacities.choose_capacities(prepared, profiles):
+        if progress:
+            print(line, file=sys.stderr)
     converter.prepare(prepared, precision, keep_fp32, target=backend.target)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

@@ -13,6 +13,7 @@ from trtconv.graph.importing import cutting
 from trtconv.graph.lowering import to_standard
 from trtconv.graph.lowering.prepare import prepare as prepare
 from trtconv.graph.model_file import load_model, save_model
+from trtconv.graph.rows import capacities
 
 
 def convert(
@@ -22,7 +23,7 @@ def convert(
     precision: str | None = None,
     keep_fp32: Collection[str] = (),
     conv3d: str = "auto",
-    capacity: int | None = None,
+    capacity: capacities.Capacity | None = None,
     outputs: Sequence[str] = (),
     standard: bool = False,
     tensorrt8: bool = False,
@@ -34,7 +35,8 @@ def convert(
             serves every precision.
         keep_fp32: Layers or modules that stay in FP32 at that precision.
         conv3d: Which 3D convolutions are plugins: "auto" by a rule from their shapes, "plugin", "native" or "keep".
-        capacity: The rows that a strided sparse layer has room for. The default is twice the network's input.
+        capacity: The most rows that each strided sparse layer may give, or a dict of them by layer or module. The
+            default is what the largest input can make, within a limit on memory. See `measure_capacity`.
         outputs: Tensors or layers at which to end the graph.
         standard: Goes the other way, and writes our nodes as standard ONNX.
         tensorrt8: Also rewrites what TensorRT 8 cannot parse.
@@ -48,7 +50,7 @@ def convert_model(
     precision: str | None,
     keep_fp32: Collection[str],
     conv3d: str,
-    capacity: int | None,
+    capacity: capacities.Capacity | None,
     outputs: Sequence[str],
     standard: bool,
     tensorrt8: bool,
@@ -86,14 +88,14 @@ def convert_model(
     return model
 
 
-def load_converted(path: PathLike, conv3d: str = "keep", capacity: int | None = None) -> ir.Model:
+def load_converted(path: PathLike, conv3d: str = "keep", capacity: capacities.Capacity | None = None) -> ir.Model:
     conv3d_routing.check_mode(conv3d)
     model = load_model(path)
     rewrite(model, conv3d, capacity)
     return model
 
 
-def rewrite(model: ir.Model, conv3d: conv3d_routing.Choice, capacity: int | None = None) -> None:
+def rewrite(model: ir.Model, conv3d: conv3d_routing.Choice, capacity: capacities.Capacity | None = None) -> None:
     """Makes the portable form. A model that has a precision already is left as it is."""
     nodes.check_versions(model)
     if nodes.PRECISION_KEY in model.metadata_props:

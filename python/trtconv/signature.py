@@ -15,7 +15,7 @@ Profile = tuple[Sizes, Sizes, Sizes]  # Smallest, usual, largest.
 
 # An output with unused rows has a second output, under its name and this suffix, that counts the real ones.
 COUNT_SUFFIX = "__count"
-# Under a layer's name and this suffix: zero, or the rows that it needed and had no room for.
+# Under a layer's name and this suffix: zero, or the rows that it needed, if its capacity was less.
 OVERFLOW_SUFFIX = "__overflow"
 
 

@@ -5,8 +5,7 @@ sparse convolution.
 """
 
 import numpy as np
-
-from trtconv.arrays import Array
+from numpy.typing import NDArray
 
 GRID = (41, 1440, 1440)  # z, y, x
 VOXEL_METRES = (0.075, 0.075, 0.2)  # x, y, z
@@ -14,7 +13,7 @@ RANGE_METRES = (-54.0, -54.0, -5.0, 54.0, 54.0, 3.2)
 _SENSOR_HEIGHT = 1.8
 
 
-def points(seed: int = 0, sweeps: int = 10) -> Array:
+def points(seed: int = 0, sweeps: int = 10) -> NDArray[np.float64]:
     """Rows of x, y and z in metres."""
     generator = np.random.default_rng(seed)
     walls = generator.uniform(6, 60, size=72)
@@ -29,7 +28,7 @@ def points(seed: int = 0, sweeps: int = 10) -> Array:
     return np.concatenate(found)[:, ::-1]
 
 
-def voxels(seed: int = 0, sweeps: int = 10) -> Array:
+def voxels(seed: int = 0, sweeps: int = 10) -> NDArray[np.int32]:
     """Unique int32 rows of (batch, z, y, x), in random order."""
     cells = np.floor((points(seed, sweeps) - RANGE_METRES[:3]) / VOXEL_METRES).astype(np.int32)[:, ::-1]
     cells = np.unique(cells[((cells >= 0) & (cells < GRID)).all(1)], axis=0)

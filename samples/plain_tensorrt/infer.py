@@ -61,7 +61,7 @@ def infer(plan: bytes, plugins: Path, given: Arrays) -> Arrays:
 
 
 def real_rows(outputs: Arrays) -> Arrays:
-    """A point-cloud model has room for a fixed number of rows, and says how many it used."""
+    """A point-cloud model has a fixed capacity of rows, and says how many it used."""
     for name, flag in outputs.items():
         if name.endswith("__overflow") and flag.item():
             sys.exit(f"{name}: the layer needs {flag.item()} rows. Build the engine with a larger capacity.")

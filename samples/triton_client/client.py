@@ -27,7 +27,7 @@ def infer(client: Any, model: str, given: Arrays) -> Arrays:
 
 
 def real_rows(outputs: Arrays) -> Arrays:
-    """A point-cloud model has room for a fixed number of rows. Triton sends them all, and checks nothing."""
+    """A point-cloud model has a fixed capacity of rows. Triton sends them all, and checks nothing."""
     for name, flag in outputs.items():
         if name.endswith("__overflow") and flag.item():
             sys.exit(f"{name}: the layer needs {flag.item()} rows. Package the model with a larger capacity.")

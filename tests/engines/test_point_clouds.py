@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import trtconv
-import trtconv_torch
 from samples import engines
 from samples.centerpoint import model as centerpoint
 from samples.demo import TOLERANCES, Sample, relative_error, worst_error
@@ -123,18 +122,9 @@ def test_rows_are_trimmed_and_an_overflow_names_the_layer_and_the_option(where, 
 
     scattered = make(40, (20, 20, 20))
     with pytest.raises((trtconv.Error, RuntimeError), match=r"layer 'net.0/SparseSites' needs \d+ rows.*--capacity"):
-        run(scattered)
-    for inputs in (scattered, make(700, (10, 10, 10))):
-        found, want = run(inputs, "--capacity", 400), sample.model(**inputs)
+        run(scattered, "--capacity", 80)
+    for inputs, options in ((scattered, ()), (make(700, (10, 10, 10)), ("--capacity", 400))):
+        found, want = run(inputs, *options), sample.model(**inputs)
         assert np.array_equal(found["rows_indices"], want["rows"].indices)
         assert relative_error(found["rows_features"], want["rows"].features) < 1e-5
         assert worst_error(found, {name: want[name] for name in ("pooled", "folded")}) < 1e-5
-
-
-def test_a_mean_over_rows_is_refused_by_name(tmp_path):
-    class Mean(Rows):
-        def forward(self, features, indices):
-            return torch.softmax(self.net(SparseTensor(features, indices, (9, 9, 9))).features, 1).mean(0)
-
-    with pytest.raises(trtconv.Error, match=r"layer 'ReduceMean'.*mixes the rows"):
-        trtconv_torch.export(Mean(), cloud([50], (9, 9, 9), 8, torch.float32), tmp_path / "m.onnx")

@@ -3,7 +3,6 @@
 import os
 import random
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -13,50 +12,13 @@ import trtconv
 import trtconv_torch
 from tests.support.kernels import assert_close
 from tests.support.outside import cloud, filled
+from tests.support.sparse_models import ROWS, Rows, exported, poisoned_padding  # noqa: F401
 from trtconv.runtime.loading import load_runnable
-from trtconv_torch import SparseTensor, cpu_nodes, ops
+from trtconv_torch import SparseTensor, ops
 
 spconv = pytest.importorskip("spconv.pytorch")
 ROUNDS, SEED = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", "6")), int(os.environ.get("TRTCONV_FUZZ_SEED", "0"))
-GRID, ROWS = [10, 10, 10], {"features": [0], "indices": [0]}
-
-
-@pytest.fixture(autouse=True)
-def poisoned_padding(monkeypatch):
-    """The references leave zeros past a count. An engine leaves anything: here NaN, and sites among the real ones."""
-    torch.set_num_threads(1)  # On more, spconv gets a few rows wrong at random.
-    run_node, rng = cpu_nodes.run_node, np.random.default_rng(0)
-
-    def poisoning(operator, inputs, attributes):
-        outputs = run_node(operator, inputs, attributes)
-        if operator.name in ("voxelize", "sparse_sites"):
-            count, padded = outputs[-2], outputs[:-2]
-        elif operator.name in ("sparse_conv", "sparse_pool"):
-            count, padded = [*inputs, None, None][operator.port("count")], outputs
-        else:
-            return outputs
-        for rows in padded if count is not None else ():
-            padding = rows[count.item() :]
-            padding[:] = (
-                np.nan if rows.dtype.kind == "f" else rng.integers(0, [2, 4, 4, 4][: rows.shape[1]], padding.shape)
-            )
-        return outputs
-
-    monkeypatch.setattr(cpu_nodes, "run_node", poisoning)
-
-
-class Rows(nn.Module):
-    def __init__(self, function, **layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleDict(layers)
-
-    def forward(self, features, indices):
-        return self.function(self.layers, features, indices)
-
-
-def exported(model, folder, inputs, dynamic=ROWS, **options):
-    trtconv_torch.export(model.eval(), inputs, folder / "m.onnx", dynamic, **options)
-    return load_runnable(folder / "m.onnx")
+GRID = [10, 10, 10]
 
 
 def edited(indices):
@@ -180,13 +142,15 @@ def test_a_count_that_the_model_is_given_follows_its_rows(tmp_path):
 
     features, indices = cloud([40], GRID, 4, torch.float32)
     inputs = {"features": features, "indices": indices, "count": torch.tensor([25], dtype=torch.int32)}
-    model = Counted(lambda x: (x.features * 2, SparseTensor(x.features + 1, x.indices * 1, GRID).dense()))
+    model = Counted(
+        lambda x: (x.features * 2, x.features.sum(0), SparseTensor(x.features + 1, x.indices * 1, GRID).dense())
+    )
     runnable = exported(model, tmp_path, tuple(inputs.values()), None)
     indices[25:, 0] = 7  # Padding rows may name any frame.
     for found, want in zip(runnable(inputs).values(), model(**inputs), strict=False):
         assert_close(found, want, 1e-6)
-    with pytest.raises(trtconv.Error, match=r"ReduceSum.*mixes the rows"):
-        exported(Counted(lambda x: x.features.sum(0)), tmp_path, tuple(inputs.values()), None)
+    with pytest.raises(trtconv.Error, match=r"Softmax.*mixes the rows"):
+        exported(Counted(lambda x: x.features.softmax(0)), tmp_path, tuple(inputs.values()), None)
 
 
 def spreading(tensor_class):

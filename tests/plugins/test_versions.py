@@ -11,8 +11,8 @@ from tests.support.kernels import DTYPES, arithmetic_of
 from tests.support.plugin_host import tensor_array
 from trtconv import Error, native
 from trtconv.operators.activations import ACTIVATIONS
-from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Addition, Port, Role
+from trtconv.precisions import PRECISIONS
 from trtconv_torch import kernels, library
 from trtconv_torch.calls import Call
 

@@ -146,6 +146,25 @@ def _arguments(randn, integers):
             **fused(2, 10, 70),
         },
         "knn": {"positions": randn(2, 3, 70).float(), "k": 5},
+        "hard_voxelize": {
+            "points": randn(2, 300, 4).float(),
+            "lengths": integers(200, 300, 2),
+            "spatial_shape": [3, 4, 5],
+            "corner": [-1.5, -1.0, -1.0],
+            "voxel_size": [0.6, 0.5, 0.7],
+            "max_points": 3,
+            "keep_voxels": 30,
+        },
+        "select_rows": {"mask": integers(-1, 2, 200), "count": integers(150, 151, 1)},
+        "unique_rows": {"keys": sites - 2, "count": integers(150, 151, 1)},
+        "scatter_rows": {
+            "base": randn(70, 12),
+            "features": randn(200, 12),
+            "index": integers(-1, 72, 200),
+            "count": integers(150, 151, 1),
+            "reduction": "mean",
+            "include_base": 1,
+        },
     }
 
 

@@ -115,6 +115,21 @@ class Layers:
         attributes = {"spatial_shape": self._window(3)[2], "capacity": self.pick(0, self._rows())}
         return {"points": [self.pick(1, 2), self._rows(), self.pick(3, 5)]}, attributes
 
+    def hard_voxelize(self):
+        shapes, attributes = self.voxelize()
+        return shapes, attributes | {"max_points": self.pick(1, 5, 32), "keep_voxels": self.pick(0, self._rows())}
+
+    def select_rows(self):
+        return {"mask": [self._rows()]}, {}
+
+    def unique_rows(self):
+        return {"keys": [self._rows(), self.pick(1, 3, 4)]}, {}
+
+    def scatter_rows(self):
+        rows, channels = self._rows(), self._channels()
+        shapes = {"base": [self._rows(), channels], "features": [rows, channels], "index": [rows]}
+        return shapes, {"reduction": self.pick("sum", "mean", "max", "min", "last"), "include_base": self.pick(0, 1)}
+
     def sparse_sites(self):
         window, kernel, sizes, _ = self._window(self.pick(2, 3))
         attributes = {"kernel_shape": kernel, "spatial_shape": sizes, "capacity": self.pick(0, self._rows())}

@@ -2,8 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
@@ -12,11 +11,11 @@ from torch import SymInt, Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trtconv_torch.exporting.follow_example import ExampleValues, is_read
 from trtconv_torch.exporting.rewrites import listed
+from trtconv_torch.untraced import untraced
 
 LARGEST = 64  # Elements.
 _RANDOM = re.compile(r"rand|normal|uniform|bernoulli|multinomial|dropout|poisson|exponential|gumbel|rrelu|^__get__$")
@@ -57,7 +56,7 @@ class KnownValues(TorchFunctionMode):
     def __enter__(self) -> Any:
         for name, fake in self._model.named_buffers():
             if name in self._buffers and isinstance(fake, FakeTensor):
-                with _really():
+                with untraced():
                     real = self._buffers[name]
                     self._known[fake] = _Known(real, torch.zeros_like(real, dtype=torch.long), fake._version)
         return super().__enter__()
@@ -111,7 +110,7 @@ class KnownValues(TorchFunctionMode):
                 return known.values.clone() if known else torch.empty(0, dtype=leaf.dtype, device=leaf.device)
             return leaf.node.hint if isinstance(leaf, SymInt | torch.SymFloat) else leaf
 
-        with _really():
+        with untraced():
             real_args = _mapped(real, args)
             values = func(*real_args, **_mapped(real, kwargs))
             values = real_args[0] if name == "__setitem__" else values
@@ -149,7 +148,7 @@ class KnownValues(TorchFunctionMode):
         """As `tolist` gives them, with dynamic sizes as such. None if an element is unknown or computed from one."""
         if (known := self._lookup(tensor)) is None:
             return None
-        with _really():
+        with untraced():
             values, sources = known.values.tolist(), known.sources.tolist()
         if any(index and not self._sources[index].is_size for index in pytree.tree_leaves(sources)):
             return None
@@ -173,7 +172,7 @@ class KnownValues(TorchFunctionMode):
             return numbers if name == "tolist" else pytree.tree_leaves(numbers)[0]
         operands = self._operands(name, args, kwargs)
         if operands is not None and (name != "item" or followed is not None):
-            with _really():
+            with untraced():
                 used = {index for known in operands.values() for index in known.sources.flatten().tolist()}
                 real = [operands[id(value)].values if id(value) in operands else value for value in args]
                 answer = getattr(func, "__wrapped__", func)(*real, **kwargs)
@@ -217,10 +216,3 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, slice):
         return slice(*_mapped(function, (value.start, value.stop, value.step)))
     return function(value)
-
-
-@contextmanager
-def _really() -> Iterator[None]:
-    """Outside the trace."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield

@@ -37,15 +37,16 @@ class Originals:
     _in_original: bool = False
 
     def wrap(self, owner: Any, attribute: str, stand_in: Any) -> Any:
-        if isinstance(owner, type) and attribute != "forward":
+        function = getattr(stand_in, "__func__", stand_in)
+        applies = getattr(function, "applies", None)  # Of a stand-in that replaces only some calls.
+        if isinstance(owner, type) and attribute != "forward" and not applies:
             return stand_in
         original, name = getattr(owner, attribute), owner.__name__ if isinstance(owner, type) else attribute
-        function = getattr(stand_in, "__func__", stand_in)
         if function is original:
             return stand_in
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._in_original:
+            if self._in_original or (applies and not applies(*args, **kwargs)):
                 return function(*args, **kwargs)
             place = places.of_stack(traceback.walk_stack(sys._getframe()))
             self.replaced.setdefault(place.layer, name)

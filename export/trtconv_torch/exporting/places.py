@@ -81,8 +81,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _of_node(node: fx.Node) -> Place:
-    lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+def of_trace(trace: str, layer: str) -> Place:
+    """From the text of a traceback."""
+    lines = re.findall(r'File "(.*?)", line (\d+)', trace)
     file, line = next((found for found in reversed(lines) if is_users(found[0])), ("", 0))
+    return Place(file, int(line), layer)
+
+
+def _of_node(node: fx.Node) -> Place:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith(ROOT)]
-    return Place(file, int(line), paths[-1].removeprefix(ROOT) if paths else "")
+    return of_trace(node.meta.get("stack_trace") or "", paths[-1].removeprefix(ROOT) if paths else "")

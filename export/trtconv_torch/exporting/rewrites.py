@@ -104,6 +104,21 @@ def _running_extreme(largest: bool, input: Tensor, dim: int) -> Any:
     return (torch.return_types.cummax if largest else torch.return_types.cummin)((values, indices))
 
 
+def _scatter_mean(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Any:
+    """ONNX has no such reduction, and PyTorch would write one that keeps the last element."""
+    if reduce != "mean" or not input.is_floating_point():
+        return NotImplemented
+    sums, sizes = (torch.zeros_like(input).scatter_add(dim, index, each) for each in (src, torch.ones_like(src)))
+    if include_self:
+        return (sums + input) / (sizes + 1)
+    return torch.where(sizes > 0, sums / sizes.clamp(min=1), input)
+
+
+def _scatter_mean_in_place(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = _scatter_mean(input, *args, **kwargs)
+    return result if result is NotImplemented else input.copy_(result)
+
+
 _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.as_tensor: _as_tensor,
     torch.tensor: _as_tensor,
@@ -114,6 +129,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     functional.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),
     functional.adaptive_avg_pool3d: functools.partial(_adaptive_average, 3),
     **dict.fromkeys((torch.squeeze, Tensor.squeeze), _squeeze),
+    Tensor.scatter_reduce_: _scatter_mean_in_place,
+    **dict.fromkeys((torch.scatter_reduce, Tensor.scatter_reduce), _scatter_mean),
     **dict.fromkeys((torch.split, Tensor.split), _split),
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     **dict.fromkeys((torch.cummax, Tensor.cummax), functools.partial(_running_extreme, True)),

@@ -11,9 +11,11 @@ import torch
 
 from trtconv.errors import Error, quoted
 from trtconv.graph import edit, inference
+from trtconv.graph.rows.following import PLACE
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, Operator
 from trtconv_torch import markers
+from trtconv_torch.exporting import places
 from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.library import split_arguments, torch_op
 
@@ -42,6 +44,7 @@ def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         module = scopes[-1].removeprefix(ROOT) if scopes and scopes[-1].startswith(ROOT) else ""
         node.name = f"{module}/{node.op_type.removeprefix('Trtconv')}".lstrip("/")
+        node.meta[PLACE] = places.of_trace(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""), module)
         node.metadata_props.clear()  # It holds paths and source lines of the user's machine.
         for value in node.outputs:
             value.metadata_props.clear()

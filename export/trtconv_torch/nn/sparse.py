@@ -59,6 +59,10 @@ def spconv_forward(x: SparseTensor, layer: Any, weight: Tensor) -> SparseTensor:
         return sparse.convolve(
             x, x.sites, x.sites.map_from(x.sites, sparse.centred(x.sites, geometry)), weight, layer.bias
         )
+    if getattr(layer, "transposed", False):
+        return sparse.convolve(
+            x, *sparse.spread_sites(x, geometry, getattr(layer, "output_padding", 0)), weight, layer.bias
+        )
     return sparse.convolve(*keyed_sites(x, layer, geometry), weight, layer.bias)
 
 
@@ -68,7 +72,7 @@ class SparseModule(nn.Module):
 
 class _SpconvLayer(SparseModule):
     rank: int
-    subm = inverse = False
+    subm = inverse = transposed = False
 
     def __init__(
         self,
@@ -118,6 +122,16 @@ class SparseConv2d(SparseConv3d):
     rank = 2
 
 
+class SparseConvTranspose3d(_SpconvLayer):
+    """It has an output wherever an input's kernel reaches."""
+
+    rank, transposed = 3, True
+
+
+class SparseConvTranspose2d(SparseConvTranspose3d):
+    rank = 2
+
+
 class SubMConv3d(_SpconvLayer):
     """Its outputs are the input's sites."""
 
@@ -152,6 +166,13 @@ class SparseMaxPool(SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return sparse.sparse_max_pool(x, *self.window)
+
+
+class SparseAvgPool(SparseMaxPool):
+    """`ops.sparse_avg_pool`, in 2D or 3D."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return sparse.sparse_avg_pool(x, *self.window)
 
 
 class MinkowskiConvolution(SparseModule):

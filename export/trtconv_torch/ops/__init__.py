@@ -15,8 +15,19 @@ from trtconv_torch.ops.points import (
     flex_pool,
     knn,
 )
-from trtconv_torch.ops.sparse import sparse_conv, sparse_inverse_conv, sparse_max_pool, submanifold_conv, voxelize
+from trtconv_torch.ops.sparse import (
+    merge_sites,
+    sparse_add,
+    sparse_avg_pool,
+    sparse_conv,
+    sparse_conv_transpose,
+    sparse_global_pool,
+    sparse_inverse_conv,
+    sparse_max_pool,
+    submanifold_conv,
+)
 from trtconv_torch.ops.volumetric import col2vol, conv3d, conv_transpose3d, group_norm, vol2col
+from trtconv_torch.ops.voxels import hard_voxelize, voxelize
 
 __all__ = [
     "col2vol",
@@ -31,9 +42,15 @@ __all__ = [
     "flex_conv_transpose",
     "flex_pool",
     "group_norm",
+    "hard_voxelize",
     "knn",
     "masked_conv2d",
+    "merge_sites",
+    "sparse_add",
+    "sparse_avg_pool",
     "sparse_conv",
+    "sparse_conv_transpose",
+    "sparse_global_pool",
     "sparse_inverse_conv",
     "sparse_max_pool",
     "submanifold_conv",

@@ -1,51 +1,13 @@
 """Sparse voxel convolution. Weights are [output channels, *kernel, input channels], as spconv 2 stores them."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from trtconv.errors import Error
 from trtconv.operators.shapes import require, require_rank
+from trtconv_torch import markers
 from trtconv_torch.ops.arguments import Ints, per_axis
-from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor
-
-
-def voxelize(
-    points: Tensor,
-    voxel_size: Sequence[float],
-    point_range: Sequence[float],
-    lengths: Tensor | None = None,
-    *,
-    max_points: int = 0,
-    max_voxels: int = 0,
-) -> SparseTensor:
-    """The mean of the points in each voxel, in the order of (cloud, z, y, x). Points outside the range are left out.
-
-    Args:
-        points: [clouds, points, features] or [points, features]. The first three features are x, y and z.
-        voxel_size: Along x, y and z.
-        point_range: The least x, y and z, and then the greatest.
-        lengths: For each cloud, how many of its points are real.
-        max_points: If not zero, a voxel takes only its first so many points.
-        max_voxels: If not zero, the rows that an engine has room for. More is an overflow.
-    """
-    require(
-        len(voxel_size) == 3 and len(point_range) == 6 and min(voxel_size) > 0,
-        "voxelize takes three positive sizes and a range of six numbers",
-    )
-    points = points[None] if points.dim() == 2 else points
-    shape = [round((point_range[axis + 3] - point_range[axis]) / voxel_size[axis]) for axis in (2, 1, 0)]
-    features, indices, count, _ = torch.ops.trtconv.voxelize(
-        points.detach(),
-        None if lengths is None else lengths.reshape(-1).int(),
-        spatial_shape=shape,
-        corner=list(map(float, point_range[:3])),
-        voxel_size=list(map(float, voxel_size)),
-        max_points=max_points,
-        capacity=max_voxels if torch.compiler.is_exporting() else 0,
-    )
-    return SparseTensor(features.to(points.dtype), indices, shape, points.shape[0], count)
+from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor, counted
 
 
 def geometry_of(x: SparseTensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Geometry:
@@ -105,11 +67,86 @@ def sparse_inverse_conv(x: SparseTensor, weight: Tensor, bias: Tensor | None = N
     return convolve(x, sites, sites.map_from(x.sites, geometry, transposed=True), weight, bias)
 
 
+def spread_sites(x: SparseTensor, geometry: Geometry, output_padding: Ints = 0) -> tuple[Sites, Tensor]:
+    """The new sites of a transposed layer, and its map."""
+    sites, units = x.sites, x.sites.tensor_stride
+    if sites.spatial_shape is None:
+        if any(unit % step for unit, step in zip(units, geometry.stride, strict=True)):
+            raise Error(f"the stride {list(geometry.stride)} does not divide the tensor stride {list(units)}.")
+        shape, units = None, tuple(unit // step for unit, step in zip(units, geometry.stride, strict=True))
+        geometry = centred(sites.like(sites.coordinates, None, tensor_stride=units), geometry)
+    else:  # spconv leaves the dilation out of the shape.
+        axes = zip(
+            sites.spatial_shape, *geometry[:3], per_axis("output_padding", output_padding, len(units)), strict=True
+        )
+        shape = tuple((size - 1) * step - 2 * pad + kernel + more for size, kernel, step, pad, more in axes)
+        require(min(shape) > 0, f"a transposed layer's output would have the shape {list(shape)}")
+    spread = sites.spread(geometry, shape, units)
+    return spread, spread.map_from(sites, geometry, transposed=True)
+
+
+def sparse_conv_transpose(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    output_padding: Ints = 0,
+) -> SparseTensor:
+    """There is an output wherever an input's kernel reaches, as in MinkowskiEngine's generative layer."""
+    geometry = geometry_of(x, _kernel(x, weight), stride, padding, dilation)
+    return convolve(x, *spread_sites(x, geometry, output_padding), weight, bias)
+
+
+def _pool(x: SparseTensor, reduction: str, *window: Ints) -> SparseTensor:
+    sites, geometry = outputs_of(x.sites, geometry_of(x, *window))
+    neighbours = sites.map_from(x.sites, geometry)
+    return x.replace_feature(torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count, reduction), sites)
+
+
 def sparse_max_pool(
     x: SparseTensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1
 ) -> SparseTensor:
     """The maximum over the inputs that exist, so it may be negative. The stride's default is the kernel's size."""
-    sites, geometry = outputs_of(x.sites, geometry_of(x, kernel_size, stride or kernel_size, padding, dilation))
-    return x.replace_feature(
-        torch.ops.trtconv.sparse_pool(x.features, sites.map_from(x.sites, geometry), sites.count), sites
+    return _pool(x, "max", kernel_size, stride or kernel_size, padding, dilation)
+
+
+def sparse_avg_pool(
+    x: SparseTensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1
+) -> SparseTensor:
+    """The mean over the inputs that exist. The stride's default is the kernel's size."""
+    return _pool(x, "mean", kernel_size, stride or kernel_size, padding, dilation)
+
+
+def _reduce(x: SparseTensor, index: Tensor, rows: int, count: Tensor | None, reduction: str) -> Tensor:
+    base = x.features.new_zeros(rows, x.features.shape[1])
+    return torch.ops.trtconv.scatter_rows(base, x.features, index, x.sites.count, count, reduction)
+
+
+def sparse_global_pool(x: SparseTensor, reduction: str = "mean") -> Tensor:
+    """[batch, C]: the "mean", "sum", "max" or "min" of each frame's rows, and zero for a frame without any."""
+    indices = markers.in_batch(x.indices, x.batch_size) if torch.compiler.is_exporting() else x.indices
+    return _reduce(x, indices[:, 0], x.batch_size, None, reduction)
+
+
+def merge_sites(x: SparseTensor, reduction: str = "sum") -> SparseTensor:
+    """One row for each distinct site, in their sorted order, with the "sum", "mean", "max" or "min" of its rows."""
+    firsts, inverse, _, count = torch.ops.trtconv.unique_rows(x.indices, x.sites.count)
+    firsts, count = counted(firsts, count)
+    sites = x.sites.like(x.indices.index_select(0, firsts), count)
+    return x.replace_feature(_reduce(x, inverse, firsts.shape[0], count, reduction), sites)
+
+
+def sparse_add(first: SparseTensor, *others: SparseTensor) -> SparseTensor:
+    """The sum on the union of the sites, which are sorted."""
+    parts = (first, *others)
+    if len({(x.sites.spatial_shape, x.sites.tensor_stride, x.batch_size, *x.features.shape[1:]) for x in parts}) > 1:
+        raise Error("sparse_add takes tensors with the same grid, batch size and channels.")
+    joined = first.replace_feature(
+        torch.cat([x.features for x in parts]), first.sites.like(torch.cat([x.indices for x in parts]), None)
     )
+    if not torch.compiler.is_exporting() and any(x.sites.count is not None for x in parts):  # In a CUDA graph.
+        numbers = [(torch.arange(len(x.indices), device=x.indices.device), x.sites.count) for x in parts]
+        joined = joined.select(torch.cat([rows < (len(rows) if count is None else count) for rows, count in numbers]))
+    return merge_sites(joined)

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from trtconv.errors import Error
-from trtconv_torch.recognisers import deformable, masked, spconv
-from trtconv_torch.recognisers.tables import FUNCTIONS, GLOBALS, LAYERS, METHODS
+from trtconv_torch.recognisers import attention, attention_copies, deformable, masked, pillars, spconv
+from trtconv_torch.recognisers.tables import FUNCTIONS, GLOBALS, LAYERS, LIBRARIES, METHODS
 
-__all__ = ["deformable", "masked", "register_layer", "spconv"]
+__all__ = ["attention", "deformable", "masked", "pillars", "register_layer", "spconv"]
 
 Patch = tuple[Any, str, Any]  # An object, an attribute, and what stands in for it.
 _registered: dict[type, Callable[..., Any]] = {}
@@ -55,13 +55,14 @@ def patches(model: nn.Module) -> Iterator[Patch]:
             attributes, forward = LAYERS[kind.__name__]
             if all(hasattr(module, name) for name in attributes):
                 yield kind, "forward", forward
+    yield from attention_copies.patches(model, [kind for kind in classes if kind not in _registered])
     for kind, forward in _registered.items():
         yield kind, "forward", forward
     for kind in set(subclasses(torch.autograd.Function)):
         for parameters, forward in FUNCTIONS.get(kind.__name__, ()):
             if _takes(getattr(kind, "forward", None), parameters):
                 yield kind, "forward", staticmethod(forward)
-    for home in {sys.modules.get(kind.__module__) for kind in classes} - {None}:
+    for home in set(map(sys.modules.get, (*(kind.__module__ for kind in classes), *LIBRARIES))) - {None}:
         for name, replace in GLOBALS.items():
             if name in vars(home):
                 yield home, name, replace(vars(home)[name])

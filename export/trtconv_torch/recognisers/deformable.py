@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trtconv_torch import ops
@@ -102,43 +101,7 @@ def _v3_in_pytorch(original: Function) -> Function:
     return forward
 
 
-@function(
-    "value,shapes,start,locations,weights",
-    "MultiScaleDeformableAttnFunction",
-    "MultiScaleDeformableAttnFunction_fp32",
-    "MultiScaleDeformableAttnFunction_fp16",
-    "MSDeformAttnFunction",
-)
-def _attention(
-    _: Any, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, *_rest: Any
-) -> Tensor:
-    """It becomes mmdeploy's node, which `convert` turns into standard ones."""
-    shape = (value.shape[0], locations.shape[1], value.shape[2] * value.shape[3])
-    if torch.compiler.is_exporting():
-        inputs = value, shapes, starts, locations, weights
-        return torch.onnx.ops.symbolic(
-            "mmdeploy::MMCVMultiScaleDeformableAttention", inputs, dtype=value.dtype, shape=shape, version=1
-        )
-    sums = value.new_zeros(())
-    for level, (start, (height, width)) in enumerate(zip(starts.tolist(), shapes.tolist(), strict=True)):
-        maps = value[:, start : start + height * width].permute(0, 2, 3, 1).flatten(0, 1).unflatten(2, (height, width))
-        samples = torch.nn.functional.grid_sample(
-            maps, 2 * locations[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1, align_corners=False
-        )
-        sums = sums + (samples * weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
-    return sums.reshape(shape[0], shape[2], shape[1]).mT
-
-
-def _attention_in_pytorch(_: Any) -> Function:
-    def forward(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-        sizes = shapes[:, 0] * shapes[:, 1]
-        return _attention(None, value, shapes, sizes.cumsum(0) - sizes, locations, weights)
-
-    return forward
-
-
 GLOBALS.update(
     DCNv2Function=_instance_style_v2,
     dcnv3_core_pytorch=_v3_in_pytorch,
-    multi_scale_deformable_attn_pytorch=_attention_in_pytorch,
 )

@@ -12,17 +12,19 @@ from torch import Tensor
 
 from trtconv.errors import Error
 from trtconv_torch.nn.sparse import keyed_sites, spconv_forward
-from trtconv_torch.ops.sparse import geometry_of
-from trtconv_torch.recognisers.tables import METHODS, layer
+from trtconv_torch.ops.sparse import geometry_of, sparse_add, sparse_global_pool
+from trtconv_torch.recognisers.tables import GLOBALS, METHODS, layer
 from trtconv_torch.sparse_tensor import Rulebook, SparseTensor
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, SparseTensor) or type(value).__name__ == "SparseConvTensor"
+    return isinstance(value, SparseTensor) or type(value).__name__ == "SparseConvTensor" or hasattr(value, "_with_rows")
 
 
 def with_rows(example: Any, features: Tensor, indices: Tensor) -> Any:
     """A new sparse tensor of the example's class and grid."""
+    if hasattr(example, "_with_rows"):
+        return example._with_rows(features, indices)
     return type(example)(features, indices, example.spatial_shape, example.batch_size)
 
 
@@ -58,8 +60,6 @@ def _refuse(module: Any, what: str) -> Error:
 @layer("SparseConvolution", "subm", "indice_key", "kernel_size")
 def _convolution(module: Any, input: Any, add_input: Any = None) -> Any:
     activation = str(getattr(module, "act_type", "None")).rpartition(".")[2]
-    if module.transposed:
-        raise _refuse(module, "a sparse transposed convolution that makes new sites")
     if activation not in ("None", "None_", "ReLU", "LeakyReLU"):
         raise _refuse(module, f"a sparse convolution with a fused {activation}")
     weight, old_shape = module.weight, (*module.kernel_size, module.in_channels, module.out_channels)
@@ -76,25 +76,57 @@ def _convolution(module: Any, input: Any, add_input: Any = None) -> Any:
     return _theirs(x.replace_feature(features), input)
 
 
-@layer("SparseMaxPool", "subm", "kernel_size")
-def _max_pool(module: Any, input: Any) -> Any:
+def _pool(module: Any, input: Any, reduction: str) -> SparseTensor:
     vars(module).setdefault("indice_key", None)
     x = _ours(input)
     x, sites, neighbours = keyed_sites(
         x, module, geometry_of(x, module.kernel_size, module.stride, module.padding, module.dilation)
     )
+    return x.replace_feature(torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count, reduction), sites)
+
+
+@layer("SparseMaxPool", "subm", "kernel_size")
+def _max_pool(module: Any, input: Any) -> Any:
+    x = _pool(module, input, "max")
     # spconv 1, and spconv 2 on a CPU, start each maximum at zero. Models pool after a ReLU, where that cannot show.
-    features = torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count)
-    return _theirs(x.replace_feature(features if hasattr(module, "algo") else features.relu(), sites), input)
+    return _theirs(x if hasattr(module, "algo") else x.replace_feature(x.features.relu()), input)
 
 
-@layer("SparseAvgPool", "subm")
+@layer("SparseAvgPool", "subm", "kernel_size")
+def _average_pool(module: Any, input: Any) -> Any:
+    return _theirs(_pool(module, input, "mean"), input)
+
+
 @layer("SparseGlobalMaxOrAvgPool", "is_mean")
-def _other_pool(module: Any, _: Any) -> Any:
-    raise _refuse(module, "a sparse average or global pool")
+def _global_pool(module: Any, input: Any) -> Tensor:
+    if module.is_mean:
+        raise Error(
+            f"the layer '{module.export_name}' is spconv's global average pool, which in spconv 2.3 gives the first "
+            "channel's mean alone. Use trtconv_torch.ops.sparse_global_pool, or `x.features.mean(0)` for one frame."
+        )
+    return sparse_global_pool(_ours(input), "max")
+
+
+def _add(*parts: Any) -> Any:
+    result = _theirs(sparse_add(*map(_ours, parts)), parts[0])
+    result.indice_dict = {}
+    return result
+
+
+@layer("AddTableMisaligned")
+def _add_table(_: Any, input: Any) -> Any:
+    return _add(*input)
+
+
+def _from_dense(kind: Any, x: Tensor) -> Any:
+    found = SparseTensor.from_dense(x)
+    return kind(found.features, found.indices, found.spatial_shape, found.batch_size)
 
 
 METHODS["SparseConvTensor"] = {
     "dense": lambda tensor, channels_first=True: _ours(tensor).dense(channels_first),
+    "from_dense": classmethod(_from_dense),  # type: ignore[dict-item]
     "sparity": property(lambda _: 0.0),
 }
+for _name in ("sparse_add", "sparse_add_hash_based"):
+    GLOBALS[_name] = lambda original: _add if getattr(original, "__module__", "").startswith("spconv.") else original

@@ -12,6 +12,8 @@ LAYERS: dict[str, tuple[tuple[str, ...], Function]] = {}
 FUNCTIONS: dict[str, list[tuple[tuple[str, ...], Function]]] = defaultdict(list)
 # By a name in the module of a layer's class: what makes its stand-in from the original.
 GLOBALS: dict[str, Callable[[Any], Any]] = {}
+# Modules that are searched for those names too, since models call their functions through them.
+LIBRARIES = ("spconv.pytorch.functional",)
 # By any other class: its methods.
 METHODS: dict[str, dict[str, Function | property]] = {}
 # By a replaced name: whether the original is known to be wrong on a call's arguments, so that it is no reference.

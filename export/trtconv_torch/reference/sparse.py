@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from trtconv.operators.sparse import OPEN
 from trtconv.operators.spec import Arguments
 from trtconv_torch.reference.fusion import epilogue
 
@@ -19,7 +20,7 @@ def _is_real(size: int, count: Tensor | None, device: torch.device) -> Tensor:
 
 
 def _fitted(rows: Tensor, capacity: int) -> Tensor:
-    return torch.nn.functional.pad(rows, (0, 0, 0, capacity - len(rows)))
+    return torch.nn.functional.pad(rows, (0, 0) * (rows.dim() - 1) + (0, capacity - rows.shape[0]))
 
 
 def _count_and_overflow(rows: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
@@ -43,8 +44,15 @@ def _first_rows(labels: Tensor, size: int) -> Tensor:
     return labels.new_full((size,), labels.shape[0]).scatter_reduce(0, labels, rows, "amin")
 
 
-def voxelize(a: Arguments) -> tuple[Tensor, ...]:
-    clouds, length, width = a.points.shape
+def _ranks(labels: Tensor) -> Tensor:
+    """For each row, how many earlier ones have its label."""
+    ordered, order = labels.sort(stable=True)
+    return order.argsort() - torch.searchsorted(ordered, labels)
+
+
+def _sites_of_points(a: Arguments) -> tuple[Tensor, Tensor]:
+    """Which points lie on the grid, and the sites of those."""
+    length = a.points.shape[1]
     corner, size, shape = (
         torch.tensor(values, device=a.points.device) for values in (a.corner, a.voxel_size, a.spatial_shape)
     )
@@ -52,7 +60,11 @@ def voxelize(a: Arguments) -> tuple[Tensor, ...]:
     inside = ((cells >= 0) & (cells < shape)).all(2) & _is_real(
         length, None if a.lengths is None else a.lengths[:, None], cells.device
     )
-    sites = torch.cat([inside.nonzero()[:, :1], cells[inside].long()], 1)
+    return inside, torch.cat([inside.nonzero()[:, :1], cells[inside].long()], 1)
+
+
+def voxelize(a: Arguments) -> tuple[Tensor, ...]:
+    (clouds, length, width), (inside, sites) = a.points.shape, _sites_of_points(a)
     labels, order = _labels(sites).sort(stable=True)
     counts = labels.bincount()
     starts = counts.cumsum(0) - counts
@@ -71,25 +83,50 @@ def voxelize(a: Arguments) -> tuple[Tensor, ...]:
     )
 
 
+def hard_voxelize(a: Arguments) -> tuple[Tensor, ...]:
+    (clouds, length, width), (inside, sites) = a.points.shape, _sites_of_points(a)
+    labels, capacity = _labels(sites), a.capacity or clouds * (a.keep_voxels or length)
+    firsts = _first_rows(labels, len(labels.unique()))
+    if a.keep_voxels:
+        firsts = firsts.sort().values
+        firsts = firsts[_ranks(sites[firsts, 0]) < a.keep_voxels]
+    rows = torch.full_like(labels, -1)
+    rows[labels[firsts[:capacity]]] = torch.arange(min(len(firsts), capacity), device=rows.device)
+    rows, slots = rows[labels], _ranks(labels)
+    taken = (rows >= 0) & (slots < a.max_points)
+    voxels = a.points.new_zeros(capacity, a.max_points, width)
+    voxels[rows[taken], slots[taken]] = a.points[inside][taken]
+    return (
+        voxels,
+        _fitted(sites[firsts], capacity).int(),
+        rows[taken].bincount(minlength=capacity).int(),
+        torch.full_like(inside, -1, dtype=torch.long).masked_scatter(inside, rows).int(),
+        *_count_and_overflow(firsts, capacity),
+    )
+
+
 def sparse_sites(a: Arguments) -> tuple[Tensor, ...]:
     """In the order in which the input's rows first reach them, each with its taps in their order."""
     inputs = _real(a.coordinates, a.count).long()
     stride, pad, dilation, shape = (
         inputs.new_tensor(values) for values in (a.strides, a.pads[: len(a.strides)], a.dilations, a.spatial_shape)
     )
-    if a.rule == "minkowski":
+    shifts = inputs.new_tensor(list(itertools.product(*map(range, a.kernel_shape)))) * dilation - pad
+    capacity = a.capacity or 2 * len(a.coordinates if a.like is None else a.like)
+    if a.transposed:
+        reach = inputs[:, None, 1:] * stride + shifts
+        exists = (((reach >= 0) & (reach < shape)) | (a.rule == "minkowski")).all(2)
+        sites = torch.cat([inputs[exists.nonzero()[:, 0], :1], reach[exists]], 1)
+    elif a.rule == "minkowski":
         sites, capacity = torch.cat([inputs[:, :1], inputs[:, 1:] // stride * stride], 1), len(a.coordinates)
     else:
-        reach = (
-            inputs[:, None, 1:]
-            + pad
-            - inputs.new_tensor(list(itertools.product(*map(range, a.kernel_shape)))) * dilation
-        )
+        reach = inputs[:, None, 1:] - shifts
         exists = ((reach % stride == 0) & (reach >= 0) & (reach // stride < shape)).all(2)
         sites = torch.cat([inputs[exists.nonzero()[:, 0], :1], (reach // stride)[exists]], 1)
-        capacity = a.capacity or 2 * len(a.coordinates if a.like is None else a.like)
     first = _first_rows(_labels(sites), len(sites))
     sites = sites[first[first < len(sites)].sort().values]
+    if capacity == OPEN:  # Standard nodes cannot all take an empty tensor.
+        capacity = max(len(sites), 1)
     return _fitted(sites, capacity).int(), *_count_and_overflow(sites, capacity)
 
 
@@ -128,7 +165,9 @@ def sparse_conv(a: Arguments) -> Tensor:
 
 
 def sparse_pool(a: Arguments) -> Tensor:
-    features, rows, exists = _neighbours(a, -math.inf)
+    features, rows, exists = _neighbours(a, -math.inf if a.reduction == "max" else 0)
+    if a.reduction != "max":
+        return features[rows].sum(0) / (exists.sum(0).clamp(min=1)[:, None] if a.reduction == "mean" else 1)
     return torch.where(exists.any(0)[:, None], features[rows].max(0).values, 0)
 
 
@@ -140,3 +179,32 @@ def to_dense(a: Arguments) -> Tensor:
         cell, inside = cell * size + column, inside & (column >= 0) & (column < size)
     owners = _first_rows(torch.where(inside, cell, math.prod(sizes)), math.prod(sizes) + 1)[:-1]
     return torch.nn.functional.pad(a.features, (0, 0, 0, 1))[owners].unflatten(0, sizes).movedim(-1, 1)
+
+
+def select_rows(a: Arguments) -> tuple[Tensor, ...]:
+    rows = _real(a.mask, a.count).nonzero()[:, 0]
+    return _fitted(rows, len(a.mask)).int(), _count_and_overflow(rows, len(a.mask))[0]
+
+
+def unique_rows(a: Arguments) -> tuple[Tensor, ...]:
+    labels = _labels(_real(a.keys, a.count))
+    sizes = labels.bincount()
+    lists = _first_rows(labels, len(sizes)), labels, sizes
+    return *(_fitted(each, len(a.keys)).int() for each in lists), _count_and_overflow(sizes, len(a.keys))[0]
+
+
+def scatter_rows(a: Arguments) -> Tensor:
+    rows, sources = a.base.shape[0], torch.arange(a.index.shape[0], device=a.index.device)
+    exists = (a.index >= 0) & (a.index < rows) & _is_real(a.index.shape[0], a.count, a.index.device)
+    index = torch.where(exists, a.index, rows).long()  # One more row takes what is skipped.
+    if a.reduction == "last":
+        last = index.new_full((rows + 1,), -1).scatter_reduce(0, index, sources, "amax")
+        index = torch.where(last[index] == sources, index, rows)
+    result = _fitted(a.base.double(), rows + 1).scatter_reduce(
+        0,
+        index[:, None].expand_as(a.features),
+        torch.where(exists[:, None], a.features, 0).double(),
+        {"max": "amax", "min": "amin", "last": "sum"}.get(a.reduction, a.reduction),
+        include_self=bool(a.include_base) and a.reduction != "last",
+    )
+    return torch.where(_is_real(rows, a.base_count, index.device)[:, None], result[:-1].to(a.base.dtype), 0)

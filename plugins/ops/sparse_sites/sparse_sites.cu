@@ -7,12 +7,15 @@
 namespace trtconv {
 
 // An input row proposes the outputs whose windows may hold it, from the last backwards. Proposals are numbered by row.
+// Transposed, it proposes one output for each tap.
 struct Proposals {
-  Proposals(const Sites& inputs, const WindowGeometry& g, bool bounded) : inputs(inputs), g(g), bounded(bounded) {
+  Proposals(const Sites& inputs, const WindowGeometry& g, bool bounded, bool transposed)
+      : inputs(inputs), g(g), bounded(bounded), transposed(transposed) {
     int counts[3];
     for (int axis = 0; axis < 3; ++axis) {
       counts[axis] = static_cast<int>(
           std::min<int64_t>(int64_t{g.kernel[axis] - 1} * g.dilation[axis] / g.stride[axis] + 1, 1 << 10));
+      if (transposed) counts[axis] = g.kernel[axis];
       strides[axis] = Divisor(g.stride[axis]), dilations[axis] = Divisor(g.dilation[axis]);
     }
     per_row = counts[0] * counts[1] * counts[2];
@@ -29,6 +32,13 @@ struct Proposals {
     bool real = true;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
+      if (transposed) {
+        const uint32_t output =
+            static_cast<uint32_t>(site.at[axis]) * g.stride[axis] - g.pad[axis] + choice.at[axis] * g.dilation[axis];
+        real &= !bounded | (output < g.output[axis]);
+        site.at[axis] = output;
+        continue;
+      }
       const uint32_t padded = static_cast<uint32_t>(site.at[axis]) + g.pad[axis];
       const uint32_t output = static_cast<uint32_t>(floor_divide(padded, strides[axis])) - choice.at[axis];
       const auto [tap, between] = dilations[axis].divide(padded - output * g.stride[axis]);
@@ -45,7 +55,7 @@ struct Proposals {
 
   Sites inputs;
   WindowGeometry g;
-  bool bounded;
+  bool bounded, transposed;
   int per_row;
   RasterOrder order;
   Divisor strides[3], dilations[3];
@@ -131,6 +141,7 @@ class SparseSites final : public Operator {
  public:
   explicit SparseSites(const Attributes& attributes)
       : bounded_(attributes.choice("rule", {"minkowski", "spconv"})),
+        transposed_(attributes.flag("transposed")),
         capacity_(attributes.integer("capacity", 0, 1 << 27)) {
     const Window window(attributes);
     rank_ = window.rank();
@@ -139,18 +150,18 @@ class SparseSites final : public Operator {
     g_ = window.geometry(output, output, shape_attribute(attributes, "kernel_shape", rank_));
     for (int axis = 0; axis < 3; ++axis) {
       require(int64_t{g_.kernel[axis] - 1} * g_.dilation[axis] < (1 << 10), "the kernel reaches too far");
-      require(bounded_ || (g_.kernel[axis] == 1 && g_.pad[axis] == 0),
+      require(bounded_ || transposed_ || (g_.kernel[axis] == 1 && g_.pad[axis] == 0),
               "by MinkowskiEngine's rule the sites follow from the strides alone");
     }
   }
 
-  // The rows can grow only by spconv's rule. `like` is the network's input.
+  // The rows can grow only by spconv's rule, or transposed. `like` is the network's input.
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     check_sites(in[kCoordinates], in[kCount], rank_);
     in[kLike].require_rank(2);
-    const Dim rows = !bounded_   ? in[kCoordinates].shape[0]
-                     : capacity_ ? Dim(capacity_)
-                                 : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
+    const Dim rows = !bounded_ && !transposed_ ? in[kCoordinates].shape[0]
+                     : capacity_               ? Dim(capacity_)
+                                               : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
     return {{rows, rank_ + 1}, {1}, {1}};
   }
 
@@ -164,10 +175,10 @@ class SparseSites final : public Operator {
 
  private:
   Proposals proposals(const Call& call) const {
-    return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), g_, bounded_};
+    return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), g_, bounded_, transposed_};
   }
 
-  bool bounded_;
+  bool bounded_, transposed_;
   int capacity_, rank_;
   WindowGeometry g_;
 };
@@ -176,11 +187,19 @@ class SparseSites final : public Operator {
 
 OperatorSpec sparse_sites_spec() {
   return {"TrtconvSparseSites",
-          /*version=*/1,
+          /*version=*/2,  // 2 added `transposed`, and `batch_size`, which only the builder reads.
           /*types=*/{},
           {{"coordinates", Role::kIndices}, {"count", Role::kIndices, true}, {"like", Role::kIndices, true}},
           {{"output", Role::kIndices}, {"output_count", Role::kIndices}, {"overflow", Role::kIndices}},
-          {"kernel_shape", "strides", "pads", "dilations", "spatial_shape", {"rule", "spconv"}, {"capacity", 0}},
+          {"kernel_shape",
+           "strides",
+           "pads",
+           "dilations",
+           "spatial_shape",
+           {"rule", "spconv"},
+           {"capacity", 0},
+           {"transposed", 0},
+           {"batch_size", 0}},
           make_operator<SparseSites>};
 }
 

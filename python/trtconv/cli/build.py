@@ -31,7 +31,7 @@ def build(
         shapes,
         keep_fp32=keep_fp32 or (),
         conv3d=conv3d,
-        capacity=capacity,
+        capacity=options.capacities(model, capacity),
         timing_cache=timing_cache,
         plugin_libs=plugin_libs or (),
     )

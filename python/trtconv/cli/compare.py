@@ -68,7 +68,7 @@ def compare(
         layers=layers,
         simulate=simulate,
         conv3d=conv3d,
-        capacity=capacity,
+        capacity=options.capacities(model, capacity),
         timing_cache=timing_cache,
         plugin_libs=plugin_libs or (),
     )

@@ -27,9 +27,18 @@ def convert(
     """Rewrite other tools' ONNX nodes as ours. With --precision, write the file that trtexec builds from."""
     from trtconv.converter import convert_model
     from trtconv.graph import summary
+    from trtconv.graph.rows import capacities
 
     written = convert_model(
-        model, output, precision, keep_fp32 or (), conv3d, capacity, outputs or (), standard, tensorrt8
+        model,
+        output,
+        precision,
+        keep_fp32 or (),
+        conv3d,
+        options.capacities(model, capacity),
+        outputs or (),
+        standard,
+        tensorrt8,
     )
-    lines = [] if standard else [*summary.changes(written), *summary.obstacles(written)]
+    lines = [] if standard else [*summary.changes(written), *capacities.listed(written), *summary.obstacles(written)]
     print(*lines, f"Wrote {output}", sep="\n")

@@ -1,16 +1,20 @@
 """The options that several commands have."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from trtconv.errors import Error
+from trtconv.precisions import PRECISIONS
 
 if TYPE_CHECKING:
     from trtconv.signature import Profile
 
 Runnable = Annotated[Path, typer.Argument(help="An engine, or an ONNX file, which runs on the CPU.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]
-Precision = Annotated[str | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="The engine's arithmetic.")]
+Precision = Annotated[str | None, typer.Option(metavar="|".join(PRECISIONS), help="The engine's arithmetic.")]
 KeepFp32 = Annotated[
     list[str] | None, typer.Option("--keep-fp32", metavar="NAME...", help="Layers or modules that stay in FP32.")
 ]
@@ -24,8 +28,11 @@ Conv3d = Annotated[
     str, typer.Option("--conv3d", metavar="auto|plugin|native|keep", help="Which 3D convolutions are plugins.")
 ]
 Capacity = Annotated[
-    int | None,
-    typer.Option(help="The most rows that a strided sparse layer may give. The default is twice the input's."),
+    list[str] | None,
+    typer.Option(
+        metavar="ROWS|LAYER=ROWS|FRAME.npz|+MARGIN%,...",
+        help="The most rows that strided sparse layers may give: all, one, or what sample frames need plus a margin.",
+    ),
 ]
 MaxBatch = Annotated[
     int, typer.Option(min=1, help="Says that the first axis is a batch, and joins requests up to so many rows.")
@@ -47,3 +54,29 @@ def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[
     from trtconv.profiles import join_profiles, parse_shapes
 
     return join_profiles(*(parse_shapes(texts or ()) for texts in (smallest, usual, largest)))
+
+
+def capacities(model: Path, texts: list[str] | None) -> dict[str, int] | None:
+    """What --capacity says. A number that is given goes before a measured one."""
+    named: dict[str, int] = {}
+    frames, margin = [], {}
+    for word in (word.strip() for text in texts or () for word in text.split(",")):
+        if word.endswith(".npz"):
+            frames.append(word)
+        elif found := re.fullmatch(r"\+(\d+\.?\d*)%", word):
+            margin["margin"] = float(found[1]) / 100
+        elif found := re.fullmatch(r"(?:(.+)=)?(-?\d+)", word):
+            named[found[1] or ""] = int(found[2])
+        else:
+            raise Error(f"--capacity has '{word}', but takes ROWS, LAYER=ROWS, FRAME.npz or a margin such as +25%.")
+    if (margin and not frames) or (frames and "" in named):
+        raise Error("--capacity takes either one number for all layers, or .npz frames with an optional margin.")
+    if not frames:
+        return named or None
+    from trtconv.graph.rows.capacities import is_within
+    from trtconv.sampled_capacity import measure_capacity
+
+    measured = measure_capacity(model, frames, **margin)
+    return {
+        layer: rows for layer, rows in measured.items() if not any(is_within(layer, name) for name in named)
+    } | named

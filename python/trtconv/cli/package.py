@@ -31,6 +31,6 @@ def package(
     from trtconv.packaging.contents import BuildOptions
 
     shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
-    build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, capacity)
+    build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, options.capacities(model, capacity))
     advice = repository.write_package(model, output, build, max_batch, image, plugin_libs or ())
     print(f"Wrote {output}\n\n{advice}")

@@ -22,6 +22,7 @@ from trtconv.errors import Error
 from trtconv.files import PathLike, check_distinct, check_writable
 from trtconv.graph import edit
 from trtconv.graph.precision.rules import named_nodes
+from trtconv.graph.rows import capacities
 from trtconv.importing import import_function
 from trtconv.signature import Profile, format_shape
 
@@ -38,7 +39,7 @@ def compare(
     layers: bool = True,
     simulate: bool = False,
     conv3d: str = "keep",
-    capacity: int | None = None,
+    capacity: capacities.Capacity | None = None,
     timing_cache: PathLike | None = None,
     plugin_libs: Iterable[PathLike] = (),
     progress: bool = True,
@@ -132,7 +133,11 @@ def _worst_case(cases: Sequence[Case], verdict: Verdict) -> Case:
 
 
 def _build_options(
-    graph: ir.Model, profiles: Mapping[str, Profile], conv3d: str, capacity: int | None, libraries: Sequence[PathLike]
+    graph: ir.Model,
+    profiles: Mapping[str, Profile],
+    conv3d: str,
+    capacity: capacities.Capacity | None,
+    libraries: Sequence[PathLike],
 ) -> list[str]:
     """What `build` needs besides the layers to make the engine that was checked."""
     options = []
@@ -140,8 +145,8 @@ def _build_options(
         options += [flag, ",".join(f"{name}:{format_shape(shapes[index])}" for name, shapes in profiles.items())]
     if any(len(edit.shape_of(value) or ()) == 5 for node in edit.walk(graph) for value in node.outputs):
         options += ["--conv3d", conv3d]
-    if capacity is not None:
-        options += ["--capacity", str(capacity)]
+    if capacity:
+        options += ["--capacity", capacities.as_option(capacity)]
     return options + [word for library in libraries for word in ("--plugin-lib", str(library))]
 
 

@@ -12,9 +12,9 @@ from onnx_ir.passes.common import ShapeInferencePass
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.operators import OPERATORS
-from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.shapes import Dynamic, Shape
 from trtconv.operators.spec import DOMAIN, Operator, Role, item_type
+from trtconv.precisions import PRECISIONS
 
 _TYPES = {onnx.TensorProto.DOUBLE, onnx.TensorProto.INT32, *(precision.onnx_type for precision in PRECISIONS.values())}
 _ANY_TYPE = [f"tensor({ir.DataType(number).name.lower()})" for number in sorted(_TYPES)]

@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from trtconv.graph import canonicalize, inference, sparse_counts
 from trtconv.graph.folding import constants
-from trtconv.graph.fusing import conv3d_routing, epilogue, masking, modulation, padding
-from trtconv.graph.importing import axes, foreign, libspconv, pooling, written_out
+from trtconv.graph.fusing import attention, conv3d_routing, epilogue, masking, modulation, padding
+from trtconv.graph.importing import axes, foreign, libspconv, pooling, sampled_attention, written_out
+from trtconv.graph.rows import capacities
 
 Pass = Callable[[ir.Model], object]
 
 
-def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list[Pass]:
+def portable_passes(conv3d: conv3d_routing.Choice, capacity: capacities.Capacity | None) -> list[Pass]:
     return [
         # Importing.
         canonicalize.normalise,
@@ -21,12 +22,14 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: int | None) -> list
         axes.name_dynamic_axes,
         pooling.settle_ceil_mode,
         foreign.adopt_foreign_nodes,
-        *([partial(sparse_counts.set_capacity, rows=capacity)] if capacity is not None else []),
+        *([partial(capacities.set_capacity, capacity=capacity)] if capacity is not None else []),
         constants.fold_constants,
         canonicalize.drop_zero_biases,
         written_out.adopt_written_out_layers,
+        sampled_attention.adopt_sampled_attention,
         inference.infer,
         # Fusing.
+        attention.fold_attention,
         masking.adopt_masked_convolutions,
         canonicalize.merge_duplicates,
         sparse_counts.attach_counts,

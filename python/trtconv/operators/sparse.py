@@ -4,14 +4,18 @@ An absent count means all rows. What the other rows of an output hold is not def
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from trtconv.errors import quoted
 from trtconv.operators import convolution
 from trtconv.operators.packing import Packing
-from trtconv.operators.shapes import Shape, fixed, require, require_rank, require_shape, show
-from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
+from trtconv.operators.shapes import Dynamic, Shape, fixed, require, require_rank, require_shape, show
+from trtconv.operators.spec import Addition, Arguments, Operator, Port, Resolution, Role
 
 RULES = ("spconv", "minkowski")
+# As a capacity: the CPU sizes each frame exactly, and a build chooses the number.
+OPEN = -1
 _FEATURES, _COORDINATES, _MAP = (
     Port("features", Role.FEATURES),
     Port("coordinates", Role.INDICES),
@@ -28,7 +32,11 @@ def _check_sites(name: str, coordinates: Shape, count: Shape | None, rank: int) 
     require_shape("count", count, (1,))
 
 
-def _resolve_voxelize(a: Arguments) -> Resolution:
+def _check_choice(a: Arguments, name: str, choices: tuple[str, ...]) -> None:
+    require(getattr(a, name) in choices, f"'{name}' is '{getattr(a, name)}', but must be one of {quoted(choices)}")
+
+
+def _check_points(a: Arguments) -> None:
     require_rank("points", a.points, 3)
     require(fixed("the number of features", a.points[2]) >= 3, f"points has shape {show(a.points)}, without x, y and z")
     require_shape("lengths", a.lengths, a.points[:1])
@@ -38,6 +46,10 @@ def _resolve_voxelize(a: Arguments) -> Resolution:
         "the grid needs a corner and three positive sizes",
     )
     require(min(a.capacity, a.max_points) >= 0, "'capacity' and 'max_points' cannot be negative")
+
+
+def _resolve_voxelize(a: Arguments) -> Resolution:
+    _check_points(a)
     rows = a.capacity or a.points[0] * a.points[1]
     return [(rows, a.points[2]), (rows, 4), (1,), (1,)], {}, None
 
@@ -52,25 +64,81 @@ VOXELIZE = Operator(
 )
 
 
+def _resolve_hard_voxelize(a: Arguments) -> Resolution:
+    _check_points(a)
+    require(a.max_points >= 1 and a.keep_voxels >= 0, "'max_points' must be positive, and 'keep_voxels' not negative")
+    clouds, length, width = a.points
+    rows = a.capacity or clouds * (a.keep_voxels or length)
+    return [(rows, a.max_points, width), (rows, 4), (rows,), (clouds, length), (1,), (1,)], {}, None
+
+
+# Each voxel has its first `max_points` points, and then zeros. With `keep_voxels`, the voxels are in the order of their
+# first points, and each cloud keeps so many. A point that is in none of them has the voxel -1.
+HARD_VOXELIZE = Operator(
+    "hard_voxelize",
+    VOXELIZE.inputs,
+    (
+        Port("voxels", Role.FLOATS),
+        _COORDINATES,
+        Port("sizes", Role.INDICES),
+        Port("voxel_of_point", Role.INDICES),
+        *VOXELIZE.outputs[-2:],
+    ),
+    {**VOXELIZE.defaults, "max_points": 1, "keep_voxels": 0},
+    _resolve_hard_voxelize,
+    arguments=f"{VOXELIZE.arguments} keep_voxels",
+)
+
+
+def can_grow(attributes: Mapping[str, Any]) -> bool:
+    """Whether a SparseSites node can give more rows than it takes, and so has a capacity."""
+    return bool(attributes["rule"] == "spconv" or attributes["transposed"])
+
+
+def reach(attributes: Mapping[str, Any], extent: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Along each axis, over how many outputs of a SparseSites node a box of inputs of this extent can spread."""
+    kernel = attributes["kernel_shape"]
+    windows = zip(extent or (1,) * len(kernel), kernel, attributes["strides"], attributes["dilations"], strict=True)
+    if attributes["transposed"]:
+        return tuple((e - 1) * s + (k - 1) * d + 1 for e, k, s, d in windows)
+    return tuple((e - 1 + (k - 1) * d) // s + 1 for e, k, s, d in windows)
+
+
+def growth(attributes: Mapping[str, Any]) -> int:
+    """The most outputs that one input of a SparseSites node can make."""
+    return math.prod(map(min, attributes["kernel_shape"], reach(attributes)))
+
+
 def _resolve_sparse_sites(a: Arguments) -> Resolution:
     rank = len(convolution.required_list(a, "kernel_shape", 2, 3))
     convolution.complete_window(a, rank)
     convolution.complete_list(a, "spatial_shape", rank, 1)
-    require(a.rule in RULES, f"'rule' is '{a.rule}', but must be one of {quoted(RULES)}")
-    require(a.capacity >= 0, "'capacity' cannot be negative")
+    _check_choice(a, "rule", RULES)
+    require(a.capacity >= OPEN and a.batch_size >= 0, "'capacity' cannot be below -1, nor 'batch_size' negative")
     _check_sites("coordinates", a.coordinates, a.count, rank)
-    rows = a.coordinates[0] if a.rule == "minkowski" else a.capacity or (a.like or a.coordinates)[0] * 2
-    return [(rows, rank + 1), (1,), (1,)], {}, None
+    rows = Dynamic() if a.capacity == OPEN else a.capacity or (a.like or a.coordinates)[0] * 2
+    return [(rows if can_grow(vars(a)) else a.coordinates[0], rank + 1), (1,), (1,)], {}, None
 
 
 # `spatial_shape` is the output's. Without a `capacity`, the output has twice the rows of `like`, the network's input.
+# Transposed, input q makes q * stride - pad + k * dilation. `batch_size` only helps to choose an open capacity.
 SPARSE_SITES = Operator(
     "sparse_sites",
     (_COORDINATES, _COUNT, Port("like", Role.INDICES, optional=True)),
     (Port("output", Role.INDICES), Port("output_count", Role.INDICES), _OVERFLOW),
-    {"kernel_shape": (), **convolution.WINDOW, "spatial_shape": (), "rule": "spconv", "capacity": 0},
+    {
+        "kernel_shape": (),
+        **convolution.WINDOW,
+        "spatial_shape": (),
+        "rule": "spconv",
+        "capacity": 0,
+        "transposed": 0,
+        "batch_size": 0,
+    },
     _resolve_sparse_sites,
-    arguments="coordinates count like kernel_shape strides pads dilations spatial_shape rule capacity",
+    arguments="coordinates count like kernel_shape strides pads dilations spatial_shape rule capacity "
+    "transposed batch_size",
+    additions=(Addition(2, "capacity", OPEN), Addition(2, "transposed"), Addition(2, "batch_size")),
 )
 
 
@@ -127,6 +195,7 @@ SPARSE_CONV = Operator(
 
 def _resolve_sparse_pool(a: Arguments) -> Resolution:
     _check_gather(a)
+    _check_choice(a, "reduction", ("max", "mean", "sum"))
     return [(a.map[1], a.features[1])], {}, None
 
 
@@ -134,9 +203,10 @@ SPARSE_POOL = Operator(
     "sparse_pool",
     (_FEATURES, _MAP, _COUNT),
     convolution.OUTPUT,
-    {},
+    {"reduction": "max"},
     _resolve_sparse_pool,
-    arguments="features map count",
+    arguments="features map count reduction",
+    additions=(Addition(2, "reduction"),),
 )
 
 
@@ -156,4 +226,68 @@ TO_DENSE = Operator(
     {"batch_size": 1, "spatial_shape": ()},
     _resolve_to_dense,
     arguments="features coordinates count batch_size spatial_shape",
+)
+
+
+def _resolve_select_rows(a: Arguments) -> Resolution:
+    require_rank("mask", a.mask, 1)
+    require_shape("count", a.count, (1,))
+    return [a.mask, (1,)], {}, None
+
+
+# The numbers of the real rows whose mask is not zero, and then zeros.
+SELECT_ROWS = Operator(
+    "select_rows",
+    (Port("mask", Role.INDICES), _COUNT),
+    (Port("rows", Role.INDICES), Port("output_count", Role.INDICES)),
+    {},
+    _resolve_select_rows,
+    arguments="mask count",
+)
+
+
+def _resolve_unique_rows(a: Arguments) -> Resolution:
+    require_rank("keys", a.keys, 2)
+    require(1 <= fixed("the number of columns", a.keys[1]) <= 64, "keys must have from 1 to 64 columns")
+    require_shape("count", a.count, (1,))
+    return [a.keys[:1], a.keys[:1], a.keys[:1], (1,)], {}, None
+
+
+# The groups of equal rows in their sorted order: the first row of each, the group of each row, and the size of each
+# group. Zeros follow the real entries.
+UNIQUE_ROWS = Operator(
+    "unique_rows",
+    (Port("keys", Role.INDICES), _COUNT),
+    tuple(Port(name, Role.INDICES) for name in ("firsts", "inverse", "sizes", "output_count")),
+    {},
+    _resolve_unique_rows,
+    arguments="keys count",
+)
+
+
+def _resolve_scatter_rows(a: Arguments) -> Resolution:
+    _check_choice(a, "reduction", ("sum", "mean", "max", "min", "last"))
+    require_rank("base", a.base, 2)
+    require_rank("index", a.index, 1)
+    require_shape("features", a.features, (a.index[0], a.base[1]))
+    require_shape("count", a.count, (1,))
+    require_shape("base_count", a.base_count, (1,))
+    return [a.base], {}, None
+
+
+# Reduces the rows that `index` sends to each row of `base`, and with `include_base` that row too. A row that gets none
+# stays as it is. An index out of range is skipped.
+SCATTER_ROWS = Operator(
+    "scatter_rows",
+    (
+        Port("base", Role.FEATURES),
+        _FEATURES,
+        Port("index", Role.INDICES),
+        _COUNT,
+        Port("base_count", Role.INDICES, optional=True),
+    ),
+    convolution.OUTPUT,
+    {"reduction": "sum", "include_base": 0},
+    _resolve_scatter_rows,
+    arguments="base features index count base_count reduction include_base",
 )

@@ -15,6 +15,7 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import read_bytes
 from trtconv.graph import canonicalize, edit, inference, nodes
+from trtconv.graph.rows import capacities
 from trtconv.packaging import images
 from trtconv.runtime.engine import Engine
 from trtconv.signature import Profile, TensorSpec, format_shape, specs_of
@@ -28,7 +29,7 @@ class BuildOptions:
     shapes: Mapping[str, Profile] = field(default_factory=dict)
     keep_fp32: tuple[str, ...] = ()
     conv3d: str = "auto"
-    capacity: int | None = None
+    capacity: capacities.Capacity | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> C
     if missing := missing_plugins(graph, lambda _: bool(plugin_libs)):
         raise Error("\n\n".join(missing))
     profiles = checked_profiles(graph, options.shapes)
+    capacities.choose_capacities(graph, profiles)
     _give_scalars_an_axis(graph)
     settled = graph.metadata_props.get(nodes.PRECISION_KEY)
     inputs = {name: _narrowed(spec, profiles.get(name)) for name, spec in specs_of(graph.graph.inputs).items()}

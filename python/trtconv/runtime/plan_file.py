@@ -9,7 +9,7 @@ from trtconv.building.backend import Backend
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import kind_of
-from trtconv.operators.precisions import PRECISIONS
+from trtconv.precisions import PRECISIONS
 from trtconv.signature import TensorSpec
 
 _DTYPES = {precision.tensorrt_type: precision.dtype for precision in PRECISIONS.values()}

@@ -16,7 +16,7 @@ from trtconv.building.backend import Backend
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.operators import OPERATORS
-from trtconv.operators.precisions import PRECISIONS
+from trtconv.precisions import PRECISIONS
 from trtconv.scratch import scratch_folder
 
 CASES = Path(__file__).with_name("cases")

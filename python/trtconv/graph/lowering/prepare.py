@@ -11,6 +11,7 @@ from trtconv.graph.lowering import quirks
 from trtconv.graph.lowering.tensorrt8 import lower_for_tensorrt8
 from trtconv.graph.precision.rules import check_precision
 from trtconv.graph.precision.specialise import specialise
+from trtconv.graph.rows.capacities import choose_capacities
 
 
 def prepare(
@@ -32,6 +33,8 @@ def prepare(
     target = quirks.TRT8 if tensorrt8 else target
     if precision is None and target != quirks.TRT8:
         return
+    if precision is not None:
+        choose_capacities(model, {})
     quirks.mend(model, target)
     if target == quirks.TRT8:
         if found := quirks.obstacles(model, target):  # Its parser would ignore some of them.

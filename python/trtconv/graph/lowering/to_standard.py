@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import edit, nodes
 from trtconv.graph.edit import Emitter
+from trtconv.graph.lowering import standard_attention
 from trtconv.graph.precision.rules import NEEDS_FP32
 from trtconv.operators.activations import ACTIVATIONS, NONE
 from trtconv.operators.spec import Arguments
@@ -253,6 +254,7 @@ _EXPANSIONS: dict[str, Callable[[Emitter, Arguments], Any]] = {
     "conv_transpose": lambda emit, a: _activate(
         emit, a, _convolve(emit, a, "ConvTranspose", output_padding=a.output_padding)
     ),
+    "deform_attention": standard_attention.expand,
     "deform_conv": _deform_conv,
     "deform_sample": _deform_sample,
     "masked_conv": _masked_conv,

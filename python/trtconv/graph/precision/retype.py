@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.precision.rules import FLOAT, FLOATS
-from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Operator, Role
+from trtconv.precisions import PRECISIONS
 
 _TYPE_NAMES = {ir.DataType(each.onnx_type): f"tensor({each.dtype.removesuffix('32')})" for each in PRECISIONS.values()}
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.errors import Error, quoted
 from trtconv.graph import canonicalize, edit, nodes
-from trtconv.operators.precisions import PRECISIONS
 from trtconv.operators.spec import Role
+from trtconv.precisions import PRECISIONS
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 STORAGE = {name: ir.DataType(precision.onnx_type) for name, precision in PRECISIONS.items()}
@@ -29,7 +29,7 @@ MOVES = (
 )  # fmt: skip
 # The inputs of standard nodes that hold coordinates.
 _COORDINATES = {"GridSample": (1,), "Resize": (1, 2), "RoiAlign": (1,), "NonMaxSuppression": (0,), "Range": (0, 1, 2)}
-_COORDINATE_PORTS = ("offset", "positions", "points")
+_COORDINATE_PORTS = ("offset", "positions", "points", "locations", "reference")
 # What comes out of these is as large as what goes in.
 _SHIFTS = ("Add", "Cast", "Neg", "Sub", "Sum", "Where", *MOVES)
 _ON_POSITIONS = (*_SHIFTS, "Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round")

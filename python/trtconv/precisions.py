@@ -1,4 +1,4 @@
-"""The table of precisions. plugins/core/precision.h is its twin."""
+"""The table of precisions. plugins/core/precision.h is its twin. `--help` shows it, so this imports nothing heavy."""
 
 from dataclasses import dataclass
 

@@ -145,14 +145,17 @@ def _unsqueezed(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | 
 
 
 def _reshaped(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
-    def row_size(sizes: Shape) -> int | None:
-        fixed = [size for size in sizes[1:] if isinstance(size, int)]
-        return math.prod(fixed) if len(fixed) == len(sizes) - 1 else None
+    def around(sizes: Shape, middle: int) -> list[int] | None:
+        """How many elements there are before and after an axis."""
+        sides = sizes[:middle], sizes[middle + 1 :]
+        return [*map(math.prod, sides)] if all(isinstance(size, int) for side in sides for size in side) else None
 
     if edit.same_shape(shape[: axis + 1], output[: axis + 1]):
         return axis
-    copied = (edit.integers(node, 1, "shape") or [-1])[0] == 0
-    return 0 if axis == 0 and (copied or row_size(shape) == (row_size(output) or -1)) else None
+    if axis == 0 and (edit.integers(node, 1, "shape") or [-1])[0] == 0:
+        return 0
+    fitting = [each for each in range(len(output)) if around(output, each) == (around(shape, axis) or -1)]
+    return axis if axis in fitting else _sole(set(fitting))
 
 
 def _gathered(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
