@@ -13,6 +13,7 @@ from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.fusing import masking
 from trtconv.graph.importing import attention, axes, foreign_deform, samplers
 from trtconv.graph.importing.larger_offsets import crop_offsets
+from trtconv.graph.lowering import standard_attention
 
 _REWRITTEN = "trtconv.rewritten"
 
@@ -29,13 +30,14 @@ _REWRITES = {
     "TRTDCNv3": Rewrite(foreign_deform.from_dcnv3),
     "DCNv4_Plugin": Rewrite(foreign_deform.from_dcnv4),
     "MMCVMaskedConv2d": Rewrite(masking.from_mmcv),
-    "MMCVMultiScaleDeformableAttention": Rewrite(attention.from_mmdeploy, attention.OPSET),
 }
 
 
 def _rewrite_for(model: ir.Model, node: ir.Node) -> Rewrite | None:
     if spelling := foreign_deform.spelling_of(node):
         return Rewrite(partial(foreign_deform.from_spelling, spelling=spelling), larger_offsets=spelling.larger_offsets)
+    if attending := attention.spelling_of(node):
+        return Rewrite(partial(attention.from_spelling, spelling=attending), standard_attention.OPSET)
     if samplers.is_sampler(node):
         opset = model.opset_imports.get(edit.STANDARD, 1)
         return Rewrite(partial(samplers.to_grid_sample, opset=opset), samplers.needed_opset(node))
@@ -83,5 +85,6 @@ def _sweep(model: ir.Model) -> int:
         if rewrite.larger_offsets:
             crop_offsets(new, sizes)
         visit(new)
-        rewritten(model)[node.op_type, new.op_type if new.name == node.name else "standard nodes"] += 1
+        kind = next((each.op_type for each in (new, *new.predecessors()) if each.name == node.name), "standard nodes")
+        rewritten(model)[node.op_type, kind] += 1
     return opset

@@ -59,3 +59,25 @@ GRID_SAMPLERS = {
     "GridSampler3DTRT": SamplerSpelling(3, channels_first=True, extent=10.0),
     "GridSampler3DTRT2": SamplerSpelling(3, channels_first=True, extent=10.0),
 }
+
+
+@dataclass(frozen=True)
+class AttentionSpelling:
+    """Multi-scale deformable attention. With a `reference`, it takes offsets in pixels and logits."""
+
+    inputs: tuple[str, ...]
+    heads_apart: bool = True  # The output is [B, Q, M, D], and not [B, Q, M * D].
+
+
+_LOCATED = ("value", "spatial_shapes", "level_start_index", "locations", "weights")
+_OF_BEVFORMER = [
+    AttentionSpelling(("value", "spatial_shapes", "reference", "locations", "weights")),
+    AttentionSpelling(("value", "spatial_shapes", "locations", "weights")),
+]
+
+ATTENTIONS: list[tuple[str, AttentionSpelling]] = [
+    ("MMCVMultiScaleDeformableAttention", AttentionSpelling(_LOCATED, heads_apart=False)),  # mmdeploy
+    ("MultiscaleDeformableAttnPlugin_TRT", AttentionSpelling(_LOCATED)),  # NVIDIA/TensorRT
+    *(("MultiScaleDeformableAttnTRT", each) for each in _OF_BEVFORMER),  # DerryHub/BEVFormer_tensorrt
+    *(("MultiScaleDeformableAttnTRT2", each) for each in _OF_BEVFORMER),
+]
