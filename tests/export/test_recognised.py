@@ -61,8 +61,8 @@ def test_dynamic_batch_and_following_the_example(name, path):
 def test_a_fork_with_other_arguments_is_not_taken_for_the_original(path):
     class DeformConvFunction(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, input, weight, offset, stride=1, padding=0, dilation=1):
-            return input * weight + offset
+        def forward(ctx, input, weight, shift, stride=1, padding=0, dilation=1):
+            return input * weight + shift
 
     x = torch.randn(1, 2, 3, 3)
     check(libraries.Caller(lambda _, x: DeformConvFunction.apply(x, x, x), {}), path, x * x + x, x=x)

@@ -12,6 +12,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from trtconv_torch.exporting.short_cuts import has_short_cuts
+
 
 @contextmanager
 def passing() -> Iterator[None]:
@@ -21,6 +23,8 @@ def passing() -> Iterator[None]:
     @functools.wraps(read)
     def truth(tensor: Tensor) -> bool:
         answer = _satisfying_answer(sys._getframe(1))
+        if answer is None and has_short_cuts(sys._getframe(1)):
+            answer = False  # These test a tensor only to skip a filter that would keep every box.
         return read(tensor) if answer is None else answer
 
     with mock.patch.object(Tensor, "__bool__", truth), mock.patch.object(torch, "_check_tensor_all_with"):

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from trtconv.errors import Error
 from trtconv.limits import Shapes
 from trtconv_torch import recognisers
-from trtconv_torch.exporting import assertions, known_values, patching, places, translation
+from trtconv_torch.exporting import assertions, known_values, patching, places, short_cuts, translation
 from trtconv_torch.exporting.flat import Axes, FlatModel, resized
 from trtconv_torch.exporting.follow_example import ExampleValues
 from trtconv_torch.exporting.guards import Guard, Recorder
@@ -91,7 +91,13 @@ class Tracer:
         dynamic = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in self.axes)
         self.model.modes = _locating(), Rewrites(), known_values.KnownValues(self.model.model, self.followed)
         setting = symbolic_config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
-        with setting, assertions.passing(), known_values.showing_tolist():
+        with (
+            setting,
+            places.in_every_function(),
+            assertions.passing(),
+            short_cuts.general_way(),
+            known_values.showing_tolist(),
+        ):
             return torch.export.export(
                 self.model, inputs, dynamic_shapes=(dynamic,) if any(self.axes) else None, strict=False
             )

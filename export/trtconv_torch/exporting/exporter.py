@@ -83,7 +83,7 @@ def export(
     found = tuple(guard.limit for guard in guards)
     limits.record(graph, found)
     save_model(graph, path)
-    for message in job.warnings:
+    for message in (*dict.fromkeys(originals.warnings), *job.warnings):
         warnings.warn(message, stacklevel=2)
     return ExportReport(originals.replaced, found, job.checked)
 
@@ -115,7 +115,6 @@ class _Job:
         if originals.errors:
             raise originals.errors[0]
         self._outputs = outputs if all(tensor.is_cpu for tensor in outputs) else None
-        self.warnings += dict.fromkeys(originals.warnings)
         if changed := [name for name, old in before.items() if name in after and eager.distance(after[name], old)]:
             self.warnings.append(
                 f"forward changes the buffer {quoted(changed)}. An engine keeps no state, so each of its calls starts "

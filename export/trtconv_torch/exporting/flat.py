@@ -1,6 +1,7 @@
 """A model as a function from named tensors to named tensors, whatever its arguments and results are nested in."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,6 +62,7 @@ class FlatModel(nn.Module):
         leaves = [
             next(given) if is_input else leaf for leaf, is_input in zip(self._constants, self._is_input, strict=True)
         ]
+        leaves = [copy.deepcopy(leaf) if _is_data_element(leaf) else leaf for leaf in leaves]  # Models write to them.
         arguments = pytree.tree_unflatten(leaves, self._structure)
         arguments |= {name: with_rows(example, **arguments[name]) for name, example in self._sparse.items()}
         positional = [arguments.pop(name) for name in self._positional]
@@ -110,6 +112,11 @@ def resized(example: Tensor, shape: Sequence[int], vary: bool = False) -> Tensor
     return example
 
 
+def _is_data_element(value: Any) -> bool:
+    """mmengine's container for an image's sizes and results."""
+    return any(kind.__name__ == "BaseDataElement" for kind in type(value).__mro__)
+
+
 class _Names:
     names: list[str]
 
@@ -145,8 +152,8 @@ def _named_tensors(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[An
     items: Any = ()
     if is_sparse(value):
         path, items = path or ("output",), _rows(value).items()
-    elif isinstance(value, Mapping):
-        items = value.items()
+    elif isinstance(value, Mapping) or _is_data_element(value):
+        items = value.items() if isinstance(value, Mapping) else sorted(value.items())  # Its keys are a set.
     elif dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, tuple | list):

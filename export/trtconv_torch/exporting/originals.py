@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +18,7 @@ from trtconv.errors import Error
 from trtconv_torch import recognisers
 from trtconv_torch.exporting import eager, places
 from trtconv_torch.recognisers.spconv import has_outdated_maps, is_sparse, with_rows
-from trtconv_torch.recognisers.tables import FAULTY
+from trtconv_torch.recognisers.tables import FAULTY, Note
 
 _UNINITIALISED = (torch.empty, torch.empty_like, Tensor.new_empty)
 
@@ -52,7 +53,10 @@ class Originals:
             self.replaced.setdefault(place.layer, name)
             trusted = self.compare and not (name in FAULTY and FAULTY[name](*args, **kwargs))
             want = self._run(original, args, kwargs) if trusted else None
-            got = function(*args, **kwargs)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", Note)
+                got = function(*args, **kwargs)
+            self.warnings += [f"{each.message}{place}" for each in caught if each.category is Note]
             if want is not None and (difference := _difference(got, want, name)):
                 self._report(owner, name, difference, place)
             return got

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
+from unittest import mock
 
 import onnxscript
 import sympy
@@ -44,6 +46,16 @@ class Place:
 
 def is_users(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and not (file.startswith(_STANDARD) and "-packages" not in file)
+
+
+def in_every_function() -> Any:
+    """Inside, a traced node keeps the line that made it. PyTorch would keep only those in functions named `forward`."""
+
+    def users(_: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        start = next((index for index, frame in enumerate(frames) if frame.name == "forward"), len(frames))
+        return traceback.StackSummary.from_list([frame for frame in frames[start:] if is_users(frame.filename)])
+
+    return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", users, create=True)
 
 
 def of_stack(stack: Stack) -> Place:

@@ -23,8 +23,11 @@ class Restart(BaseException):
     """Not an Exception, which the model's code might catch."""
 
 
-def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+def length(value: Any) -> Any:
+    """`len`, which passes a dynamic size on."""
+    if isinstance(value, Tensor) and value.dim():
+        return value.shape[0]
+    return value.__len__() if hasattr(type(value), "__len__") else len(value)
 
 
 def _is_exact(value: Any) -> bool:
@@ -45,7 +48,7 @@ def _number_type(plain: type, symbolic: Callable[[Any], Any]) -> type:
     return Like(plain.__name__, (), {})
 
 
-_STAND_INS = {"len": _len, "int": _number_type(int, torch.sym_int), "float": _number_type(float, torch.sym_float)}
+_STAND_INS = {"len": length, "int": _number_type(int, torch.sym_int), "float": _number_type(float, torch.sym_float)}
 
 
 class SymbolicBuiltins:
@@ -70,7 +73,7 @@ class SymbolicBuiltins:
         def method(value: Any) -> Any:
             frame = sys._getframe(1)
             if name in frame.f_code.co_names and places.is_users(frame.f_code.co_filename):
-                size = _len(value) if isinstance(value, Tensor) and value.dim() else value
+                size = length(value) if isinstance(value, Tensor) and value.dim() else value
                 if isinstance(size, SymInt | SymFloat) and _can_replace(frame, name):
                     self.replaced.append((frame.f_globals, name))
                     raise Restart

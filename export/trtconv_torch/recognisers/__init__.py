@@ -3,7 +3,6 @@
 They are known by name, so those libraries are never imported, and their compiled extensions are not needed.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +11,20 @@ import torch
 from torch import nn
 
 from trtconv.errors import Error
-from trtconv_torch.recognisers import attention, attention_copies, deformable, masked, pillars, spconv
+from trtconv_torch.recognisers import (
+    attention,
+    attention_copies,
+    deformable,
+    detection,
+    masked,
+    pillars,
+    signatures,
+    spconv,
+    tvdcn,
+)
 from trtconv_torch.recognisers.tables import FUNCTIONS, GLOBALS, LAYERS, LIBRARIES, METHODS
 
-__all__ = ["attention", "deformable", "masked", "pillars", "register_layer", "spconv"]
+__all__ = ["attention", "deformable", "detection", "masked", "pillars", "register_layer", "spconv", "tvdcn"]
 
 Patch = tuple[Any, str, Any]  # An object, an attribute, and what stands in for it.
 _registered: dict[type, Callable[..., Any]] = {}
@@ -59,21 +68,13 @@ def patches(model: nn.Module) -> Iterator[Patch]:
     for kind, forward in _registered.items():
         yield kind, "forward", forward
     for kind in set(subclasses(torch.autograd.Function)):
-        for parameters, forward in FUNCTIONS.get(kind.__name__, ()):
-            if _takes(getattr(kind, "forward", None), parameters):
-                yield kind, "forward", staticmethod(forward)
+        forms = (signatures.adapted(kind, *form) for form in FUNCTIONS.get(kind.__name__, ()))
+        if adapted := next(filter(None, forms), None):
+            yield kind, "forward", staticmethod(adapted)
     for home in set(map(sys.modules.get, (*(kind.__module__ for kind in classes), *LIBRARIES))) - {None}:
         for name, replace in GLOBALS.items():
             if name in vars(home):
                 yield home, name, replace(vars(home)[name])
-    for kind in type.__subclasses__(object):
+    for kind in (*type.__subclasses__(object), *classes):
         for name, method in METHODS.get(kind.__name__, {}).items():
             yield kind, name, method
-
-
-def _takes(function: Any, fragments: tuple[str, ...]) -> bool:
-    """Whether the first parameters have these words in their names. Forks keep a class's name and reorder them."""
-    names = list(inspect.signature(function).parameters)[1:]
-    return len(names) >= len(fragments) and all(
-        fragment in name for fragment, name in zip(fragments, names, strict=False)
-    )

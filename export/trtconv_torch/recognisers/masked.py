@@ -10,11 +10,9 @@ from trtconv_torch.ops.arguments import Ints
 from trtconv_torch.recognisers.tables import FAULTY, function, layer
 
 
-@function(",mask,weight,bias,pad", "MaskedConv2dFunction")
-def _mmcv(
-    _: Any, features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints = 0, stride: Ints = 1
-) -> Tensor:
-    return ops.masked_conv2d(features, mask[:, None] > 0, weight, bias, stride, padding)
+@function(",mask,weight,bias,pad,stride?", "MaskedConv2dFunction")
+def _mmcv(features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints, stride: Any) -> Tensor:
+    return ops.masked_conv2d(features, mask[:, None] > 0, weight, bias, stride or 1, padding)
 
 
 @layer("Gumbel", "eps")

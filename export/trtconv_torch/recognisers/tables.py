@@ -8,16 +8,20 @@ Function = Callable[..., Any]
 
 # By a layer's class: the attributes that mark it, and its forward.
 LAYERS: dict[str, tuple[tuple[str, ...], Function]] = {}
-# By an autograd function's class: words in the names of its first parameters, and its forward.
+# By an autograd function's class: words in the names of its parameters, and what takes those arguments.
 FUNCTIONS: dict[str, list[tuple[tuple[str, ...], Function]]] = defaultdict(list)
 # By a name in the module of a layer's class: what makes its stand-in from the original.
 GLOBALS: dict[str, Callable[[Any], Any]] = {}
 # Modules that are searched for those names too, since models call their functions through them.
-LIBRARIES = ("spconv.pytorch.functional",)
+LIBRARIES = ("spconv.pytorch.functional", "tvdcn", "tvdcn.ops")
 # By any other class: its methods.
 METHODS: dict[str, dict[str, Function | property]] = {}
 # By a replaced name: whether the original is known to be wrong on a call's arguments, so that it is no reference.
 FAULTY: dict[str, Callable[..., bool]] = {}
+
+
+class Note(UserWarning):
+    """What a stand-in tells the user about its layer. The exporter adds which layer that is."""
 
 
 def function(parameters: str, *class_names: str) -> Callable[[Function], Function]:

@@ -10,13 +10,13 @@ from trtconv.cli import options
 
 
 def package(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(help="An ONNX file, from which the container builds, or an engine.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A folder that is new or empty.")],
     max_batch: options.MaxBatch = 1,
     image: Annotated[
-        str | None,
-        typer.Option(help=f"The Triton image: by default {defaults.TRITON_IMAGE}, or one for the engine."),
-    ] = None,
+        str, typer.Option(help="The Triton image. For an engine, the default is one that has its TensorRT.")
+    ] = defaults.TRITON_IMAGE,
     precision: options.Precision = None,
     min_shapes: options.MinShapes = None,
     opt_shapes: options.OptShapes = None,
@@ -32,5 +32,6 @@ def package(
 
     shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
     build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, options.capacities(model, capacity))
-    advice = repository.write_package(model, output, build, max_batch, image, plugin_libs or ())
+    chosen = None if getattr(context.get_parameter_source("image"), "name", "") == "DEFAULT" else image
+    advice = repository.write_package(model, output, build, max_batch, chosen, plugin_libs or ())
     print(f"Wrote {output}\n\n{advice}")

@@ -1,0 +1,91 @@
+"""The box operators of mmcv and mmdet, as torchvision's, which have standard ONNX nodes."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trtconv.errors import Error
+from trtconv_torch.ops.arguments import Ints, per_axis
+from trtconv_torch.recognisers.tables import METHODS, function
+
+_MARGIN = 1e-4  # Of a cell.
+
+
+def _torchvision() -> Any:
+    try:
+        importlib.import_module("torchvision")
+    except ImportError:
+        raise Error("RoIAlign and NMS are exported through torchvision. Install it.") from None
+    return torch.ops.torchvision
+
+
+@function(",rois,output_size,spatial_scale,sampling_ratio,pool_mode,aligned", "RoIAlignFunction")
+def _roi_align(input: Tensor, rois: Tensor, size: Ints, scale: float, samples: int, mode: str, aligned: bool) -> Tensor:
+    if mode != "avg":
+        raise Error("ONNX's RoiAlign takes its maximum in another way than mmcv's. Use pool_mode='avg'.")
+    return _torchvision().roi_align(input, rois, scale, *per_axis("output_size", size, 2), max(samples, 0), aligned)
+
+
+@function(",rois,offset,output_size,spatial_scale,sampling_ratio,gamma", "DeformRoIPoolFunction")
+def _deform_roi_pool(
+    input: Tensor, rois: Tensor, offset: Tensor | None, size: Ints, scale: float, samples: int, gamma: float
+) -> Tensor:
+    """Each bin is a box of its own, which its offset has moved."""
+    if offset is None or not offset.shape[-1]:
+        return _roi_align(input, rois, size, scale, samples, "avg", True)
+    rows, columns = per_axis("output_size", size, 2)
+    corner, extent = rois[:, None, 1:3] * scale, (rois[:, None, 3:] - rois[:, None, 1:3]) * scale
+    bins = rois.new_tensor([(column / columns, row / rows) for row in range(rows) for column in range(columns)])
+    starts = corner + (bins + gamma * offset.flatten(2).transpose(1, 2)) * extent
+    lengths = extent / rois.new_tensor([columns, rows])
+    if samples <= 0:  # A bin has as many samples as cells, and the rounding of its two ends must not change that.
+        cells = lengths.ceil()
+        lengths = torch.where(cells > 0, lengths.clamp(cells - 1 + _MARGIN, cells - _MARGIN), lengths)
+    boxes = torch.cat([rois[:, None, :1].expand(-1, rows * columns, 1), starts, starts + lengths], 2)
+    pooled = _roi_align(input, boxes.flatten(0, 1), 1, 1.0, samples, "avg", True)
+    return pooled.reshape(-1, rows, columns, input.shape[1]).permute(0, 3, 1, 2).contiguous()
+
+
+@function(",scores,iou_threshold,offset,score_threshold,max_num", "NMSop")
+def _nms(boxes: Tensor, scores: Tensor, overlap: float, offset: int, least: float, most: int) -> Tensor:
+    boxes = boxes + boxes.new_tensor([0, 0, offset, offset]) if offset else boxes
+    kept = _torchvision().nms(boxes, scores, float(overlap))
+    kept = kept[scores[kept] > least] if least > 0 else kept  # A box suppresses only those of lower scores.
+    return kept[:most] if most > 0 else kept
+
+
+def _pasted_masks(
+    head: Any,
+    mask_preds: Tensor,
+    bboxes: Tensor,
+    labels: Tensor,
+    img_meta: dict[str, Any],
+    rcnn_test_cfg: Any,
+    rescale: bool = False,
+    activate_map: bool = False,
+) -> Tensor:
+    """All of an image's masks at once. mmdet's own loops over the boxes, and crops each by its values."""
+    (x_scale, y_scale), (height, width) = img_meta["scale_factor"], img_meta["ori_shape"][:2]
+    if rescale:
+        bboxes /= bboxes.new_tensor([x_scale, y_scale] * 2)  # The caller relies on this.
+    else:
+        height, width = round(height * y_scale), round(width * x_scale)
+    if not head.class_agnostic:
+        mask_preds = mask_preds.gather(1, labels[:, None, None, None].expand(-1, 1, *mask_preds.shape[2:]))
+    masks = mask_preds if activate_map else mask_preds.sigmoid()
+    places = []
+    for axis, length in enumerate((width, height)):
+        start, extent = bboxes[:, axis, None], bboxes[:, axis + 2, None] - bboxes[:, axis, None]
+        centres = torch.arange(length, device=bboxes.device) + 0.5
+        middle_or_outside = torch.where((centres - start).abs() <= 1.5, 0.0, 4.0)  # For a box without an extent.
+        places.append(torch.where(extent == 0, middle_or_outside, (centres - start) / extent * 2 - 1))
+    grid = torch.stack([places[0][:, None].expand(-1, height, -1), places[1][:, :, None].expand(-1, -1, width)], 3)
+    pasted = functional.grid_sample(masks.float(), grid, align_corners=False)[:, 0]
+    threshold = rcnn_test_cfg.mask_thr_binary
+    return pasted >= threshold if threshold >= 0 else (pasted * 255).to(torch.uint8)
+
+
+METHODS["FCNMaskHead"] = {"_predict_by_feat_single": _pasted_masks}

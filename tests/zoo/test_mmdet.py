@@ -1,0 +1,112 @@
+"""mmdet's own configs and mmcv's own classes."""
+
+import pytest
+import torch
+
+import trtconv
+from samples import engines
+from tests.support import zoo
+
+DENSE = {
+    "resnet-dcn": "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
+    "vfnet": "vfnet/vfnet_r50_fpn_1x_coco.py",
+    "reppoints": "reppoints/reppoints-moment_r50_fpn-gn_head-gn_1x_coco.py",
+    "ga-retinanet": "guided_anchoring/ga-retinanet_r50_fpn_1x_coco.py",
+    "atss-dyhead": "dyhead/atss_r50_fpn_dyhead_1x_coco.py",
+}
+MASK_RCNN = "dcn/mask-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py"
+
+
+def detector(name, edit=lambda config: None):
+    config = zoo.shrunk(zoo.mmdet_config(name))
+    edit(config)
+    model = zoo.mmdet_model(config)
+    return zoo.enliven(model, lambda: model.extract_feat(torch.randn(4, 3, 128, 160)))
+
+
+def fewer_layers(config):
+    if isinstance(config.neck, list):
+        config.neck[1].num_blocks = 1
+    for key, value in config.get("bbox_head", {}).items():
+        if key in ("stacked_convs", "num_classes"):
+            config.bbox_head[key] = min(value, 2)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "atss-dyhead")) for name in DENSE]
+)
+def test_with_a_dynamic_image(name, tmp_path, recwarn):
+    model, path = detector(DENSE[name], fewer_layers), tmp_path / "model.onnx"
+    model = model.backbone if name == "resnet-dcn" else model
+    nodes = zoo.check(model, (torch.randn(1, 3, 288, 320),), (torch.randn(1, 3, 320, 384),), path, [2, 3])
+    assert nodes["TrtconvDeformConv"] >= 10
+    notes = [str(each.message) for each in recwarn if "flat memory" in str(each.message)]
+    assert bool(notes) == (name == "atss-dyhead") and all("spatial_conv_high" in note for note in notes)
+    assert engines.report("inspect", path)
+    assert zoo.builds(path, (1, 3, 288, 320), (1, 3, 320, 384), (1, 3, 640, 640))
+
+
+def fewer_boxes(config):
+    config.test_cfg.rpn.update(nms_pre=60, max_per_img=30)
+    config.test_cfg.rcnn.update(max_per_img=8, score_thr=0.2)
+    config.roi_head.bbox_head.num_classes = 3
+    if "mask_head" in config.roi_head:
+        config.roi_head.mask_head.update(num_classes=3, num_convs=1)
+
+
+def predicts(model, path):
+    options = dict(data_samples=zoo.mmdet_samples(128, 160), mode="predict")
+    other = torch.randn(1, 3, 128, 160)
+    assert len(zoo.outputs(model, other, **options)[0]) > 2
+    return zoo.check(model, (torch.randn_like(other),), (other,), path, **options)
+
+
+def test_mask_rcnn_from_an_image_to_boxes_and_masks(tmp_path):
+    model, path = detector(MASK_RCNN, fewer_boxes), tmp_path / "model.onnx"
+    nodes = predicts(model, path)
+    assert (nodes["TrtconvDeformConv"], nodes["RoiAlign"], nodes["NonMaxSuppression"]) == (13, 8, 2)
+    said = engines.command("inspect", path, check=False).stdout
+    assert "RoiAlign" in said and "NonMaxSuppression" in said
+    with pytest.raises(trtconv.Error, match="non-maximum suppression"):
+        zoo.builds(path)
+
+    first_stage = torch.nn.Sequential(model.backbone, model.neck, model.rpn_head)
+    zoo.check(first_stage, (torch.randn(1, 3, 128, 160),), (torch.randn(1, 3, 128, 160),), path)
+    assert zoo.builds(path)
+
+
+@pytest.mark.slow
+def test_faster_rcnn_with_deformable_pooling(tmp_path):
+    def edit(config):
+        fewer_boxes(config)
+        config.roi_head.bbox_roi_extractor.roi_layer.update(deform_fc_channels=16)
+
+    assert (
+        predicts(detector("dcnv2/faster-rcnn_r50_fpn_mdpool_1x_coco.py", edit), tmp_path / "model.onnx")["RoiAlign"]
+        == 8
+    )
+
+
+@pytest.mark.slow
+def test_a_dense_detector_from_an_image_to_boxes(tmp_path):
+    def edit(config):
+        fewer_layers(config)
+        config.test_cfg.update(score_thr=0.5, nms_pre=20, max_per_img=8)
+
+    assert predicts(detector(DENSE["vfnet"], edit), tmp_path / "model.onnx")["NonMaxSuppression"] == 1
+
+
+def test_dino(tmp_path):
+    config = zoo.shrunk(zoo.mmdet_config("dino/dino-4scale_r50_8xb2-12e_coco.py"), 256)
+    config.update(num_queries=20)
+    config.encoder.num_layers, config.decoder.num_layers = 1, 2
+    for part in (config.encoder, config.decoder):
+        part.layer_cfg.ffn_cfg.feedforward_channels = 32
+    model, path = zoo.mmdet_model(config), tmp_path / "model.onnx"
+    zoo.enliven(model, lambda: model.extract_feat(torch.randn(4, 3, 96, 128)))
+    example, other = torch.randn(2, 1, 3, 96, 128)
+    assert (
+        zoo.check(model, (example,), (other,), path, data_samples=zoo.mmdet_samples(96, 128))["TrtconvDeformAttention"]
+        == 3
+    )
+    assert zoo.builds(path)
