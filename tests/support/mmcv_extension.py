@@ -87,9 +87,9 @@ def deform_roi_pool_forward(input, rois, offset, output, *, spatial_scale, sampl
     size = output.shape[2:]
     offset = offset if offset.numel() else rois.new_zeros(len(rois), 2, *size)
     for row, column in itertools.product(*map(range, size)):
-        moved = rois.clone()
+        moved = rois.double()  # So that moving a box does not change its size.
         moved[:, 1:] += (gamma * (rois[:, 3:] - rois[:, 1:3]) * offset[:, :, row, column]).repeat(1, 2)
-        pooled = ops.roi_align(input, moved, size, spatial_scale, sampling_ratio, aligned=True)
+        pooled = ops.roi_align(input.double(), moved, size, spatial_scale, sampling_ratio, aligned=True)
         output[:, :, row, column] = pooled[:, :, row, column]
 
 

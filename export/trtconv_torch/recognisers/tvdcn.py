@@ -46,7 +46,7 @@ def _regrouped(maps: Tensor, group_channels: int, groups: int) -> Tensor:
 
 
 def _if_tvdcn(original: Any) -> Any:
-    return _deform_conv if getattr(original, "__module__", "").startswith("tvdcn.") else original
+    return _deform_conv if str(getattr(original, "__module__", "")).startswith("tvdcn.") else original
 
 
 GLOBALS.update({f"deform_conv{rank}d": _if_tvdcn for rank in (1, 2, 3)})

@@ -7,6 +7,7 @@ function of one size get one name, and a shape that the graph computes keeps tho
 import copy
 import math
 from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -66,6 +67,7 @@ class Sizes:
         self._meanings: dict[Size, int | str] = {name: name for name in free}  # Of each name met so far.
         self._scaled: dict[tuple[str, Scaling], int | str] = {}
         self._entries: dict[ir.Value, Array] = {}
+        self._multiples: dict[str, tuple[str, int]] = {}  # As the batch times the heads.
 
     def entries(self, value: ir.Value | None) -> Array | None:
         """A short tensor of integers as an array of sizes: numbers, names of axes, and None for what is unknown."""
@@ -206,11 +208,41 @@ class Sizes:
             return None
         target, source = list(entries), sizes_of(node.inputs[0])
         if node.op_type == "Reshape":
-            return _reshaped(source, target, not node.attributes.get_int("allowzero", 0))
+            return self._reshaped(source, target, not node.attributes.get_int("allowzero", 0))
         if node.op_type == "Expand":
             return None if source is None else _broadcast(source, target)
         stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
         return target if stretches and "axes" not in node.attributes else None
+
+    def _factors(self, sizes: Sequence[Size]) -> tuple[Counter[str], int]:
+        pairs = [self._multiples.get(size, (size, 1)) for size in sizes if isinstance(size, str)]
+        numbers = (*(size for size in sizes if isinstance(size, int)), *(factor for _, factor in pairs))
+        return Counter(name for name, _ in pairs), math.prod(numbers)
+
+    def _product(self, sizes: Sequence[Size]) -> Size:
+        """None unless it is a number, or a positive multiple of one dynamic size."""
+        names, factor = self._factors(sizes)
+        if None in sizes or names.total() > 1 or abs(factor) >= 2**31 or (names and factor < 1):
+            return None
+        if not names or factor == 1:
+            return next(iter(names), factor)
+        wanted = next(iter(names)), factor
+        name = next((name for name, multiple in self._multiples.items() if multiple == wanted), None)
+        name = name or self._new_name(f"{wanted[0]}_times_{factor}")
+        self._multiples[name] = wanted
+        return name
+
+    def _reshaped(self, source: list[Size] | None, target: list[Size], zero_copies: bool) -> list[Size]:
+        sizes = [
+            (source[axis] if source and axis < len(source) else None) if size == 0 and zero_copies else size
+            for axis, size in enumerate(target)
+        ]
+        rest: Size = None
+        if source is not None and sizes.count(-1) == 1 and None not in (*source, *sizes):
+            (had, total), (has, used) = self._factors(source), self._factors(sizes)
+            if used < 0 and not total % used and not has - had:
+                rest = self._product([*(had - has).elements(), total // -used])
+        return [rest if isinstance(size, int) and size < 0 else size for size in sizes]
 
     def _follow_entries(self, node: ir.Node) -> None:
         source, results = edit.input_at(node, 0), None
@@ -222,6 +254,10 @@ class Sizes:
         elif edit.is_op(node, "Cast") and source in self._entries:
             fits = all(abs(size) < 2**31 for size in self._entries[source].flat if isinstance(size, int))
             results = [self._entries[source]] if fits and node.attributes.get_int("to") in _INTEGERS else None
+        elif edit.is_op(node, "Mul") and self._entries.keys() & set(node.inputs):
+            factors = [self.entries(value) for value in node.inputs]
+            if all(factor is not None for factor in factors):
+                results = [np.array(np.frompyfunc(lambda *pair: self._product(pair), 2, 1)(*factors), object)]
         elif edit.is_op(node, *evaluate.MOVES) and all(self.entries(value) is not None for value in node.outputs):
             moved = len(node.inputs) if node.op_type == "Concat" else 1
             arrays = [self.entries(value) for value in node.inputs[:moved]]
@@ -254,18 +290,3 @@ def _broadcast(a: list[Size], b: list[Size]) -> list[Size]:
         sizes = set(pair) - {1} or {1}
         result.append(sizes.pop() if len(sizes) == 1 else next((size for size in sizes if isinstance(size, int)), None))
     return result
-
-
-def _reshaped(source: list[Size] | None, target: list[Size], zero_copies: bool) -> list[Size]:
-    sizes = [
-        (source[axis] if source and axis < len(source) else None) if size == 0 and zero_copies else size
-        for axis, size in enumerate(target)
-    ]
-    rest: Size = None
-    if source is not None and sizes.count(-1) == 1 and None not in (*source, *sizes):
-        had, has = (Counter(size for size in shape if isinstance(size, str)) for shape in (source, sizes))
-        total, used = (math.prod(size for size in shape if isinstance(size, int)) for shape in (source, sizes))
-        left = list((had - has).elements())
-        if used < 0 and not total % used and not has - had:
-            rest = total // -used if not left else left[0] if len(left) == 1 and total == -used else None
-    return [rest if isinstance(size, int) and size < 0 else size for size in sizes]
