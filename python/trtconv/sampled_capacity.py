@@ -9,7 +9,7 @@ from trtconv import converter
 from trtconv.arrays import load_arrays
 from trtconv.errors import Error
 from trtconv.files import PathLike
-from trtconv.graph import edit
+from trtconv.graph import canonicalize, edit
 from trtconv.graph.rows import capacities
 from trtconv.operators.sparse import OPEN
 from trtconv.runtime.cpu import CpuModel
@@ -38,9 +38,10 @@ def measure_capacity(
     for node in layers:
         graph.graph.outputs.append(edit.Emitter(graph.graph)("Identity", node.outputs[1]))
         graph.graph.outputs[-1].name, graph.graph.outputs[-1].shape = node.name, node.outputs[1].shape
+    canonicalize.make_names_unique(graph)
     runner, most = CpuModel(graph), dict[str, int]()
     for frame in frames:
         arrays = frame if isinstance(frame, Mapping) else load_arrays(frame, list(runner.inputs))
         for name, count in runner(arrays).items():
-            most[name] = max(most.get(name, 1), math.ceil(count.item() * (1 + margin)))
+            most[name] = max(most.get(name, 1), math.ceil(round(count.item() * (1 + margin), 6)))
     return most

@@ -37,7 +37,9 @@ class Detector(nn.Module):
         pillars = ops.hard_voxelize(points, (1, 1, 4), RANGE, count, max_points=6, keep_voxels=900)
         mean = pillars.points.sum(1, keepdim=True) / pillars.num_points.type_as(points).view(-1, 1, 1)
         is_real = torch.arange(6).view(1, -1) < pillars.num_points.unsqueeze(1)
-        features = self.lift((pillars.points - mean / 2) * is_real.unsqueeze(-1)).relu().amax(1)
+        centred = torch.zeros_like(pillars.points)
+        centred[:, :, 0] = pillars.points[:, :, 0] - pillars.indices[:, 3].float().unsqueeze(1)
+        features = self.lift((pillars.points + centred - mean / 2) * is_real.unsqueeze(-1)).relu().amax(1)
         flat = self.scatter({"pillar_features": features, "voxel_coords": pillars.indices})["spatial_features"]
 
         fine = self.fine(ops.voxelize(points, (1, 1, 1), RANGE, count))

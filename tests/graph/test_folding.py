@@ -181,3 +181,16 @@ def test_converting_in_place_warns_of_what_is_lost(options, words, tmp_path, rec
     assert not recwarn
     trtconv.convert(path, path, **options)
     assert [words in str(warning.message) for warning in recwarn] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(("start", "end", "k"), [(0, 9, 9), (0, -1, 5000), (3, 9, 5000)])
+def test_a_sort_is_as_long_as_what_is_read_of_it(start, end, k, tmp_path):
+    text = """g (float[2,5000] x) => (float[2,a] best, int64[2,b] places) {
+        values, indices = TopK(x, k)
+        best = Slice(values, zero, five, one)
+        places = Slice(indices, start, end, one)
+    }"""
+    path = graphs.write(tmp_path / "m.onnx", text, k=[5000], zero=[0], one=[1], five=[5], start=[start], end=[end])
+    inputs = graphs.inputs_for(path)
+    graphs.assert_same(graphs.ours(path, inputs), graphs.onnx_runtime(path, inputs), 0)
+    assert [node.outputs[0].shape[1] for node in load_converted(path).graph if node.op_type == "TopK"] == [k]

@@ -1,6 +1,7 @@
 """The operators that select, group and scatter rows, and those that make voxels and new sites."""
 
 import math
+import os
 
 import numpy as np
 import pytest
@@ -179,6 +180,7 @@ def test_no_rows_at_all(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="a capture needs the caching allocator")
 def test_one_captured_graph_serves_any_number_of_points():
     def merged(points, length):
         fine = ops.voxelize(points, (1, 1, 1), (0, 0, 0, 8, 8, 8), length, keep_voxels=300)

@@ -49,7 +49,7 @@ def install(*, force: bool = False, max_batch_size: int = 32) -> None:
 
     Args:
         force: Stand in even though MinkowskiEngine is installed.
-        max_batch_size: The frames that an exported model with global pooling or instance normalisation has room for.
+        max_batch_size: The most frames that an exported model with global pooling or instance normalisation takes.
     """
     this = sys.modules[__name__]
     if not 1 <= max_batch_size <= 2048:

@@ -29,7 +29,7 @@ class CoordinateMapKey:
 
 
 class CoordinateManager:
-    max_batch_size = 32  # The rows that an exported global pooling has room for.
+    max_batch_size = 32  # The capacity of an exported global pooling.
 
     def __init__(self, D: int = 0, **_: object) -> None:
         self.D = check_dimension(D)

@@ -1,7 +1,6 @@
 // Eight lanes take 128 bytes of one query's channels, so that their loads meet in no bank of L1. The lanes of one head
 // share out its points: each locates one, and passes its corners and weights to the others.
 #include <cfloat>
-#include <cstdlib>
 
 #include "kernels/feature_map.cuh"
 #include "kernels/launching.cuh"
@@ -10,7 +9,7 @@
 
 namespace trtconv {
 
-constexpr int kQueryLanes = 8;
+constexpr int kQueryLanes = 8, kThreads = 768, kStripHeight = 16;
 
 // A block takes a chunk of one image's queries, and the share of their channels that eight lanes hold.
 template <class T>
@@ -25,7 +24,7 @@ struct AttentionProblem {
   int reference_images, reference_pitch, reference_level_pitch;
   bool boxes;
   bool whole_turns;  // The points that a head's lanes take at a time are always of one level.
-  int chunk_queries, strip_height;
+  int chunk_queries;
   Divisor chunks, shares, slices;  // A head of more than eight runs has several slices.
 
   __device__ int level_of(int point) const {
@@ -133,7 +132,7 @@ __device__ void fill_tables(const AttentionProblem<T>& p, int first_query, int c
     if (are_tokens) {
       const Level* level = levels;
       while (query >= level->end()) ++level;
-      query = level->token_in_strips(query, p.strip_height);
+      query = level->token_in_strips(query, kStripHeight);
     }
     queries[place] = query;
   }
@@ -147,7 +146,7 @@ __device__ const Data* opaque(const Data* pointer) {
   return pointer;
 }
 
-template <class T, bool kVector, int kLanes, int kThreads>
+template <class T, bool kVector, int kLanes>
 __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ AttentionProblem<T> p) {
   using Run = ChannelRun<T, kVector>;
   using Data = typename Run::Data;
@@ -226,11 +225,6 @@ __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ At
   }
 }
 
-static int knob(const char* name, int usual) {
-  const char* text = getenv(name);
-  return text && *text ? atoi(text) : usual;
-}
-
 template <class T, bool kVector, int kLanes>
 void launch_attention(const Call& call, const AttentionOptions& options) {
   using In = AttentionOptions;
@@ -255,28 +249,20 @@ void launch_attention(const Call& call, const AttentionOptions& options) {
                               [](int point) { return point % kLanes == 0; });
   p.slices = Divisor(ceil_div(p.head_runs, kLanes));
   p.shares = Divisor(ceil_div(p.heads * p.slices.value(), kQueryLanes / kLanes));
-  p.strip_height = knob("STRIP", 16);
-  auto kernel = attend<T, kVector, kLanes, 768>;
-  int most_threads = 768;
-  if constexpr (std::is_same_v<T, __half> && kLanes == 4) {
-    most_threads = knob("FORM", 768);
-    if (most_threads == 1024) kernel = attend<T, kVector, kLanes, 1024>;
-    if (most_threads == 896) kernel = attend<T, kVector, kLanes, 896>;
-    if (most_threads == 640) kernel = attend<T, kVector, kLanes, 640>;
-  }
 
   // Whole waves of one block an SM. Long chunks of tokens reuse L1. Other queries get short chunks, so that few images
   // are in L2 at a time.
   const int64_t groups = value.size(0) * p.shares.value(), sms = current_device().sm_count;
-  const int64_t longest = p.queries == p.tokens ? knob("LONG", 1280) : knob("SHORT", 2) * most_threads / kQueryLanes;
+  const int64_t longest = p.queries == p.tokens ? 1280 : 2 * kThreads / kQueryLanes;
   const int64_t blocks = ceil_div(groups * p.queries, sms * longest) * sms;
   p.chunk_queries = ceil_div<int64_t>(p.queries, std::max<int64_t>(blocks / groups, 1));
   p.chunks = Divisor(ceil_div(p.queries, p.chunk_queries));
   // As many warps as take the chunk in equal turns.
   const int warps = ceil_div(p.chunk_queries, 32 / kQueryLanes);
-  const unsigned threads = knob("EVEN", 1) ? 32 * ceil_div(warps, ceil_div(warps, most_threads / 32)) : most_threads;
+  const unsigned threads = 32 * ceil_div(warps, ceil_div(warps, kThreads / 32));
   const size_t shared_bytes = options.points * sizeof(PointGeometry) + p.chunk_queries * sizeof(int);
-  launch_kernel(kernel, {block_count(groups * p.chunks.value(), 1), threads, shared_bytes}, call.stream, p);
+  launch_kernel(attend<T, kVector, kLanes>, {block_count(groups * p.chunks.value(), 1), threads, shared_bytes},
+                call.stream, p);
 }
 
 template <class T>

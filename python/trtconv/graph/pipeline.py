@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, inference, sparse_counts
-from trtconv.graph.folding import constants
+from trtconv.graph.folding import constants, sorting
 from trtconv.graph.fusing import attention, conv3d_routing, epilogue, masking, modulation, padding
 from trtconv.graph.importing import axes, foreign, libspconv, pooling, sampled_attention, written_out
 from trtconv.graph.rows import capacities
@@ -24,6 +24,7 @@ def portable_passes(conv3d: conv3d_routing.Choice, capacity: capacities.Capacity
         foreign.adopt_foreign_nodes,
         *([partial(capacities.set_capacity, capacity=capacity)] if capacity is not None else []),
         constants.fold_constants,
+        sorting.shorten_sorts,
         canonicalize.drop_zero_biases,
         written_out.adopt_written_out_layers,
         sampled_attention.adopt_sampled_attention,

@@ -14,7 +14,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.fusing import reasons
 from trtconv.graph.fusing.padding import zero_padding
 from trtconv.graph.fusing.standard_conv import conv_arguments
-from trtconv.graph.importing import foreign
+from trtconv.graph.importing import foreign, views
 from trtconv.operators.deformable import DEFORM_CONV
 from trtconv.operators.shapes import Shape
 
@@ -51,12 +51,9 @@ def _expect(condition: object, what: str) -> None:
 
 
 def _unshaped(value: ir.Value | None) -> ir.Value:
-    """The same elements in the same order."""
-    while reshape := edit.producer(value, "Reshape", "Squeeze", "Unsqueeze"):
-        value = edit.input_at(reshape, 0)
     _expect(value is not None, "an input")
     assert value is not None
-    return value
+    return views.unshaped(value)
 
 
 def _has_shape(value: ir.Value | None, *shape: Any) -> bool:

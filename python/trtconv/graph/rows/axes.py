@@ -43,6 +43,8 @@ def row_axis(node: ir.Node, padded: RowAxes) -> int | None:
         return _sole({axis + len(output) - ranks[index] for index, axis in padded.items()})
     if node.op_type == "ScatterND":
         return 0 if padded.get(2) == 0 and _lists_every_row(node) else _scattered(padded, shapes)
+    if node.op_type == "ScatterElements":
+        return _assigned(node, padded)
     if node.op_type == "Einsum":
         terms, arrow, result = node.attributes["equation"].as_string().replace(" ", "").partition("->")
         if not arrow or "." in terms or any(len(set(term)) < len(term) for term in terms.split(",")):
@@ -84,6 +86,17 @@ def _scattered(padded: RowAxes, shapes: Sequence[Shape | None]) -> int | None:
     shift = depth - len(shapes[1] or ()) + 1
     axis = _sole({axis + (shift if index == 2 else 0) for index, axis in padded.items()})
     return axis if axis is not None and axis >= depth else None
+
+
+def _assigned(scatter: ir.Node, padded: RowAxes) -> int | None:
+    """PyTorch writes `x[:, :, 0] = y` as a scatter along that axis, with one index for all elements."""
+    data, indices, _ = edit.inputs_of(scatter)
+    axis, shape = _sole(set(padded.values())), edit.shape_of(data) or ()
+    if axis is None or axis == scatter.attributes.get_int("axis", 0) % len(shape):
+        return None
+    source = edit.inputs_of(expand)[0] if (expand := edit.producer(indices, "Expand")) else indices
+    whole = {0, 1} <= padded.keys() or edit.same_shape(shape[axis:][:1], (edit.shape_of(indices) or ())[axis:][:1])
+    return axis if whole and edit.constant(source) is not None else None
 
 
 def _lists_every_row(scatter: ir.Node) -> bool:
