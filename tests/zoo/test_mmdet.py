@@ -1,11 +1,14 @@
 """mmdet's own configs and mmcv's own classes."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import trtconv
 from samples import engines
 from tests.support import zoo
+from tests.support.graphs import assert_same, ours
 
 DENSE = {
     "resnet-dcn": "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
@@ -110,3 +113,17 @@ def test_dino(tmp_path):
         == 3
     )
     assert zoo.builds(path)
+
+
+@pytest.mark.slow
+def test_the_manual_s_example(tmp_path, monkeypatch):
+    from mmengine import Config
+
+    monkeypatch.chdir(tmp_path)
+    config = zoo.shrunk(zoo.mmdet_config(DENSE["resnet-dcn"]))
+    fewer_boxes(config)
+    model, (image, other) = detector(DENSE["resnet-dcn"], fewer_boxes), torch.randn(2, 1, 3, 128, 160)
+    torch.save({"state_dict": model.state_dict(), "meta": {"dataset_meta": {"classes": "abc", "palette": "random"}}}, "weights.pth")
+    names = dict(config=Config(dict(model=config, test_dataloader=dict(dataset=dict(type="CocoDataset")))), checkpoint="weights.pth", image=image)
+    exec((Path(__file__).parents[2] / "docs/mmdetection.md").read_text().split("```")[1].removeprefix("python"), names)
+    assert_same(ours("detector.onnx", {"image": other}), zoo.outputs(model, other, [names["sample"]], "predict"), 1e-4)

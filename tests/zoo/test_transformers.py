@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers as hf
 
+from samples import engines
+from samples.detr import model as detr
 from tests.support import zoo
 
 SIZE = 96, 128
@@ -53,3 +55,9 @@ def test_every_attention_layer_is_our_node(make, tmp_path):
     nodes = zoo.check(model, (torch.randn(1, 3, *SIZE),), (torch.randn(3, 3, *SIZE),), path, [0])
     assert nodes["TrtconvDeformAttention"] == layers and "GridSample" not in nodes
     assert zoo.builds(path, *((batch, 3, *SIZE) for batch in (1, 2, 4)))
+
+
+@pytest.mark.slow
+def test_the_sample(tmp_path):
+    sample = detr.sample(1, (96, 128))
+    assert sample.error(engines.run(sample.export(tmp_path), sample.inputs)) < 1e-4

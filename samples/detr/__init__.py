@@ -1,0 +1,1 @@
+"""Deformable DETR from transformers, exported as it comes."""

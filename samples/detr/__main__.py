@@ -1,0 +1,4 @@
+from samples.demo import show
+from samples.detr.model import sample
+
+show(sample())
