@@ -21,7 +21,7 @@ class PointPillarScatter(nn.Module):
     nx, ny, nz = 32, 32, 1
 
     def forward(self, batch_dict):
-        features, sites = batch_dict["pillar_features"], batch_dict["voxel_coords"].long()
+        features, sites = batch_dict["pillar_features"].view(-1, 16), batch_dict["voxel_coords"].long()
         canvas = features.new_zeros(features.shape[1], self.ny * self.nx)
         canvas[:, sites[:, 2] * self.nx + sites[:, 3]] = features.t()
         return batch_dict | {"spatial_features": canvas.view(1, -1, self.ny, self.nx)}
@@ -39,8 +39,8 @@ class Detector(nn.Module):
         is_real = torch.arange(6).view(1, -1) < pillars.num_points.unsqueeze(1)
         centred = torch.zeros_like(pillars.points)
         centred[:, :, 0] = pillars.points[:, :, 0] - pillars.indices[:, 3].float().unsqueeze(1)
-        features = self.lift((pillars.points + centred - mean / 2) * is_real.unsqueeze(-1)).relu().amax(1)
-        flat = self.scatter({"pillar_features": features, "voxel_coords": pillars.indices})["spatial_features"]
+        features = self.lift((pillars.points + centred - mean / 2) * is_real.unsqueeze(-1)).relu().amax(1, keepdim=True)
+        flat = self.scatter({"pillar_features": features.squeeze(), "voxel_coords": pillars.indices})["spatial_features"]
 
         fine = self.fine(ops.voxelize(points, (1, 1, 1), RANGE, count))
         coarse = self.coarse(fine)

@@ -57,9 +57,18 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     return tuple(input.narrow(dim, k * size, size if k < count - 1 else length - k * size) for k in range(count))
 
 
+def _is_one(size: Any) -> bool:
+    """A size that depends on the data is taken not to be."""
+    return (isinstance(size, int) or size.node.hint is not None) and bool(size == 1)
+
+
 def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Any:
     """PyTorch assumes that a dynamic size is not 1, and then writes a node that needs it to be."""
     dim = axis if dim is None else dim
+    if dim is None and _is_symbolic(input.shape):  # The node would choose its axes anew for each input.
+        for index in reversed(range(input.dim())):
+            input = input.select(index, 0) if _is_one(input.shape[index]) else input
+        return input
     if more or not isinstance(dim, int) or not input.dim() or not _is_symbolic(input.shape[dim]):
         return NotImplemented
     return input.select(dim, 0) if input.shape[dim] == 1 else input
