@@ -40,7 +40,9 @@ class Detector(nn.Module):
         centred = torch.zeros_like(pillars.points)
         centred[:, :, 0] = pillars.points[:, :, 0] - pillars.indices[:, 3].float().unsqueeze(1)
         features = self.lift((pillars.points + centred - mean / 2) * is_real.unsqueeze(-1)).relu().amax(1, keepdim=True)
-        flat = self.scatter({"pillar_features": features.squeeze(), "voxel_coords": pillars.indices})["spatial_features"]
+        flat = self.scatter({"pillar_features": features.squeeze(), "voxel_coords": pillars.indices})[
+            "spatial_features"
+        ]
 
         fine = self.fine(ops.voxelize(points, (1, 1, 1), RANGE, count))
         coarse = self.coarse(fine)

@@ -194,3 +194,24 @@ def test_a_sort_is_as_long_as_what_is_read_of_it(start, end, k, tmp_path):
     inputs = graphs.inputs_for(path)
     graphs.assert_same(graphs.ours(path, inputs), graphs.onnx_runtime(path, inputs), 0)
     assert [node.outputs[0].shape[1] for node in load_converted(path).graph if node.op_type == "TopK"] == [k]
+
+
+@pytest.mark.parametrize(
+    ("step", "indices", "update", "stays"),
+    [
+        ("ScatterElements<axis=-1>(x, i, u)", np.full((3, 1), -2), (3, 1), False),
+        ("ScatterElements<axis=1>(x, i, u)", np.full((3, 1), 0), (3, 1), False),
+        ("ScatterElements<axis=1>(x, i, u)", np.full((2, 1), 0), (2, 1), True),
+        ('ScatterElements<axis=1, reduction="add">(x, i, u)', np.full((3, 1), 0), (3, 1), True),
+        ("ScatterND(x, i, u)", [[0], [1], [2]], (3, 4), False),
+        ("ScatterND(x, i, u)", [[0], [2], [1]], (3, 4), True),
+        ("GatherND(x, i)", [[[-1], [0]]], (1,), False),
+    ],
+)
+def test_plain_indexing_needs_no_scatter(step, indices, update, stays, tmp_path):
+    path = graphs.write(tmp_path / "m.onnx", f"g (float[3,4] x) => (float y) {{ y = {step} }}", i=indices, u=update)
+    model = onnx.load(path)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, path)
+    assert_same(ours(path, graphs.inputs_for(path)), onnx_runtime(path, graphs.inputs_for(path)), 0)
+    assert any(step.startswith(kind) for kind in graphs.op_types(path) if kind != "Gather") == stays

@@ -123,7 +123,14 @@ def test_the_manual_s_example(tmp_path, monkeypatch):
     config = zoo.shrunk(zoo.mmdet_config(DENSE["resnet-dcn"]))
     fewer_boxes(config)
     model, (image, other) = detector(DENSE["resnet-dcn"], fewer_boxes), torch.randn(2, 1, 3, 128, 160)
-    torch.save({"state_dict": model.state_dict(), "meta": {"dataset_meta": {"classes": "abc", "palette": "random"}}}, "weights.pth")
-    names = dict(config=Config(dict(model=config, test_dataloader=dict(dataset=dict(type="CocoDataset")))), checkpoint="weights.pth", image=image)
+    torch.save(
+        {"state_dict": model.state_dict(), "meta": {"dataset_meta": {"classes": "abc", "palette": "random"}}},
+        "weights.pth",
+    )
+    names = dict(
+        config=Config(dict(model=config, test_dataloader=dict(dataset=dict(type="CocoDataset")))),
+        checkpoint="weights.pth",
+        image=image,
+    )
     exec((Path(__file__).parents[2] / "docs/mmdetection.md").read_text().split("```")[1].removeprefix("python"), names)
     assert_same(ours("detector.onnx", {"image": other}), zoo.outputs(model, other, [names["sample"]], "predict"), 1e-4)

@@ -59,5 +59,5 @@ def test_every_attention_layer_is_our_node(make, tmp_path):
 
 @pytest.mark.slow
 def test_the_sample(tmp_path):
-    sample = detr.sample(1, (96, 128))
+    sample = detr.sample(2, (96, 128))
     assert sample.error(engines.run(sample.export(tmp_path), sample.inputs)) < 1e-4

@@ -9,7 +9,7 @@
 
 namespace trtconv {
 
-constexpr int kQueryLanes = 8, kThreads = 768, kStripHeight = 16;
+constexpr int kQueryLanes = 8, kStripHeight = 12;
 
 // A block takes a chunk of one image's queries, and the share of their channels that eight lanes hold.
 template <class T>
@@ -146,7 +146,7 @@ __device__ const Data* opaque(const Data* pointer) {
   return pointer;
 }
 
-template <class T, bool kVector, int kLanes>
+template <class T, bool kVector, int kLanes, int kThreads>
 __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ AttentionProblem<T> p) {
   using Run = ChannelRun<T, kVector>;
   using Data = typename Run::Data;
@@ -250,19 +250,24 @@ void launch_attention(const Call& call, const AttentionOptions& options) {
   p.slices = Divisor(ceil_div(p.head_runs, kLanes));
   p.shares = Divisor(ceil_div(p.heads * p.slices.value(), kQueryLanes / kLanes));
 
+  // A decoder's few queries wait for their loads, and with fewer threads each has the registers for more of them.
+  const bool few = kVector && sizeof(T) == 2 && p.queries != p.tokens;
+  const auto kernel = few                            ? attend < T, kVector, kLanes,
+             kVector && sizeof(T) == 2 ? 640 : 768 > : attend<T, kVector, kLanes, 768>;
+  const int most_threads = few ? 640 : 768;
+
   // Whole waves of one block an SM. Long chunks of tokens reuse L1. Other queries get short chunks, so that few images
   // are in L2 at a time.
   const int64_t groups = value.size(0) * p.shares.value(), sms = current_device().sm_count;
-  const int64_t longest = p.queries == p.tokens ? 1280 : 2 * kThreads / kQueryLanes;
+  const int64_t longest = p.queries == p.tokens ? 1280 : 320;
   const int64_t blocks = ceil_div(groups * p.queries, sms * longest) * sms;
   p.chunk_queries = ceil_div<int64_t>(p.queries, std::max<int64_t>(blocks / groups, 1));
   p.chunks = Divisor(ceil_div(p.queries, p.chunk_queries));
   // As many warps as take the chunk in equal turns.
   const int warps = ceil_div(p.chunk_queries, 32 / kQueryLanes);
-  const unsigned threads = 32 * ceil_div(warps, ceil_div(warps, kThreads / 32));
+  const unsigned threads = 32 * ceil_div(warps, ceil_div(warps, most_threads / 32));
   const size_t shared_bytes = options.points * sizeof(PointGeometry) + p.chunk_queries * sizeof(int);
-  launch_kernel(attend<T, kVector, kLanes>, {block_count(groups * p.chunks.value(), 1), threads, shared_bytes},
-                call.stream, p);
+  launch_kernel(kernel, {block_count(groups * p.chunks.value(), 1), threads, shared_bytes}, call.stream, p);
 }
 
 template <class T>

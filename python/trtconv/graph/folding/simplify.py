@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import edit
+from trtconv.graph.folding import indexing
 from trtconv.graph.folding.sizes import Sizes, sizes_of
 
 Results = Sequence[ir.Value] | None
@@ -178,10 +179,15 @@ _RULES: dict[str, Callable[[ir.Node, _Rewriter], Results]] = {
     "ConcatFromSequence": _concat_from_sequence,
     "Dropout": _dropout,
     "Expand": _same_shape,
+    "GatherND": indexing.picked_rows,
     "Identity": _identity,
     "If": _branch,
     "Reshape": _same_shape,
+    "ScatterElements": indexing.assigned_column,
+    "ScatterND": indexing.assigned_rows,
     "SequenceAt": _sequence_at,
     "SequenceLength": _sequence_length,
+    "Slice": indexing.whole_slice,
     "SplitToSequence": _split_to_sequence,
+    "Transpose": indexing.same_order,
 }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from trtconv.graph import edit
+from trtconv.graph.folding.indexing import lists_every_row
 from trtconv.operators.shapes import Shape
 
 RowAxes = dict[int, int]  # By the index of each padded input, the axis that holds its rows.
@@ -42,7 +43,7 @@ def row_axis(node: ir.Node, padded: RowAxes) -> int | None:
     if node.op_type in _ELEMENTWISE:
         return _sole({axis + len(output) - ranks[index] for index, axis in padded.items()})
     if node.op_type == "ScatterND":
-        return 0 if padded.get(2) == 0 and _lists_every_row(node) else _scattered(padded, shapes)
+        return 0 if padded.get(2) == 0 and lists_every_row(node) else _scattered(padded, shapes)
     if node.op_type == "ScatterElements":
         return _assigned(node, padded)
     if node.op_type == "Einsum":
@@ -97,26 +98,6 @@ def _assigned(scatter: ir.Node, padded: RowAxes) -> int | None:
     source = edit.inputs_of(expand)[0] if (expand := edit.producer(indices, "Expand")) else indices
     whole = {0, 1} <= padded.keys() or edit.same_shape(shape[axis:][:1], (edit.shape_of(indices) or ())[axis:][:1])
     return axis if whole and edit.constant(source) is not None else None
-
-
-def _lists_every_row(scatter: ir.Node) -> bool:
-    """PyTorch writes the `:` of `x[:, 1:] = y` as a scatter into rows 0, 1, 2 and so on."""
-    data, indices, _ = edit.inputs_of(scatter)
-    if (array := edit.constant(indices)) is not None:
-        return (
-            array.shape[1:] == (1,)
-            and array[:, 0].tolist() == list(range(len(array)))
-            and (len(array),) == (edit.shape_of(data) or ())[:1]
-        )
-    source = edit.inputs_of(column)[0] if (column := edit.producer(indices, "Unsqueeze")) else None
-    if (whole := edit.producer(source, "Slice")) and _sliced(whole, 0, (0,), (0,)) == 0:
-        source = whole.inputs[0]
-    counter = edit.producer(source, "Range")
-    size = counter and edit.producer(counter.inputs[1], "Gather")
-    shape = size and edit.producer(size.inputs[0], "Shape")
-    if not (counter and size and shape and shape.inputs[0] is data) or shape.attributes.get_int("start", 0):
-        return False
-    return [edit.integers(*place, "") for place in ((counter, 0), (counter, 2), (size, 1))] == [[0], [1], [0]]
 
 
 def _sliced(node: ir.Node, axis: int, shape: Shape, output: Shape) -> int | None:
