@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, deformable, engines, masked, models, points, tile_rule, volumetric
+from benchmarks import attention, deformable, engines, masked, models, points, tile_rule, training, volumetric
 from benchmarks.timing import Row, Rows
 from trtconv.files import write_json
 
@@ -21,6 +21,8 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "masked_by_share": masked.by_share,
     "conv3d": volumetric.convolution,
     "points": points.clouds,
+    "deformable_steps": training.deformable_steps,
+    "other_steps": training.other_steps,
     "tile_rule": tile_rule.against_the_best,
     **{name: partial(engines.measure, name) for name in models.SUITES},
 }

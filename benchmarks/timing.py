@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -78,7 +77,7 @@ class Prepared:
             self.launches.append(EngineLaunch(call))
             return self.launches[-1]
 
-        with mock.patch.object(kernels, "Launch", keep), torch.no_grad():
+        with kernels.launched_by(keep), torch.no_grad():
             self.result = function()
 
     def time(self, tactic: native.Tactic | None = None, budget: float = 20_000) -> float:

@@ -10,7 +10,8 @@ file(CONFIGURE OUTPUT generated/build_info.h CONTENT "#define TRTCONV_BUILD_INFO
 target_include_directories(trtconv_settings INTERFACE "${CMAKE_CURRENT_BINARY_DIR}/generated")
 
 # libtrtconv.so: the operators, their kernels and the C interface. It needs only the driver.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp kernels/*.cu ops/*.cpp ops/*.cu capi/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp kernels/*.cu ops/*.cpp ops/*.cu gradients/*.cu
+     capi/*.cpp)
 add_library(trtconv SHARED ${sources})
 target_link_libraries(trtconv PRIVATE trtconv_settings)
 target_include_directories(trtconv INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

@@ -40,7 +40,7 @@ def imports_between(folder, pattern):
 
 
 def test_the_library_includes_only_downwards():
-    order = ["core", "kernels", "ops", "capi", "tensorrt"]
+    order = ["core", "kernels", "ops", "gradients", "capi", "tensorrt"]
     for part, included in imports_between(ROOT / "plugins", r'^#include "(\w+)/').items():
         assert included <= set(order[: order.index(part)]), part
 

@@ -1,15 +1,17 @@
 """Launches our CUDA kernels on PyTorch tensors, through the C interface."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from trtconv import native
 from trtconv.errors import located
-from trtconv.operators.packing import Ints
-from trtconv.operators.spec import Port, Role
+from trtconv.operators.packing import Ints, Packing
+from trtconv.operators.spec import Operator, Port, Role
 from trtconv.precisions import PRECISIONS
 from trtconv_torch.calls import Call, channels_last_format
 
@@ -18,6 +20,7 @@ ONNX_TYPES = {torch.int32: 6} | {
 }
 _ARITHMETICS = {getattr(torch, precision.dtype): name for name, precision in PRECISIONS.items() if name != "tf32"}
 _ALIGNMENT = 16
+_MOST_PLANS = 4096
 
 
 def has_kernel(call: Call) -> bool:
@@ -25,7 +28,7 @@ def has_kernel(call: Call) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _on_device(picks: tuple[int, ...], device: torch.device) -> Tensor:
+def on_device(picks: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(picks, device=device)
 
 
@@ -37,7 +40,7 @@ class _TorchOps:
         return values.permute(order)
 
     def take(self, values: Tensor, indices: Ints, axis: int) -> Tensor:
-        return values.index_select(axis, _on_device(indices, values.device))
+        return values.index_select(axis, on_device(indices, values.device))
 
     def append_zeros(self, values: Tensor, shape: Ints, axis: int) -> Tensor:
         return torch.cat([values, values.new_zeros(shape)], axis)
@@ -53,12 +56,27 @@ def _layer(node_type: str, attributes: tuple[tuple[str, Any], ...]) -> native.La
     return native.Layer(node_type, dict(attributes))
 
 
+def _arranged(port: Port, tensor: Tensor, packing: Packing | None, dtype: torch.dtype) -> Tensor:
+    if port.role == Role.WEIGHTS and packing:
+        tensor = packing.apply(tensor, _TorchOps())
+    elif port.role == Role.FLOATS or (port.role == Role.POSITIONS and tensor.dtype != dtype):
+        tensor = tensor.float()
+    layout = channels_last_format(tensor.shape) if port.is_map else None
+    if layout is None or not tensor.is_contiguous(memory_format=layout):
+        tensor = tensor.contiguous()
+    return aligned(tensor)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
 class Launch:
     """A call with its weights packed and its outputs and workspace allocated. It can be run again and again."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.inputs = [self._arrange(port, tensor) for port, tensor in call.present]
+        self.inputs = [_arranged(port, tensor, call.resolved.packing, call.dtype) for port, tensor in call.present]
         self.outputs = call.empty_outputs()
         types = {
             port.name: ONNX_TYPES[tensor.dtype] for (port, _), tensor in zip(call.present, self.inputs, strict=True)
@@ -78,17 +96,70 @@ class Launch:
             return "tf32"
         return _ARITHMETICS[self._call.dtype]
 
-    def _arrange(self, port: Port, tensor: Tensor) -> Tensor:
-        if port.role == Role.WEIGHTS and self._call.resolved.packing:
-            tensor = self._call.resolved.packing.apply(tensor, _TorchOps())
-        elif port.role == Role.FLOATS or (port.role == Role.POSITIONS and tensor.dtype != self._call.dtype):
-            tensor = tensor.float()
-        layout = channels_last_format(tensor.shape) if port.is_map else None
-        if layout is None or not tensor.is_contiguous(memory_format=layout):
-            tensor = tensor.contiguous()
-        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
-
     def __call__(self, tactic: native.Tactic | None = None) -> list[Tensor]:
         with torch.cuda.device(self._call.device), located(self._call.operator.name):
             self.layer.launch(self.tensors, self.workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, tactic)
         return self.outputs
+
+
+class Plan:
+    """What a launch worked out, for later calls of its signature. It holds no tensor, so weights are packed anew."""
+
+    def __init__(self, launch: Launch) -> None:
+        call = launch._call
+        self._layer, self._tensors, self._device = launch.layer, launch.tensors, call.device
+        self._packing, self._dtype, self._workspace_bytes = call.resolved.packing, call.dtype, len(launch.workspace)
+        present = [index for index, tensor in enumerate(call.inputs) if tensor is not None]
+        # Each input's place, and its port if it is not fine as it comes.
+        self._inputs = [
+            (index, None if arranged is given else port)
+            for index, (port, given), arranged in zip(present, call.present, launch.inputs, strict=True)
+        ]
+        self._outputs = [(output.shape, output.stride(), output.dtype) for output in launch.outputs]
+
+    def __call__(self, given: Sequence[Any]) -> list[Tensor]:
+        device = self._device
+        inputs = [
+            _arranged(port, given[index], self._packing, self._dtype) if port else aligned(given[index])
+            for index, port in self._inputs
+        ]
+        outputs = [torch.empty_strided(size, steps, dtype=dtype, device=device) for size, steps, dtype in self._outputs]
+        tensors = type(self._tensors).from_buffer_copy(self._tensors)  # Other threads use the plan too.
+        for description, tensor in zip(tensors, inputs + outputs, strict=True):
+            description.data = tensor.data_ptr()
+        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
+        before = torch.cuda._exchange_device(device.index)
+        try:
+            self._layer.launch(tensors, workspace.data_ptr(), torch._C._cuda_getCurrentRawStream(device.index))
+        finally:
+            torch.cuda._maybe_exchange_device(before)
+        return outputs
+
+
+plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def run(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> list[Tensor]:
+    """On the kernel if there is one for these tensors, and else on the reference."""
+    signature = (
+        operator.name,
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        *[None if x is None else (x.shape, x.stride(), x.dtype, x.get_device()) for x in inputs],
+        *[(name, *value) if isinstance(value, list) else (name, value) for name, value in attributes.items()],
+    )
+    if plan := plans.get(signature):
+        return plan(inputs)
+    call = Call(operator, inputs, attributes)
+    if not has_kernel(call):
+        return call.run_reference()
+    launch = Launch(call)
+    outputs = launch()
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[signature] = Plan(launch)
+    return outputs
+
+
+def launched_by(launch: Any) -> Any:
+    """For tests and benchmarks: inside, each call goes through `launch` in the place of `Launch`."""
+    return mock.patch.multiple(__name__, Launch=launch, Plan=lambda _: None, plans={})

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, Operator, Role, item_type
-from trtconv_torch import kernels
+from trtconv_torch import gradients, kernels
 from trtconv_torch.calls import Call
 
 _library = torch.library.Library(DOMAIN, "DEF")
+_BY_NAME = {operator.name: operator for operator in OPERATORS}
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def torch_op(operator: Operator) -> Any:
@@ -41,10 +43,32 @@ def _unwrap(outputs: list[Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def dispatch(name: str, *args: Any, **kwargs: Any) -> Any:
+    """As `torch.ops.trtconv.<name>`. Plain inference on a GPU saves the time of PyTorch's dispatcher."""
+    if not torch.compiler.is_compiling() and args[0].is_cuda and not _is_observed():
+        inputs, attributes = split_arguments(_BY_NAME[name], args, kwargs)
+        training = torch.is_grad_enabled()
+        if all(x is None or (type(x) in _PLAIN and not (training and x.requires_grad)) for x in inputs):
+            return _unwrap(kernels.run(_BY_NAME[name], inputs, attributes))
+    return getattr(torch.ops.trtconv, name)(*args, **kwargs)
+
+
+def _is_observed() -> bool:
+    """Whether anything of PyTorch's wants to see or change the call."""
+    core = torch._C
+    return bool(
+        torch.is_autocast_enabled("cuda")
+        or core._len_torch_dispatch_stack()
+        or core._len_torch_function_stack()
+        or core._are_functorch_transforms_active()
+        or core._is_tracing()
+        or core._autograd._profiler_enabled()
+    )
+
+
 def _register(operator: Operator) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
-        call = Call(operator, *split_arguments(operator, args, kwargs))
-        return _unwrap(kernels.Launch(call)() if kernels.has_kernel(call) else call.run_reference())
+        return _unwrap(kernels.run(operator, *split_arguments(operator, args, kwargs)))
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         call = Call(operator, *split_arguments(operator, args, kwargs))
@@ -61,34 +85,16 @@ def _register(operator: Operator) -> None:
 
 
 def _register_backward(operator: Operator) -> None:
-    """Gradients are the reference's, which is computed again in the backward pass."""
-
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         tensors, ctx.attributes = split_arguments(operator, inputs, {})
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, output[1] if operator.name == "direct_max_pool" else None)
 
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        call = Call(operator, ctx.saved_tensors, ctx.attributes)
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, argmax = ctx.saved_tensors
         needs = dict(zip(operator.arguments.split(), ctx.needs_input_grad, strict=False))
-        wanted = [operator.port(name) for name, needed in needs.items() if needed]
-
-        def features(*varied: Tensor) -> list[Tensor]:
-            chosen = dict(zip(wanted, varied, strict=True))
-            outputs = call.reference([chosen.get(index, tensor) for index, tensor in enumerate(call.inputs)])
-            return [output for output in outputs if output.is_floating_point()]
-
-        with torch.autocast(call.device.type, enabled=False):
-            results, pull_back = torch.func.vjp(features, *(call.inputs[index] for index in wanted))[:2]
-            found = dict(
-                zip(
-                    wanted,
-                    pull_back(
-                        [gradient.to(result.dtype) for gradient, result in zip(gradients, results, strict=False)]
-                    ),
-                    strict=True,
-                )
-            )
-        return tuple(found[operator.port(name)] if needed else None for name, needed in needs.items())
+        wanted = [name for name, needed in needs.items() if needed]
+        found = gradients.pull_back(Call(operator, inputs, ctx.attributes), upstream, wanted, argmax)
+        return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
 
     torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)
 

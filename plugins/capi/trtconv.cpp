@@ -2,6 +2,7 @@
 
 #include "build_info.h"
 #include "core/layer.h"
+#include "gradients/gradients.h"
 
 struct TrtconvLayer : trtconv::Layer {
   using Layer::Layer;
@@ -25,6 +26,15 @@ Attributes::Value read_value(const TrtconvAttribute& attribute) {
     case TRTCONV_TEXT: return read_items<std::string>(attribute);
     default: fail("the attribute '", attribute.name, "' is of an unknown kind");
   }
+}
+
+Attributes read_attributes(const TrtconvAttribute* attributes, int32_t count) {
+  Attributes values;
+  for (int32_t i = 0; i < count; ++i) {
+    auto value = read_value(attributes[i]);
+    values.set(attributes[i].name, std::move(value));
+  }
+  return values;
 }
 
 void require_all_tensors(const Layer* layer, const TrtconvTensor* tensors, int32_t count) {
@@ -57,12 +67,7 @@ const char* trtconv_last_error() { return trtconv::last_error(); }
 int trtconv_create(const char* operator_name, const TrtconvAttribute* attributes, int32_t count, TrtconvLayer** layer) {
   return !guarded([&] {
     trtconv::require(operator_name && attributes && layer, "an argument is null");
-    trtconv::Attributes values;
-    for (int32_t i = 0; i < count; ++i) {
-      auto value = trtconv::read_value(attributes[i]);
-      values.set(attributes[i].name, std::move(value));
-    }
-    *layer = new TrtconvLayer(operator_name, std::move(values));
+    *layer = new TrtconvLayer(operator_name, trtconv::read_attributes(attributes, count));
   });
 }
 
@@ -98,5 +103,24 @@ int trtconv_launch(const TrtconvLayer* layer, const TrtconvTensor* tensors, int3
     const auto choice =
         tactic ? trtconv::Tactic{tactic->tile_columns, tactic->splits, tactic->portable != 0} : trtconv::Tactic{};
     layer->launch(trtconv::read_tensors(tensors, count), workspace, static_cast<cudaStream_t>(stream), choice);
+  });
+}
+
+// For trtconv_torch alone, and so not in the header. gradients/gradients.h states each kernel's tensors.
+extern "C" TRTCONV_API int trtconv_launch_gradients(const char* kernel, const TrtconvAttribute* attributes,
+                                                    int32_t attribute_count, const TrtconvTensor* tensors,
+                                                    int32_t count, void* stream) {
+  using namespace trtconv;
+  return !guarded([&] {
+    static const std::map<std::string_view, std::pair<decltype(&sampling_gradients), int>> kernels = {
+        {"deform_conv", {deform_conv_gradients, 7}},
+        {"flex_conv", {flex_conv_gradients, 6}},
+        {"max_pool", {max_pool_gradients, 3}},
+        {"sampling", {sampling_gradients, 8}},
+        {"sparse_conv", {sparse_conv_gradients, 5}}};
+    const auto found = kernels.find(kernel ? kernel : "");
+    require(found != kernels.end() && tensors && count == found->second.second, "there is no such gradient kernel");
+    found->second.first(read_attributes(attributes, attribute_count), read_tensors(tensors, count),
+                        static_cast<cudaStream_t>(stream));
   });
 }

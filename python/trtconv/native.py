@@ -119,3 +119,10 @@ class Layer:
     def launch(self, tensors: ctypes.Array[Tensor], workspace: int, stream: int, tactic: Tactic | None = None) -> None:
         pointers = ctypes.c_void_p(workspace), ctypes.c_void_p(stream), ctypes.byref(tactic) if tactic else None
         _check(_library().trtconv_launch(self._handle, tensors, len(tensors), *pointers))
+
+
+def launch_gradients(kernel: str, attributes: Mapping[str, Any], tensors: Sequence[Tensor], stream: int) -> None:
+    """plugins/gradients/gradients.h states each kernel's tensors."""
+    items, array = attribute_array(attributes), (Tensor * len(tensors))(*tensors)
+    launch = _library().trtconv_launch_gradients
+    _check(launch(kernel.encode(), items, len(items), array, len(array), ctypes.c_void_p(stream)))

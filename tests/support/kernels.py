@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -83,7 +82,7 @@ class GuardedLaunch(kernels.Launch):
 
 
 def launched_as(launch=GuardedLaunch, **settings):
-    return mock.patch.object(kernels, "Launch", type("Launch", (launch,), settings))
+    return kernels.launched_by(type("Launch", (launch,), settings))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ Ints = int | Sequence[int]
 
 
 def per_axis(name: str, value: Ints, rank: int) -> list[int]:
+    if type(value) is int:
+        return [value] * rank
     values = list(value) if isinstance(value, Sequence) else [value]
     if isinstance(value, str) or len(values) not in (1, rank):
         raise Error(f"{name} is {value!r}, but must be one number or {rank}.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trtconv.errors import located
 from trtconv.operators.shapes import require, require_rank, require_shape
+from trtconv_torch.library import dispatch
 
 
 def deform_attention(
@@ -43,7 +44,8 @@ def deform_attention(
             points_per_level = [int(attention_weights.shape[4])] * int(attention_weights.shape[3])
             sampling_locations, attention_weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3)
         shapes, starts = _levels(spatial_shapes, level_start_index, value)
-    return torch.ops.trtconv.deform_attention(
+    return dispatch(
+        "deform_attention",
         value,
         shapes,
         starts,

@@ -2,11 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from trtconv.errors import located
-from trtconv.operators.shapes import require, require_rank, show
+from trtconv.errors import Error, located
+from trtconv.operators.shapes import require_rank, show
+from trtconv_torch.library import dispatch
 from trtconv_torch.ops.arguments import Ints, per_axis, window
 
 
@@ -28,13 +28,14 @@ def deform_conv(
         require_rank("weight", tuple(weight.shape), 4, 5)
         require_rank("input", tuple(input.shape), weight.dim())
         require_rank("offset", tuple(offset.shape), weight.dim())
-        require(weight.numel() > 0, f"weight has the empty shape {show(weight.shape)}")
+        if not weight.numel() > 0:
+            raise Error(f"weight has the empty shape {show(weight.shape)}.")
         rank = weight.dim() - 2
         attributes = window(rank, stride, padding, dilation)
     group = max(int(input.shape[1]) // int(weight.shape[1]), 1)
     offset_group = max(int(offset.shape[1]) // (rank * int(math.prod(weight.shape[2:]))), 1)
-    return torch.ops.trtconv.deform_conv(
-        input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes
+    return dispatch(
+        "deform_conv", input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes
     )
 
 
@@ -55,4 +56,4 @@ def deform_sample(
     with located("deform_sample"):
         attributes = {"kernel_shape": per_axis("kernel_size", kernel_size, 2), **window(2, stride, padding, dilation)}
     options = {"offset_scale": float(offset_scale), "softmax": int(softmax), "remove_center": int(remove_center)}
-    return torch.ops.trtconv.deform_sample(input, offset, mask, group=groups, **attributes, **options)
+    return dispatch("deform_sample", input, offset, mask, group=groups, **attributes, **options)

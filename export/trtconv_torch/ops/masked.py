@@ -8,6 +8,7 @@ from torch import Tensor
 from trtconv.errors import located
 from trtconv.operators.masked import NORM
 from trtconv.operators.shapes import require, require_rank
+from trtconv_torch.library import dispatch
 from trtconv_torch.ops.arguments import Ints, window
 
 Norm = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -23,7 +24,7 @@ class ActivePixels(NamedTuple):
 def list_pixels(mask: Tensor) -> ActivePixels:
     if mask.dtype not in (torch.bool, torch.int32):
         mask = mask != 0
-    return ActivePixels(*torch.ops.trtconv.active_pixels(mask.int()))
+    return ActivePixels(*dispatch("active_pixels", mask.int()))
 
 
 def masked_conv2d(
@@ -50,6 +51,6 @@ def masked_conv2d(
     group = max(int(input.shape[1]) // max(int(weight.shape[1]), 1), 1)
     pixels = mask if isinstance(mask, ActivePixels) else list_pixels(mask)
     statistics = dict(zip(NORM, norm or (), strict=False))
-    return torch.ops.trtconv.masked_conv(
-        input, *pixels, weight, bias=bias, **statistics, group=group, fill=float(fill), **attributes
+    return dispatch(
+        "masked_conv", input, *pixels, weight, bias=bias, **statistics, group=group, fill=float(fill), **attributes
     )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trtconv.errors import located
 from trtconv.operators.shapes import require_rank, require_shape
+from trtconv_torch.library import dispatch
 from trtconv_torch.ops.arguments import as_indices
 
 
@@ -19,8 +20,8 @@ def direct_max_pool(
         maps = as_indices("in_map", in_map), as_indices("out_map", out_map)
     rows = {"like": maps[0].new_zeros(out_rows)} if isinstance(out_rows, torch.SymInt) else {"out_rows": int(out_rows)}
     wide = in_map.dtype == torch.int64
-    output, argmax = torch.ops.trtconv.direct_max_pool(
-        *maps, features, **rows, is_sorted=int(is_sorted), argmax_rows=int(wide)
+    output, argmax = dispatch(
+        "direct_max_pool", *maps, features, **rows, is_sorted=int(is_sorted), argmax_rows=int(wide)
     )
     if wide:
         channels = torch.arange(features.shape[1], device=features.device)
@@ -53,7 +54,7 @@ def _flex(
         require_shape("beta", tuple(beta.shape), tuple(theta.shape[1:]))
         neighbours = as_indices("neighbours", neighbours)
     weight = torch.cat([theta, beta[None]]).permute(2, 0, 1)
-    return torch.ops.trtconv.flex_conv(features, weight, neighbours, positions, transposed=transposed)
+    return dispatch("flex_conv", features, weight, neighbours, positions, transposed=transposed)
 
 
 def flex_conv(features: Tensor, theta: Tensor, beta: Tensor, neighbours: Tensor, positions: Tensor) -> Tensor:
@@ -68,9 +69,9 @@ def flex_conv_transpose(features: Tensor, theta: Tensor, beta: Tensor, neighbour
 
 def flex_pool(features: Tensor, neighbours: Tensor) -> Tensor:
     """The maximum over each point's neighbours, or zero if it has none."""
-    return torch.ops.trtconv.flex_pool(features, as_indices("neighbours", neighbours))
+    return dispatch("flex_pool", features, as_indices("neighbours", neighbours))
 
 
 def knn(positions: Tensor, k: int) -> Tensor:
     """int32 [B, k, N] from [B, D, N]: the point itself, and then the nearest others, with ties to the lower index."""
-    return torch.ops.trtconv.knn(positions.detach(), k=k)
+    return dispatch("knn", positions.detach(), k=k)

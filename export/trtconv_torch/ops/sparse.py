@@ -6,6 +6,7 @@ from torch import Tensor
 from trtconv.errors import Error
 from trtconv.operators.shapes import require, require_rank
 from trtconv_torch import markers
+from trtconv_torch.library import dispatch
 from trtconv_torch.ops.arguments import Ints, per_axis
 from trtconv_torch.sparse_tensor import Geometry, Sites, SparseTensor, counted
 
@@ -34,7 +35,7 @@ def outputs_of(sites: Sites, geometry: Geometry) -> tuple[Sites, Geometry]:
 
 def convolve(x: SparseTensor, sites: Sites, neighbours: Tensor, weight: Tensor, bias: Tensor | None) -> SparseTensor:
     return x.replace_feature(
-        torch.ops.trtconv.sparse_conv(x.features, neighbours, weight.flatten(1, -2), sites.count, bias=bias), sites
+        dispatch("sparse_conv", x.features, neighbours, weight.flatten(1, -2), sites.count, bias=bias), sites
     )
 
 
@@ -102,7 +103,7 @@ def sparse_conv_transpose(
 def _pool(x: SparseTensor, reduction: str, *window: Ints) -> SparseTensor:
     sites, geometry = outputs_of(x.sites, geometry_of(x, *window))
     neighbours = sites.map_from(x.sites, geometry)
-    return x.replace_feature(torch.ops.trtconv.sparse_pool(x.features, neighbours, sites.count, reduction), sites)
+    return x.replace_feature(dispatch("sparse_pool", x.features, neighbours, sites.count, reduction), sites)
 
 
 def sparse_max_pool(
@@ -121,7 +122,7 @@ def sparse_avg_pool(
 
 def _reduce(x: SparseTensor, index: Tensor, rows: int, count: Tensor | None, reduction: str) -> Tensor:
     base = x.features.new_zeros(rows, x.features.shape[1])
-    return torch.ops.trtconv.scatter_rows(base, x.features, index, x.sites.count, count, reduction)
+    return dispatch("scatter_rows", base, x.features, index, x.sites.count, count, reduction)
 
 
 def sparse_global_pool(x: SparseTensor, reduction: str = "mean") -> Tensor:
@@ -132,7 +133,7 @@ def sparse_global_pool(x: SparseTensor, reduction: str = "mean") -> Tensor:
 
 def merge_sites(x: SparseTensor, reduction: str = "sum") -> SparseTensor:
     """One row for each distinct site, in their sorted order, with the "sum", "mean", "max" or "min" of its rows."""
-    firsts, inverse, _, count = torch.ops.trtconv.unique_rows(x.indices, x.sites.count)
+    firsts, inverse, _, count = dispatch("unique_rows", x.indices, x.sites.count)
     firsts, count = counted(firsts, count)
     sites = x.sites.like(x.indices.index_select(0, firsts), count)
     return x.replace_feature(_reduce(x, inverse, firsts.shape[0], count, reduction), sites)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from trtconv.errors import Error, located
 from trtconv.operators.shapes import require_rank
+from trtconv_torch.library import dispatch
 from trtconv_torch.ops.arguments import Ints, per_axis, window
 
 
@@ -32,7 +32,7 @@ def conv3d(
             attributes["pads"] = [total // 2 for total in totals] + [total - total // 2 for total in totals]
         elif isinstance(padding, str) and padding != "valid":
             raise Error(f"padding is '{padding}', but must be numbers, 'valid', or 'same' with a stride of 1.")
-    return _batched(lambda x: torch.ops.trtconv.conv(x, weight, bias=bias, group=groups, **attributes), input, 5)
+    return _batched(lambda x: dispatch("conv", x, weight, bias=bias, group=groups, **attributes), input, 5)
 
 
 def conv_transpose3d(
@@ -52,23 +52,21 @@ def conv_transpose3d(
             "output_padding": per_axis("output_padding", output_padding, 3),
             **window(3, stride, padding, dilation),
         }
-    return _batched(
-        lambda x: torch.ops.trtconv.conv_transpose(x, weight, bias=bias, group=groups, **attributes), input, 5
-    )
+    return _batched(lambda x: dispatch("conv_transpose", x, weight, bias=bias, group=groups, **attributes), input, 5)
 
 
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`, with FP32 statistics, and channels-last if the input is."""
-    return torch.ops.trtconv.group_norm(input, weight, bias, groups=num_groups, epsilon=eps)
+    return dispatch("group_norm", input, weight, bias, groups=num_groups, epsilon=eps)
 
 
 def vol2col(input: Tensor, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Tensor:
     """`unfold` in 3D: [N, C, D, H, W] to [N, C * taps, windows]."""
     with located("vol2col"):
         attributes = {"kernel_shape": per_axis("kernel_size", kernel_size, 3), **window(3, stride, padding, dilation)}
-    return _batched(lambda x: torch.ops.trtconv.vol2col(x, **attributes), input, 5)
+    return _batched(lambda x: dispatch("vol2col", x, **attributes), input, 5)
 
 
 def col2vol(
@@ -78,4 +76,4 @@ def col2vol(
     with located("col2vol"):
         attributes = {"kernel_shape": per_axis("kernel_size", kernel_size, 3), **window(3, stride, padding, dilation)}
         attributes["output_size"] = per_axis("output_size", output_size, 3)
-    return _batched(lambda x: torch.ops.trtconv.col2vol(x, **attributes), columns, 3)
+    return _batched(lambda x: dispatch("col2vol", x, **attributes), columns, 3)

@@ -104,6 +104,15 @@ class _Call:
     def _given(self, role: str) -> list[Any]:
         return [self.bound.arguments[name] for name in self.names[role]]
 
+    def form(self) -> tuple[Any, ...]:
+        """All that a probe keeps of this call."""
+        kept = [
+            id(each) if isinstance(each, nn.Module) else each
+            for each in map(self.bound.arguments.get, self.names[None])
+        ]
+        kinds = {name: type(argument) for name, argument in self.bound.arguments.items()}
+        return kept, kinds, self.points, self.locations.shape[2:], self.weights.shape[2:]
+
     def run(self, layout: _Layout, reads_starts: bool) -> Tensor:
         value = self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts, layout.token_axis)
         starts = self._given("starts")[0] if reads_starts else None
@@ -134,7 +143,7 @@ class _Call:
         return _Call(inspect.BoundArguments(self.bound.signature, arguments))  # type: ignore[arg-type]
 
 
-def _replacement(original: Function, args: Any, kwargs: Any) -> Callable[[], Tensor] | None:
+def _replacement(original: Function, args: Any, kwargs: Any, trials: dict[str, bool]) -> Callable[[], Tensor] | None:
     try:
         call = _Call(inspect.signature(original).bind(*args, **kwargs))
     except (TypeError, ValueError):
@@ -144,9 +153,12 @@ def _replacement(original: Function, args: Any, kwargs: Any) -> Callable[[], Ten
         channels = layout.channels(shape, call.heads)
         if not isinstance(channels, int) or (reads_starts and not call.names["starts"]):
             continue
-        with untraced(), torch.autocast("cpu", enabled=False):
-            if _agrees(original, call, layout, channels, reads_starts):
-                return functools.partial(call.run, layout, reads_starts)
+        form = repr((layout, channels, reads_starts, call.form()))
+        if form not in trials:
+            with untraced(), torch.autocast("cpu", enabled=False):
+                trials[form] = _agrees(original, call, layout, channels, reads_starts)
+        if trials[form]:
+            return functools.partial(call.run, layout, reads_starts)
     return None
 
 
@@ -164,11 +176,13 @@ def _agrees(original: Function, call: _Call, layout: _Layout, channels: int, rea
 
 
 def _stand_in(original: Function) -> Function:
+    trials: dict[str, bool] = {}
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        replacement = _replacement(original, args, kwargs)
+        replacement = _replacement(original, args, kwargs, trials)
         return replacement() if replacement else original(*args, **kwargs)
 
-    vars(call)["applies"] = lambda *args, **kwargs: _replacement(original, args, kwargs) is not None
+    vars(call)["applies"] = lambda *args, **kwargs: _replacement(original, args, kwargs, trials) is not None
     return call
 
 

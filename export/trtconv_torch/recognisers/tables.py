@@ -16,6 +16,8 @@ GLOBALS: dict[str, Callable[[Any], Any]] = {}
 LIBRARIES = ("spconv.pytorch.functional", "tvdcn", "tvdcn.ops")
 # By any other class: its methods.
 METHODS: dict[str, dict[str, Function | property]] = {}
+# Layers whose stand-ins leave out what they do in training.
+FOR_INFERENCE = ("Gumbel", "SparseConv2d")
 # By a replaced name: whether the original is known to be wrong on a call's arguments, so that it is no reference.
 FAULTY: dict[str, Callable[..., bool]] = {}
 

@@ -64,12 +64,18 @@ def deform_conv(a: Arguments) -> Tensor:
     return epilogue(a, sums.reshape(batch, columns, *sizes))
 
 
-def deform_sample(a: Arguments) -> Tensor:
-    batch, height, width, channels = a.input.shape
-    sizes = a.offset.shape[1:3]
+def sampled_taps(a: Arguments) -> list[tuple[int, int]]:
+    """The (y, x) in the window of each of `deform_sample`'s taps."""
     places = [(y, x) for x in range(a.kernel_shape[1]) for y in range(a.kernel_shape[0])]
     if a.remove_center:
         del places[len(places) // 2]
+    return places
+
+
+def deform_sample(a: Arguments) -> Tensor:
+    batch, height, width, channels = a.input.shape
+    sizes = a.offset.shape[1:3]
+    places = sampled_taps(a)
     taps, pixels = len(places), math.prod(sizes)
 
     def by_group(values: Tensor, count: int) -> Tensor:

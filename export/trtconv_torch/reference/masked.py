@@ -16,13 +16,16 @@ def active_pixels(a: Arguments) -> tuple[Tensor, Tensor]:
     return pixels.reshape(a.mask.shape).int(), active.sum().reshape(1).int()
 
 
-def masked_conv(a: Arguments) -> Tensor:
+def is_active(a: Arguments) -> Tensor:
     pixels = a.pixels.flatten().long()
     listed = torch.arange(pixels.shape[0], device=pixels.device) < a.count
-    active = torch.zeros_like(listed).scatter(0, pixels, listed).reshape(a.pixels.shape)
+    return torch.zeros_like(listed).scatter(0, pixels, listed).reshape(a.pixels.shape)
+
+
+def masked_conv(a: Arguments) -> Tensor:
     z = scale_and_shift(convolve(a), a.scale, a.bias)
     if a.mean is not None:
         grouped = z.unflatten(1, (a.mean.shape[1], -1))
         normalised = (grouped - a.mean[..., None, None, None]) * a.rstd[..., None, None, None]
         z = scale_and_shift(normalised.flatten(1, 2), a.gamma, a.beta)
-    return activate(a, torch.where(active, z, a.fill))
+    return activate(a, torch.where(is_active(a), z, a.fill))

@@ -1,0 +1,130 @@
+"""The convolutions' gradients."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trtconv.operators.spec import Arguments
+from trtconv_torch.gradients.launching import Gradients, dense, launch, sums_like
+from trtconv_torch.reference.masked import is_active
+
+COLUMN_BYTES = 32 * 2**20  # It fits L2 on large GPUs.
+
+
+def _product(left: Tensor, right: Tensor, wide: bool = False) -> Tensor:
+    """Of batches of matrices. cuBLAS splits a long sum only where there is no batch."""
+    options = {"out_dtype": torch.float32} if wide and left.dtype != torch.float32 else {}
+    return torch.mm(left[0], right[0], **options)[None] if len(left) == 1 else torch.bmm(left, right, **options)  # type: ignore[call-overload]
+
+
+def _through_columns(
+    rows: Tensor, weight: Tensor, exchange: Callable[[int, Tensor], None], of_weight: bool
+) -> Tensor | None:
+    """The gradient of `weight` [groups, outputs, width], from that of the output's `rows` [rows, groups * outputs].
+
+    `exchange` takes a chunk's first row and the gradient of its columns, and puts the columns in their place.
+    """
+    groups, _, width = weight.shape
+    chunks = -(-len(rows) * groups * width * rows.element_size() // COLUMN_BYTES)
+    step, total = -(-len(rows) // chunks), None
+    for first in range(0, len(rows), step):
+        part = rows[first : first + step].unflatten(1, (groups, -1)).transpose(0, 1)
+        columns = _product(part, weight)
+        exchange(first, columns)
+        if of_weight:
+            share = _product(part.mT, columns, wide=True)
+            total = share if total is None else total.add_(share)
+        del columns
+    return total
+
+
+def _of_bias(gradient: Tensor, wanted: Sequence[str]) -> Tensor | None:
+    return gradient.sum([0, *range(2, gradient.dim())], dtype=torch.float32) if "bias" in wanted else None
+
+
+def _positions(maps: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """In a type and a layout that the kernel reads."""
+    if maps is None:
+        return None
+    maps = maps if maps.dtype == dtype else maps.float()
+    return maps if maps.movedim(1, -1).is_contiguous() else maps.contiguous()
+
+
+def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
+    input, weight = dense(a.input.movedim(1, -1)), a.weight.movedim(1, -1)
+    offset, mask = (_positions(maps, input.dtype) for maps in (a.offset, a.mask))
+    sums = sums_like(input, "input" in wanted)
+    found = {name: torch.empty_like(maps) for name, maps in (("offset", offset), ("mask", mask)) if name in wanted}  # type: ignore[arg-type]
+    window = {name: getattr(a, name) for name in ("strides", "pads", "dilations", "offset_group")}
+
+    def exchange(first: int, columns: Tensor) -> None:
+        tensors = input, offset, mask, columns, sums, found.get("offset"), found.get("mask")
+        launch("deform_conv", *tensors, **window, kernel_shape=tuple(a.weight.shape[2:]), first_row=first)
+
+    rows = gradient.movedim(1, -1).flatten(0, -2)
+    total = _through_columns(rows, weight.reshape(a.group, len(weight) // a.group, -1), exchange, "weight" in wanted)
+    return {
+        "input": None if sums is None else sums.movedim(-1, 1),
+        "weight": None if total is None else total.view(weight.shape).movedim(-1, 1),
+        "bias": _of_bias(gradient, wanted),
+        **found,
+    }
+
+
+def sparse_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
+    features, neighbours = dense(a.features), a.map.contiguous()
+    sums = sums_like(features, "features" in wanted)
+    if a.count is not None:
+        gradient = gradient.where((torch.arange(len(gradient), device=gradient.device) < a.count)[:, None], 0)
+
+    def exchange(first: int, columns: Tensor) -> None:
+        launch("sparse_conv", features, neighbours, a.count, columns, sums, first_row=first)
+
+    total = _through_columns(gradient, a.weight.flatten(1)[None], exchange, "weight" in wanted)
+    of_weight = None if total is None else total.view(a.weight.shape)
+    return {"features": sums, "weight": of_weight, "bias": _of_bias(gradient, wanted)}
+
+
+def flex_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
+    """The transposed layer's gradient gathers as the plain layer does, so there the two sides change places."""
+    sides = (gradient, a.features) if a.transposed else (a.features, gradient)
+    source, rows = dense(sides[0].mT), sides[1].mT.flatten(0, 1)
+    weight = a.weight.transpose(0, 2) if a.transposed else a.weight
+    matrix, positions, neighbours = weight.flatten(1), a.positions.float().contiguous(), a.neighbours.contiguous()
+    sums = sums_like(source, "features" in wanted and not a.transposed)
+    of_positions = sums_like(positions, "positions" in wanted)
+    of_rows = rows.new_empty(rows.shape) if "features" in wanted and a.transposed else None
+
+    def exchange(first: int, columns: Tensor) -> None:
+        launch("flex_conv", source, positions, neighbours, columns, sums, of_positions, first_row=first)
+        if of_rows is not None:
+            torch.mm(columns[0], matrix.T, out=of_rows[first : first + columns.shape[1]])
+
+    total = _through_columns(rows, matrix[None], exchange, "weight" in wanted)
+    of_features = sums if of_rows is None else of_rows.unflatten(0, source.shape[:2])
+    return {
+        "features": None if of_features is None else of_features.mT,
+        "weight": None if total is None else total.view(weight.shape).transpose(0, 2 if a.transposed else 0),
+        "positions": of_positions,
+        "bias": _of_bias(gradient, wanted),
+    }
+
+
+def conv(a: Arguments, gradient: Tensor, wanted: Sequence[str], transposed: bool = False) -> Gradients:
+    """PyTorch's own."""
+    rank = a.input.dim() - 2
+    window = a.strides, a.pads[:rank], a.dilations, transposed, a.output_padding if transposed else [0] * rank
+    needs = ["input" in wanted, "weight" in wanted, False]
+    found = torch.ops.aten.convolution_backward(
+        gradient, a.input, a.weight, None, *window, getattr(a, "group", 1), needs
+    )
+    return {"input": found[0], "weight": found[1], "bias": _of_bias(gradient, wanted)}
+
+
+def conv_transpose(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
+    return conv(a, gradient, wanted, transposed=True)
+
+
+def masked_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
+    return conv(a, gradient.where(is_active(a), 0), wanted)

@@ -1,0 +1,30 @@
+// The kernels of backward passes. TensorRT does not know them. export/trtconv_torch/gradients is their only caller, and
+// gives each the shapes that it states. Features have their channels last, and gradients of features are FP32 sums that
+// start at zero. A gradient that is absent is not computed.
+#pragma once
+
+#include "core/attributes.h"
+#include "core/tensor.h"
+
+namespace trtconv {
+
+// A convolution's gradients are two GEMMs around a kernel. That kernel is given, for a chunk of the output's rows, the
+// gradient of the columns. It passes that on to the inputs, and leaves the columns themselves in its place.
+
+// input [N, *sizes, C], offset and mask [N, channels, *output sizes], columns [groups, rows, taps * C / groups], and
+// the gradients of the first three.
+void deform_conv_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// features [inputs, C], map [taps, outputs], count, columns [1, rows, taps * C], and the features' gradient.
+void sparse_conv_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// features [B, N, C], positions [B, D, N], neighbours [B, K, N], columns [1, rows, (D + 1) * C], and the gradients of
+// the first two.
+void flex_conv_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+
+// Of weighted sums of bilinear samples: value [B, tokens, heads, C], each point's level [points, 3] as height, width
+// and first token, positions [B, Q, heads, points, 2] as (x, y) in pixels, weights [B, Q, heads, points], the sums'
+// gradient [B, Q, heads, C], and the gradients of the value, the positions and the weights.
+void sampling_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// The output's gradient and argmax [rows, C], and the features' gradient.
+void max_pool_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+
+}  // namespace trtconv
