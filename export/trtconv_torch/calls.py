@@ -24,7 +24,7 @@ def channels_last_format(shape: Shape) -> torch.memory_format | None:
 
 class Call:
     def __init__(self, operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> None:
-        self.operator, self.given_attributes = operator, attributes
+        self.operator = operator
         self.inputs = [*inputs, *[None] * (len(operator.inputs) - len(inputs))]
         self.present = [
             (port, tensor) for port, tensor in zip(operator.inputs, self.inputs, strict=True) if tensor is not None

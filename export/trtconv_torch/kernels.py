@@ -1,7 +1,7 @@
 """Launches our CUDA kernels on PyTorch tensors, through the C interface."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trtconv import native
 from trtconv.errors import located
-from trtconv.operators.packing import Ints, Packing
+from trtconv.operators.packing import CHANNEL_ALIGNMENT, Ints, Packing
 from trtconv.operators.spec import Operator, Port, Role
 from trtconv.precisions import PRECISIONS
 from trtconv_torch.calls import Call, channels_last_format
@@ -102,27 +102,34 @@ class Launch:
         return self.outputs
 
 
+def _arranging(port: Port, tensor: Tensor, call: Call) -> Callable[[Tensor], Tensor]:
+    """For tensors like this one. Most weights are packed by one strided copy."""
+    packing = call.resolved.packing
+    is_plain = packing and packing.picks is None and not packing.shape[-1] % CHANNEL_ALIGNMENT
+    if port.role == Role.WEIGHTS and packing and is_plain and tensor.is_contiguous():
+        moved = tensor.view(packing.view).permute(packing.order)
+        shape, strides = tuple(moved.shape), moved.stride()
+        return lambda weight: aligned(weight.as_strided(shape, strides).contiguous())
+    return functools.partial(_arranged, port, packing=packing, dtype=call.dtype)
+
+
 class Plan:
     """What a launch worked out, for later calls of its signature. It holds no tensor, so weights are packed anew."""
 
     def __init__(self, launch: Launch) -> None:
         call = launch._call
         self._layer, self._tensors, self._device = launch.layer, launch.tensors, call.device
-        self._packing, self._dtype, self._workspace_bytes = call.resolved.packing, call.dtype, len(launch.workspace)
+        self.attributes, self._workspace_bytes = call.resolved.attributes, len(launch.workspace)
         present = [index for index, tensor in enumerate(call.inputs) if tensor is not None]
-        # Each input's place, and its port if it is not fine as it comes.
         self._inputs = [
-            (index, None if arranged is given else port)
+            (index, aligned if arranged is given else _arranging(port, given, call))
             for index, (port, given), arranged in zip(present, call.present, launch.inputs, strict=True)
         ]
         self._outputs = [(output.shape, output.stride(), output.dtype) for output in launch.outputs]
 
     def __call__(self, given: Sequence[Any]) -> list[Tensor]:
         device = self._device
-        inputs = [
-            _arranged(port, given[index], self._packing, self._dtype) if port else aligned(given[index])
-            for index, port in self._inputs
-        ]
+        inputs = [arrange(given[index]) for index, arrange in self._inputs]
         outputs = [torch.empty_strided(size, steps, dtype=dtype, device=device) for size, steps, dtype in self._outputs]
         tensors = type(self._tensors).from_buffer_copy(self._tensors)  # Other threads use the plan too.
         for description, tensor in zip(tensors, inputs + outputs, strict=True):
@@ -139,14 +146,18 @@ class Plan:
 plans: dict[tuple[Any, ...], Plan] = {}
 
 
-def run(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> list[Tensor]:
-    """On the kernel if there is one for these tensors, and else on the reference."""
-    signature = (
+def signature_of(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+    return (
         operator.name,
         torch._C._get_fp32_precision_getter("cuda", "matmul"),
         *[None if x is None else (x.shape, x.stride(), x.dtype, x.get_device()) for x in inputs],
-        *[(name, *value) if isinstance(value, list) else (name, value) for name, value in attributes.items()],
+        *[(name, *value) if type(value) is list else (name, value) for name, value in attributes.items()],
     )
+
+
+def run(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> list[Tensor]:
+    """On the kernel if there is one for these tensors, and else on the reference."""
+    signature = signature_of(operator, inputs, attributes)
     if plan := plans.get(signature):
         return plan(inputs)
     call = Call(operator, inputs, attributes)

@@ -13,7 +13,6 @@ from trtconv_torch.calls import Call
 
 _library = torch.library.Library(DOMAIN, "DEF")
 _BY_NAME = {operator.name: operator for operator in OPERATORS}
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def torch_op(operator: Operator) -> Any:
@@ -44,21 +43,70 @@ def _unwrap(outputs: list[Tensor]) -> Any:
 
 
 def dispatch(name: str, *args: Any, **kwargs: Any) -> Any:
-    """As `torch.ops.trtconv.<name>`. Plain inference on a GPU saves the time of PyTorch's dispatcher."""
+    """As `torch.ops.trtconv.<name>`. Plain tensors on a GPU are spared the time of PyTorch's dispatcher."""
     if not torch.compiler.is_compiling() and args[0].is_cuda and not _is_observed():
-        inputs, attributes = split_arguments(_BY_NAME[name], args, kwargs)
-        training = torch.is_grad_enabled()
-        if all(x is None or (type(x) in _PLAIN and not (training and x.requires_grad)) for x in inputs):
-            return _unwrap(kernels.run(_BY_NAME[name], inputs, attributes))
+        operator = _BY_NAME[name]
+        inputs, attributes = split_arguments(operator, args, kwargs)
+        tensors = [tensor for tensor in inputs if tensor is not None]
+        if all(type(tensor) in gradients.PLAIN for tensor in tensors):
+            if torch.is_autocast_enabled("cuda") and _has_weights(operator):
+                inputs = _lowered(operator, inputs, "cuda")
+            if torch.is_grad_enabled() and operator.differentiable and any(x.requires_grad for x in tensors):
+                return _Eager.apply(operator, attributes, *inputs)
+            if not any(x.requires_grad for x in tensors) or not torch.is_grad_enabled():
+                return _unwrap(kernels.run(operator, inputs, attributes))
     return getattr(torch.ops.trtconv, name)(*args, **kwargs)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, attributes: dict[str, Any], *inputs: Tensor | None) -> Any:
+        outputs = kernels.run(operator, inputs, attributes)
+        ctx.operator, ctx.attributes = operator, attributes
+        ctx.save_for_backward(*inputs, _argmax(operator, outputs))
+        return _unwrap(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        names = (port.name for port in ctx.operator.inputs)
+        return (
+            None,
+            None,
+            *_backward(ctx.operator, ctx, upstream, dict(zip(names, ctx.needs_input_grad[2:], strict=True))),
+        )
+
+
+def _argmax(operator: Operator, outputs: Any) -> Tensor | None:
+    return outputs[1] if operator.name == "direct_max_pool" else None
+
+
+def _backward(
+    operator: Operator, ctx: Any, upstream: Sequence[Tensor], needs: dict[str, bool]
+) -> tuple[Tensor | None, ...]:
+    *inputs, argmax = ctx.saved_tensors
+    wanted = [name for name, needed in needs.items() if needed]
+    found = gradients.pull_back(operator, inputs, ctx.attributes, upstream, wanted, argmax)
+    return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
+
+
+def _has_weights(operator: Operator) -> bool:
+    return any(port.role == Role.WEIGHTS for port in operator.inputs)
+
+
+def _lowered(operator: Operator, inputs: Sequence[Any], device: str) -> list[Any]:
+    """Under autocast, features and weights go to the lower precision. Offsets and positions keep theirs."""
+    dtype, roles = torch.get_autocast_dtype(device), (Role.FEATURES, Role.WEIGHTS)
+    return [
+        tensor.to(dtype) if port.role in roles and tensor is not None and tensor.dtype != torch.float64 else tensor
+        for port, tensor in zip(operator.inputs, inputs, strict=True)
+    ]
 
 
 def _is_observed() -> bool:
     """Whether anything of PyTorch's wants to see or change the call."""
     core = torch._C
     return bool(
-        torch.is_autocast_enabled("cuda")
-        or core._len_torch_dispatch_stack()
+        core._len_torch_dispatch_stack()
         or core._len_torch_function_stack()
         or core._are_functorch_transforms_active()
         or core._is_tracing()
@@ -79,7 +127,7 @@ def _register(operator: Operator) -> None:
     torch.library.register_fake(torch_op(operator), fake, lib=_library)
     if operator.differentiable:
         _register_backward(operator)
-    if any(port.role == Role.WEIGHTS for port in operator.inputs):
+    if _has_weights(operator):
         for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
             _register_autocast(operator, device, key)
 
@@ -87,26 +135,19 @@ def _register(operator: Operator) -> None:
 def _register_backward(operator: Operator) -> None:
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         tensors, ctx.attributes = split_arguments(operator, inputs, {})
-        ctx.save_for_backward(*tensors, output[1] if operator.name == "direct_max_pool" else None)
+        ctx.save_for_backward(*tensors, _argmax(operator, output))
 
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, argmax = ctx.saved_tensors
         needs = dict(zip(operator.arguments.split(), ctx.needs_input_grad, strict=False))
-        wanted = [name for name, needed in needs.items() if needed]
-        found = gradients.pull_back(Call(operator, inputs, ctx.attributes), upstream, wanted, argmax)
-        return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
+        return _backward(operator, ctx, upstream, needs)
 
     torch.library.register_autograd(torch_op(operator), backward, setup_context=save, lib=_library)
 
 
 def _register_autocast(operator: Operator, device: str, key: str) -> None:
-    """Features and weights go to the lower precision. Offsets and positions keep theirs."""
-
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, attributes = split_arguments(operator, args, kwargs)
-        for index, (port, tensor) in enumerate(zip(operator.inputs, inputs, strict=True)):
-            if port.role in (Role.FEATURES, Role.WEIGHTS) and tensor is not None and tensor.dtype != torch.float64:
-                inputs[index] = tensor.to(torch.get_autocast_dtype(device))
+        inputs = _lowered(operator, inputs, device)
         with torch.autocast(device, enabled=False):
             tensors = {port.name: tensor for port, tensor in zip(operator.inputs, inputs, strict=True)}
             return torch_op(operator)(**tensors, **attributes)

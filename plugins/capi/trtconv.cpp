@@ -117,7 +117,10 @@ extern "C" TRTCONV_API int trtconv_launch_gradients(const char* kernel, const Tr
         {"flex_conv", {flex_conv_gradients, 6}},
         {"max_pool", {max_pool_gradients, 3}},
         {"sampling", {sampling_gradients, 8}},
-        {"sparse_conv", {sparse_conv_gradients, 5}}};
+        {"sparse_conv", {sparse_conv_gradients, 5}},
+        {"invert_map", {invert_sparse_map, 3}},
+        {"repeated_sites", {repeated_site_gradients, 6}},
+        {"sparse_weight", {sparse_weight_gradient, 5}}};
     const auto found = kernels.find(kernel ? kernel : "");
     require(found != kernels.end() && tensors && count == found->second.second, "there is no such gradient kernel");
     found->second.first(read_attributes(attributes, attribute_count), read_tensors(tensors, count),

@@ -20,6 +20,16 @@ void sparse_conv_gradients(const Attributes& attributes, const Tensors& tensors,
 // the first two.
 void flex_conv_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
 
+// Sparse layers of 16 bits whose channels are multiples of 8 need no columns.
+
+// map, count, and the inverse [taps, inputs]: one of the outputs that read each input through each tap, or -1.
+void invert_sparse_map(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// Adds what the other such outputs give, which only repeated sites have: map, count, the inverse, the output's
+// gradient, the weight, and the features' gradient.
+void repeated_site_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// features, map, count, the output's gradient, and the weight's.
+void sparse_weight_gradient(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+
 // Of weighted sums of bilinear samples: value [B, tokens, heads, C], each point's level [points, 3] as height, width
 // and first token, positions [B, Q, heads, points, 2] as (x, y) in pixels, weights [B, Q, heads, points], the sums'
 // gradient [B, Q, heads, C], and the gradients of the value, the positions and the weights.

@@ -121,8 +121,13 @@ class Layer:
         _check(_library().trtconv_launch(self._handle, tensors, len(tensors), *pointers))
 
 
+@functools.lru_cache(maxsize=1024)
+def _kept_attributes(*items: tuple[str, Any]) -> ctypes.Array[Attribute]:
+    return attribute_array(dict(items))
+
+
 def launch_gradients(kernel: str, attributes: Mapping[str, Any], tensors: Sequence[Tensor], stream: int) -> None:
     """plugins/gradients/gradients.h states each kernel's tensors."""
-    items, array = attribute_array(attributes), (Tensor * len(tensors))(*tensors)
+    items, array = _kept_attributes(*attributes.items()), (Tensor * len(tensors))(*tensors)
     launch = _library().trtconv_launch_gradients
     _check(launch(kernel.encode(), items, len(items), array, len(array), ctypes.c_void_p(stream)))

@@ -80,7 +80,7 @@ def sparse_conv(r):
         r.randint(9, 300),
         r.choice([1, 8, 27]),
         r.choice([3, 16, 72]),
-        r.randint(1, 40),
+        r.choice([5, 8, 40, 136]),
     )
     tensors = dict(
         features=torch.randn(rows, channels), weight=torch.randn(columns, taps, channels), bias=torch.randn(columns)
@@ -159,7 +159,9 @@ def test_random_geometries(kind, dtype):
     for seed in range(12):
         layer = case(kind, seed, dtype)
         want = pulled_back(*layer, torch.float64)
-        chunks = mock.patch.object(convolutions, "COLUMN_BYTES", 40_000) if seed % 2 else contextlib.nullcontext()
+        chunks = (
+            mock.patch.object(convolutions, "COLUMN_BYTES", (9_000, 40_000)) if seed % 2 else contextlib.nullcontext()
+        )
         with chunks, mock.patch.object(gradients, "_of_reference", side_effect=AssertionError("it took the reference")):
             errors = {name: relative_error(got, want[name]) for name, got in pulled_back(*layer).items()}
         assert max(errors.values()) <= TOLERANCES[dtype], (seed, errors)

@@ -1,19 +1,20 @@
 """Backward passes: on kernels where there are some, and else by differentiating the reference."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trtconv.operators import OPERATORS
-from trtconv.operators.spec import Arguments
+from trtconv.operators.spec import Arguments, Operator
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 from trtconv_torch.gradients import convolutions, sampling
 from trtconv_torch.gradients.launching import Gradients
 
+PLAIN = (Tensor, torch.nn.Parameter)  # Not traced, and no subclass.
 # Each takes the arguments, the output's gradient and the names of the inputs whose gradients are wanted.
 _BACKWARDS: dict[str, Callable[[Arguments, Tensor, Sequence[str]], Gradients]] = {
     "conv": convolutions.conv,
@@ -30,42 +31,58 @@ _BACKWARDS: dict[str, Callable[[Arguments, Tensor, Sequence[str]], Gradients]] =
 _FOLDED = ("scale", "residual", "mean", "joint_mask", "mask_sigmoid")
 
 
-def pull_back(call: Call, upstream: Sequence[Tensor], wanted: list[str], argmax: Tensor | None) -> list[Tensor]:
-    with torch.autocast(call.device.type, enabled=False):
-        if not _has_backward(call, upstream[0]):
-            return _of_reference(call, upstream, wanted)
-        if all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in (upstream[0], *dict(call.present).values())):
-            return _on_kernels(call, upstream[0], wanted, argmax)
-        settings = json.dumps([call.operator.name, call.given_attributes, wanted])
-        return _traceable(settings, call.inputs, upstream[0], argmax)
+def pull_back(
+    operator: Operator,
+    inputs: Sequence[Tensor | None],
+    attributes: Mapping[str, Any],
+    upstream: Sequence[Tensor],
+    wanted: list[str],
+    argmax: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of the wanted inputs. The kernels sum with atomics, and have no derivatives of their own."""
+    if torch.is_autocast_enabled(device := upstream[0].device.type):
+        with torch.autocast(device, enabled=False):
+            return pull_back(operator, inputs, attributes, upstream, wanted, argmax)
+    tensors = [upstream[0], *(tensor for tensor in inputs if tensor is not None)]
+    is_plain = all(type(tensor) in PLAIN for tensor in tensors)
+    plan = kernels.plans.get(kernels.signature_of(operator, inputs, attributes)) if is_plain else None
+    call = None if plan else Call(operator, inputs, attributes)
+    resolved = plan.attributes if plan else call and kernels.has_kernel(call) and call.resolved.attributes
+    needs_reference = (
+        torch.is_grad_enabled()
+        or torch.are_deterministic_algorithms_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or not all(tensor.numel() > 0 for tensor in tensors)
+    )
+    if (
+        not resolved
+        or needs_reference
+        or not _has_backward(operator, a := _arguments(operator, inputs, resolved, argmax))
+    ):
+        return _of_reference(call or Call(operator, inputs, attributes), upstream, wanted)
+    if is_plain:
+        return _on_kernels(operator, a, upstream[0], wanted)
+    return _traceable(json.dumps([operator.name, resolved, wanted]), inputs, upstream[0], argmax)
 
 
-def _arguments(call: Call, **more: Any) -> Arguments:
-    tensors = {port.name: tensor for port, tensor in zip(call.operator.inputs, call.inputs, strict=True)}
-    return Arguments(**tensors, **call.resolved.attributes, **more)
+def _arguments(operator: Operator, inputs: Sequence[Any], attributes: Any, argmax: Tensor | None) -> Arguments:
+    tensors = {port.name: tensor for port, tensor in zip(operator.inputs, inputs, strict=True)}
+    return Arguments(**tensors, **attributes, argmax=argmax)
 
 
-def _has_backward(call: Call, gradient: Tensor) -> bool:
-    """The kernels sum with atomics, and have no derivatives of their own."""
-    if call.operator.name not in _BACKWARDS or not kernels.has_kernel(call):
-        return False
-    if torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
-        return False
-    a = vars(_arguments(call))
+def _has_backward(operator: Operator, arguments: Arguments) -> bool:
+    a = vars(arguments)
     pads = list(a.get("pads", ()))
     return (
-        not any(isinstance(a.get(name), Tensor) or a.get(name) for name in _FOLDED)
+        operator.name in _BACKWARDS
+        and not any(isinstance(a.get(name), Tensor) or a.get(name) for name in _FOLDED)
         and (a.get("activation", "none"), a.get("mask_gain", 1)) == ("none", 1)
         and pads == pads[: len(pads) // 2] * 2
-        and all(tensor.numel() > 0 for tensor in (gradient, *dict(call.present).values()))
-        and not torch._C._are_functorch_transforms_active()
     )
 
 
-def _on_kernels(call: Call, gradient: Tensor, wanted: list[str], argmax: Tensor | None) -> list[Tensor]:
-    a = _arguments(call, argmax=argmax)
-    with torch.cuda.device(call.device):
-        found = _BACKWARDS[call.operator.name](a, gradient.to(call.dtype), wanted)
+def _on_kernels(operator: Operator, a: Arguments, gradient: Tensor, wanted: list[str]) -> list[Tensor]:
+    found = _BACKWARDS[operator.name](a, gradient, wanted)  # Autograd has chosen the GPU.
     results = []
     for name in wanted:  # Each is let go as soon as it has its input's type and layout.
         like, result = getattr(a, name), found.pop(name)
@@ -79,9 +96,11 @@ def _on_kernels(call: Call, gradient: Tensor, wanted: list[str], argmax: Tensor 
 def _traceable(settings: str, inputs: Sequence[Tensor | None], gradient: Tensor, argmax: Tensor | None) -> list[Tensor]:
     """For torch.compile."""
     name, attributes, wanted = json.loads(settings)
-    call = Call(next(operator for operator in OPERATORS if operator.name == name), inputs, attributes)
-    results = zip(wanted, _on_kernels(call, gradient, wanted, argmax), strict=True)
-    return [torch.empty_like(inputs[call.operator.port(name)]).copy_(result) for name, result in results]  # type: ignore[arg-type]
+    operator = next(operator for operator in OPERATORS if operator.name == name)
+    with torch.cuda.device(gradient.device):
+        results = _on_kernels(operator, _arguments(operator, inputs, attributes, argmax), gradient, wanted)
+    likes: list[Any] = [inputs[operator.port(port)] for port in wanted]
+    return [torch.empty_like(like).copy_(result) for like, result in zip(likes, results, strict=True)]
 
 
 @_traceable.register_fake

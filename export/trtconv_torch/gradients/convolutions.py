@@ -1,21 +1,19 @@
 """The convolutions' gradients."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trtconv.operators.sparse import SPARSE_CONV
 from trtconv.operators.spec import Arguments
+from trtconv_torch import kernels
 from trtconv_torch.gradients.launching import Gradients, dense, launch, sums_like
 from trtconv_torch.reference.masked import is_active
 
-COLUMN_BYTES = 32 * 2**20  # It fits L2 on large GPUs.
-
-
-def _product(left: Tensor, right: Tensor, wide: bool = False) -> Tensor:
-    """Of batches of matrices. cuBLAS splits a long sum only where there is no batch."""
-    options = {"out_dtype": torch.float32} if wide and left.dtype != torch.float32 else {}
-    return torch.mm(left[0], right[0], **options)[None] if len(left) == 1 else torch.bmm(left, right, **options)  # type: ignore[call-overload]
+# The columns are held a third at a time, but within these bounds. Each chunk costs the host three launches.
+COLUMN_BYTES = 32 * 2**20, 128 * 2**20
 
 
 def _through_columns(
@@ -26,14 +24,19 @@ def _through_columns(
     `exchange` takes a chunk's first row and the gradient of its columns, and puts the columns in their place.
     """
     groups, _, width = weight.shape
-    chunks = -(-len(rows) * groups * width * rows.element_size() // COLUMN_BYTES)
+    size = len(rows) * groups * width * rows.element_size()
+    chunks = max(min(3, -(-size // COLUMN_BYTES[0])), -(-size // COLUMN_BYTES[1]))
     step, total = -(-len(rows) // chunks), None
-    for first in range(0, len(rows), step):
-        part = rows[first : first + step].unflatten(1, (groups, -1)).transpose(0, 1)
-        columns = _product(part, weight)
-        exchange(first, columns)
+    # cuBLAS splits a long sum only where there is no batch.
+    product: Any = torch.mm if groups == 1 else torch.bmm
+    matrices = weight[0] if groups == 1 else weight
+    wide = {} if rows.dtype == torch.float32 else {"out_dtype": torch.float32}
+    for index, part in enumerate(rows.split(step) if chunks > 1 else [rows]):
+        part = part if groups == 1 else part.unflatten(1, (groups, -1)).transpose(0, 1)
+        columns = product(part, matrices)
+        exchange(index * step, columns[None] if groups == 1 else columns)
         if of_weight:
-            share = _product(part.mT, columns, wide=True)
+            share = product(part.mT, columns, **wide)
             total = share if total is None else total.add_(share)
         del columns
     return total
@@ -56,11 +59,18 @@ def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradie
     offset, mask = (_positions(maps, input.dtype) for maps in (a.offset, a.mask))
     sums = sums_like(input, "input" in wanted)
     found = {name: torch.empty_like(maps) for name, maps in (("offset", offset), ("mask", mask)) if name in wanted}  # type: ignore[arg-type]
-    window = {name: getattr(a, name) for name in ("strides", "pads", "dilations", "offset_group")}
+    window = {name: tuple(getattr(a, name)) for name in ("strides", "pads", "dilations")}
 
     def exchange(first: int, columns: Tensor) -> None:
         tensors = input, offset, mask, columns, sums, found.get("offset"), found.get("mask")
-        launch("deform_conv", *tensors, **window, kernel_shape=tuple(a.weight.shape[2:]), first_row=first)
+        launch(
+            "deform_conv",
+            *tensors,
+            **window,
+            offset_group=a.offset_group,
+            kernel_shape=tuple(a.weight.shape[2:]),
+            first_row=first,
+        )
 
     rows = gradient.movedim(1, -1).flatten(0, -2)
     total = _through_columns(rows, weight.reshape(a.group, len(weight) // a.group, -1), exchange, "weight" in wanted)
@@ -74,9 +84,12 @@ def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradie
 
 def sparse_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
     features, neighbours = dense(a.features), a.map.contiguous()
-    sums = sums_like(features, "features" in wanted)
     if a.count is not None:
         gradient = gradient.where((torch.arange(len(gradient), device=gradient.device) < a.count)[:, None], 0)
+
+    if features.element_size() == 2 and not any(size % 8 for size in a.weight.shape[::2]):
+        return _sparse_without_columns(a, features, neighbours, dense(gradient), wanted)
+    sums = sums_like(features, "features" in wanted)
 
     def exchange(first: int, columns: Tensor) -> None:
         launch("sparse_conv", features, neighbours, a.count, columns, sums, first_row=first)
@@ -84,6 +97,20 @@ def sparse_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradie
     total = _through_columns(gradient, a.weight.flatten(1)[None], exchange, "weight" in wanted)
     of_weight = None if total is None else total.view(a.weight.shape)
     return {"features": sums, "weight": of_weight, "bias": _of_bias(gradient, wanted)}
+
+
+def _sparse_without_columns(
+    a: Arguments, features: Tensor, neighbours: Tensor, gradient: Tensor, wanted: Sequence[str]
+) -> Gradients:
+    found: Gradients = {"weight": sums_like(a.weight, "weight" in wanted), "bias": _of_bias(gradient, wanted)}
+    if "weight" in wanted:
+        launch("sparse_weight", features, neighbours, a.count, gradient, found["weight"])
+    if "features" in wanted:
+        inverse = neighbours.new_empty(len(neighbours), len(features))
+        launch("invert_map", neighbours, a.count, inverse)
+        found["features"] = kernels.run(SPARSE_CONV, [gradient, inverse, a.weight.transpose(0, 2)], {})[0].float()
+        launch("repeated_sites", neighbours, a.count, inverse, gradient, a.weight.contiguous(), found["features"])
+    return found
 
 
 def flex_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:

@@ -25,15 +25,15 @@ def deform_conv(
     The groups and the offset groups follow from the shapes. Offsets and mask may be FP32 whatever the features are.
     """
     with located("deform_conv"):
-        require_rank("weight", tuple(weight.shape), 4, 5)
-        require_rank("input", tuple(input.shape), weight.dim())
-        require_rank("offset", tuple(offset.shape), weight.dim())
-        if not weight.numel() > 0:
-            raise Error(f"weight has the empty shape {show(weight.shape)}.")
-        rank = weight.dim() - 2
+        shape, rank = weight.shape, weight.dim() - 2
+        if not (rank in (2, 3) and input.dim() == offset.dim() == rank + 2 and weight.numel() > 0):
+            require_rank("weight", tuple(shape), 4, 5)
+            require_rank("input", tuple(input.shape), rank + 2)
+            require_rank("offset", tuple(offset.shape), rank + 2)
+            raise Error(f"weight has the empty shape {show(shape)}.")
         attributes = window(rank, stride, padding, dilation)
-    group = max(int(input.shape[1]) // int(weight.shape[1]), 1)
-    offset_group = max(int(offset.shape[1]) // (rank * int(math.prod(weight.shape[2:]))), 1)
+    group = max(int(input.shape[1]) // int(shape[1]), 1)
+    offset_group = max(int(offset.shape[1]) // (rank * int(math.prod(shape[2:]))), 1)
     return dispatch(
         "deform_conv", input, offset, weight, mask, bias=bias, group=group, offset_group=offset_group, **attributes
     )
