@@ -7,6 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -191,6 +192,18 @@ def test_point_clouds(names):
             "point-clouds", "voxelize", {**names, "points": torch.randn(1, 50, 4), "count": torch.tensor([40])}
         ).grid
     assert grid.shape == (1, 32, 21, 720, 720)
+
+
+def test_training(names):
+    run_example("training", "accelerate", names)
+    assert names["model"].head.offset.weight.grad.any()
+
+
+def test_minkowski_engine(names):
+    with mock.patch.dict(sys.modules):
+        assert run_example("minkowski-engine", "install", names).ME.MinkowskiConvolution(
+            2, 4, 3, dimension=3
+        ).kernel.shape == (27, 2, 4)
 
 
 def test_comparing(names):

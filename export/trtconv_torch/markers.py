@@ -53,7 +53,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
         return getattr(ours, COUNTED)(rows, count)
 
     def write_in_batch(coordinates: Any, batch_size: int) -> Any:
-        size = onnxscript.opset18.Constant(value=ir.tensor(batch_size, dtype=ir.DataType.INT32))
+        size = onnxscript.opset18.Constant(value=ir.tensor(batch_size, dtype=ir.DataType.INT32))  # type: ignore[arg-type]
         return getattr(ours, IN_BATCH)(coordinates, size)
 
     markers = torch.ops.trtconv_markers

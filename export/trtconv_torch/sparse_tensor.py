@@ -80,7 +80,8 @@ class Sites:
 
     def like(self, coordinates: Tensor, count: Tensor | None, **changes: Any) -> "Sites":
         """Other sites on the same grid."""
-        return dataclasses.replace(self, coordinates=coordinates, count=count, made={}, **{"finer": None} | changes)
+        changes.setdefault("finer", None)
+        return dataclasses.replace(self, coordinates=coordinates, count=count, made={}, **changes)
 
     def strided(self, geometry: Geometry) -> "Sites":
         """By spconv's rules."""
@@ -172,7 +173,7 @@ class SparseTensor:
             require_rank("x", tuple(x.shape), 4, 5)
         cells = x.flatten(0, -2)
         rows, count = torch.ops.trtconv.select_rows((cells != 0).int().amax(1))
-        features, columns = cells.index_select(0, rows), []
+        features, columns = cells.index_select(0, rows), list[Tensor]()
         for size in map(int, reversed(x.shape[:-1])):
             rows, columns = rows // size, [rows % size, *columns]
         return cls(features, torch.stack(columns, 1), x.shape[1:-1], x.shape[0], count)

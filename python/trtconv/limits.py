@@ -146,7 +146,9 @@ def _checked(term: Any, depth: int = 0) -> Term:
             return term
         case ["size", str(), int(axis)] if axis >= 0:
             return tuple(term)
-        case [str(name), *terms] if depth < _DEEPEST and name in {1: _UNARY, 2: _BINARY}.get(len(terms), ()):
+        case [str(name), *terms] if (
+            depth < _DEEPEST and len(terms) in (1, 2) and name in (_UNARY if len(terms) == 1 else _BINARY)
+        ):
             return (name, *(_checked(part, depth + 1) for part in terms))
     raise ValueError(term)
 

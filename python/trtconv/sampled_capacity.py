@@ -25,7 +25,7 @@ def measure_capacity(
     Args:
         frames: The model's inputs, each as an .npz file or as arrays by name. They are run on the CPU.
     """
-    frames = [frames] if isinstance(frames, str | OsPathLike | Mapping) else list(frames)  # type: ignore[list-item]
+    frames = [frames] if isinstance(frames, str | OsPathLike | Mapping) else list(frames)
     if not frames or not 0 <= margin < math.inf:
         raise Error("capacities are measured on one frame or more, with a margin from 0 up.")
     graph = converter.load_converted(model)

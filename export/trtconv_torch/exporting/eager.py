@@ -52,7 +52,8 @@ class _AsOnnx(TorchFunctionMode):
 
     def _topk(self, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
         found = [part.narrow(dim, 0, k).contiguous() for part in input.sort(dim=dim, descending=largest, stable=True)]
-        return torch.return_types.topk([part.flip(dim) for part in found] if self._jitter and not sorted else found)
+        values, indices = [part.flip(dim) for part in found] if self._jitter and not sorted else found
+        return torch.return_types.topk((values, indices))
 
 
 def _jittered(tensor: Any, floor: float = 0) -> Any:

@@ -14,6 +14,7 @@ from trtconv.files import PathLike, check_writable
 from trtconv.graph import inference
 from trtconv.graph.fusing.conv3d_routing import check_mode
 from trtconv.graph.model_file import save_model
+from trtconv.limits import Limit, Shapes
 from trtconv_torch.exporting import capture, checking, eager, patching, places, sizes, translation
 from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.exporting.follow_example import ExampleValues
@@ -34,8 +35,8 @@ class ExportReport:
     """
 
     replaced: dict[str, str]
-    limits: tuple[limits.Limit, ...]
-    checked: list[limits.Shapes]
+    limits: tuple[Limit, ...]
+    checked: list[Shapes]
 
 
 def export(

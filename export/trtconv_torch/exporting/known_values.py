@@ -39,7 +39,7 @@ class _Known:
 
 @dataclasses.dataclass
 class _Source:
-    sizes: tuple[SymInt, ...] = ()  # The dynamic sizes that an element depends on.
+    sizes: tuple[Any, ...] = ()  # The dynamic sizes that an element depends on.
     is_size: bool = False  # Whether it is the only one of them, unchanged.
 
 
@@ -70,7 +70,7 @@ class KnownValues(TorchFunctionMode):
         if is_read(func):
             return self._read(func, name, args, kwargs)
         if name in _OF_NUMBERS or name in _OF_A_TENSOR_AND_NUMBERS:
-            first = int(name not in _OF_NUMBERS or (name in _MAKING and args and isinstance(args[0], Tensor)))
+            first = int(name not in _OF_NUMBERS or (name in _MAKING and len(args) > 0 and isinstance(args[0], Tensor)))
             args = (*args[:first], *map(self._as_numbers, args[first:]))
             kwargs = {key: self._as_numbers(value) if key != "input" else value for key, value in kwargs.items()}
         elif name in ("__getitem__", "__setitem__"):
@@ -100,7 +100,7 @@ class KnownValues(TorchFunctionMode):
         if name == "_shape_as_tensor":
             func, name, args, kwargs = torch.tensor, "tensor", (args[0].shape,), {}
         sizes: list[Any] = []
-        _mapped(lambda leaf: isinstance(leaf, SymInt | torch.SymFloat) and sizes.append(leaf), (args, kwargs))
+        _mapped(lambda leaf: sizes.append(leaf) if isinstance(leaf, SymInt | torch.SymFloat) else None, (args, kwargs))
         if any(size.node.hint is None for size in sizes):
             return
 

@@ -52,6 +52,6 @@ def has_short_cuts(frame: FrameType) -> bool:
 
 def _for_some_boxes(condition: SymBool) -> bool | None:
     expression, sizes = condition.node.expr, condition.node.shape_env
-    counts = [symbol for symbol in expression.free_symbols if sizes.is_unbacked_symint(symbol)]
+    counts = [symbol for symbol in expression.free_symbols if sizes and sizes.is_unbacked_symint(symbol)]
     found = expression.subs(dict.fromkeys(counts, _SOME))
     return bool(found) if counts and not found.free_symbols else None

@@ -102,7 +102,7 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
 def _across(function: Callable[[list[Tensor]], Tensor]) -> Callable[..., Any]:
     def apply(*tensors: Any) -> Any:
-        tensors = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
+        tensors = tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
         return tensors[0]._with(function(on_same_sites(tensors)))
 
     return apply

@@ -95,7 +95,8 @@ class Rows:
     shape, device, dtype, requires_grad = (
         property(operator.attrgetter(f"_F.{name}")) for name in ("shape", "device", "dtype", "requires_grad")
     )
-    __add__, __sub__, __mul__, __truediv__ = map(_arithmetic, (torch.add, torch.sub, torch.mul, torch.div))
+    __add__, __sub__ = _arithmetic(torch.add), _arithmetic(torch.sub)
+    __mul__, __truediv__ = _arithmetic(torch.mul), _arithmetic(torch.div)
     __iadd__, __isub__, __imul__ = (_arithmetic(each, True) for each in (operator.iadd, operator.isub, operator.imul))
 
     def __len__(self) -> int:

@@ -80,6 +80,6 @@ def sparse_quantize(
         results.append(labels[index])
         results[-1][inverse[np.asarray(labels[index][inverse] != labels)]] = ignore_label
         if isinstance(coordinates, np.ndarray):  # Only with labels does MinkowskiEngine give NumPy arrays back.
-            results[0], maps = results[0].numpy(), [each.numpy() for each in maps]
+            results[0], maps = results[0].numpy(), [each.numpy() for each in maps]  # type: ignore[misc]
     results += maps[:1] * return_index + maps[1:] * return_inverse
     return tuple(results) if len(results) > 1 else results[0]

@@ -63,9 +63,8 @@ def _levels(
 ) -> tuple[Tensor, Tensor]:
     """As int32 beside the value. Sizes are checked wherever that takes no wait for a GPU."""
     if not torch.compiler.is_compiling():
-        shapes, starts = (
-            part.tolist() if isinstance(part, Tensor) and part.is_cpu else part for part in (shapes, starts)
-        )  # type: ignore[assignment]
+        shapes = shapes.tolist() if isinstance(shapes, Tensor) and shapes.is_cpu else shapes
+        starts = starts.tolist() if isinstance(starts, Tensor) and starts.is_cpu else starts
     if not isinstance(shapes, Tensor):
         pairs = all(isinstance(size, Sequence | Tensor) and len(size) == 2 for size in shapes)
         require(pairs, "spatial_shapes must hold a height and a width for each level")

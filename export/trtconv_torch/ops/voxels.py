@@ -26,7 +26,7 @@ class Voxels(NamedTuple):
     num_points: Tensor
     voxel_of_point: Tensor
     spatial_shape: list[int]
-    count: Tensor | None
+    count: Tensor | None  # type: ignore[assignment]
 
 
 def _arguments(

@@ -140,7 +140,7 @@ class _Call:
                 old = arguments[name]
                 is_numbers = isinstance(old, Tensor) and isinstance(new, list)
                 arguments[name] = torch.tensor(new, dtype=old.dtype) if is_numbers else new
-        return _Call(inspect.BoundArguments(self.bound.signature, arguments))  # type: ignore[arg-type]
+        return _Call(inspect.BoundArguments(self.bound.signature, arguments))
 
 
 def _replacement(original: Function, args: Any, kwargs: Any, trials: dict[str, bool]) -> Callable[[], Tensor] | None:

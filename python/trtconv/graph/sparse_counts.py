@@ -115,7 +115,7 @@ def _batch_flags(model: ir.Model, counts: Counts) -> dict[str, ir.Value]:
             continue
         seen.add((sites, size))
         _require_main_graph(model, marker)
-        emit, none = RowEmitter(marker, counts), np.int32([-1])
+        emit, none = RowEmitter(marker, counts), np.array([-1], np.int32)
         frames = emit("Gather", sites, 0, axis=1)
         if sites in counts:
             frames = emit.cleared(frames, counts[sites], 1, -1)
@@ -124,7 +124,7 @@ def _batch_flags(model: ir.Model, counts: Counts) -> dict[str, ir.Value]:
         while not nodes.operator_of(layer) and layer.successors():
             layer = layer.successors()[0]
         flags[f"{layer.name}{BATCH_SUFFIX}"] = emit(
-            "Where", emit("Greater", needed, np.int32(size)), needed, np.int32([0])
+            "Where", emit("Greater", needed, np.int32(size)), needed, np.array([0], np.int32)
         )
     return flags
 

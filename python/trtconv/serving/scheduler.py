@@ -57,7 +57,7 @@ class Scheduler:
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
-        job.future.add_done_callback(lambda future: future.cancelled() and self._withdraw(job))
+        job.future.add_done_callback(lambda future: self._withdraw(job) if future.cancelled() else None)
         return job.future
 
     def _withdraw(self, job: _Job) -> None:

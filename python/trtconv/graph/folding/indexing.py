@@ -38,7 +38,7 @@ def lists_every_row(scatter: ir.Node) -> bool:
     counter = edit.producer(source, "Range")
     size = counter and edit.producer(counter.inputs[1], "Gather")
     shape = size and edit.producer(size.inputs[0], "Shape")
-    if not (counter and size and shape and shape.inputs[0] is data) or shape.attributes.get_int("start", 0):
+    if not (counter and size and shape and shape.inputs[0] is data) or shape.attributes.get_int("start"):
         return False
     return [edit.integers(*place, "") for place in ((counter, 0), (counter, 2), (size, 1))] == [[0], [1], [0]]
 

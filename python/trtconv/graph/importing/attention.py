@@ -95,5 +95,5 @@ def _from_offsets(emit: edit.Emitter, inputs: Inputs, values: Shape) -> ir.Value
         f"logits of shape {show(logits)} do not fit {values[2]} heads, {sizes[0]} levels and reference points of "
         f"shape {show(reference)}",
     )
-    inputs["reference"] = emit("Reshape", inputs["reference"], np.int64([0, 0, 1, width]))
+    inputs["reference"] = emit("Reshape", inputs["reference"], np.array([0, 0, 1, width], np.int64))
     return _ours(emit, inputs, values[2], sizes[0], points, softmax=1, anchors=width // 2)

@@ -121,7 +121,7 @@ class _Importer:
         elif node.op_type in ("Reshape", "Transpose") and "dims" in node.attributes:
             emit, source, dims = edit.Emitter(node), node.inputs[0], _sizes(node, "dims", least=-_MOST_AXES)
             if node.op_type == "Reshape":
-                edit.substitute(node.outputs[0], emit("Reshape", source, np.int64(dims)))
+                edit.substitute(node.outputs[0], emit("Reshape", source, np.array(dims, np.int64)))
             else:
                 edit.substitute(node.outputs[0], emit("Transpose", source, perm=[axis % len(dims) for axis in dims]))
 

@@ -88,7 +88,7 @@ def _free_rows(node: ir.Node) -> None:
     """A file that has a capacity already may spell it out in the shape that it gives its columns."""
     rest = (edit.shape_of(node.outputs[0]) or ())[1:]
     if edit.is_op(node, "Reshape") and all(isinstance(size, int) for size in rest) and row_axis(node, {0: 0}) == 0:
-        node.replace_input_with(1, edit.Emitter(node).constant(np.int64([-1, *rest])))
+        node.replace_input_with(1, edit.Emitter(node).constant(np.array([-1, *rest], np.int64)))
 
 
 def choose_capacities(model: ir.Model, profiles: Mapping[str, Profile]) -> list[str]:

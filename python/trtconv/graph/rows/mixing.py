@@ -119,7 +119,7 @@ class Rewriter:
         return [
             (emit("Gather", x, firsts), Rows(found)),
             (each.cast(firsts, INT64), Rows(found)),
-            (each.cast(inverse, INT64), count and Rows(count)),
+            (each.cast(inverse, INT64), Rows(count) if count else None),
             (each.cast(sizes, INT64), Rows(found)),
         ]
 
@@ -128,7 +128,7 @@ class Rewriter:
         axes, rows = [_axis(node)], gathered_rows(node, self._counts)
         if node.op_type == "GatherND":
             depth = (edit.shape_of(indices) or ())[-1]
-            if not isinstance(depth, int) or node.attributes.get_int("batch_dims", 0):
+            if not isinstance(depth, int) or node.attributes.get_int("batch_dims"):
                 return None
             axes = list(range(depth))
         if data in self._counts and self._counts[data].axis not in axes:
@@ -137,7 +137,9 @@ class Rewriter:
             return None
         if not _is_listed(indices):  # Padding may hold any index.
             sizes = [emit.size(data, axis) for axis in axes]
-            size = emit("Concat", *sizes, axis=0) if len(axes) > 1 else emit("Reshape", sizes[0], np.int64([]))
+            size = (
+                emit("Concat", *sizes, axis=0) if len(axes) > 1 else emit("Reshape", sizes[0], np.array([], np.int64))
+            )
             each, indices = emit.rowwise, _from_the_front(emit, indices, size)
             indices = each("Max", each("Min", indices, emit("Sub", size, np.int32(1))), np.int32(0))
             indices = each.cast(indices, INT64) if node.op_type == "GatherND" else indices
@@ -184,7 +186,7 @@ class Rewriter:
         rows, axes = self._counts[x], [_axis(node)] if kind.startswith("Arg") else edit.integers(node, 1, "axes")
         if (
             axes is None
-            or node.attributes.get_int("noop_with_empty_axes", 0)
+            or node.attributes.get_int("noop_with_empty_axes")
             or node.attributes.get_int("select_last_index", 0)
         ):
             return None
@@ -197,7 +199,7 @@ class Rewriter:
         result = emit(kind, cleared, *node.inputs[1:], **edit.attributes_of(node))
         if kind == "ReduceMean":
             sizes = (emit.cast(size, ir.DataType.FLOAT) for size in (emit.capacity(x, rows.axis), rows.count))
-            share = emit("Reshape", emit("Div", *sizes), np.int64([]))
+            share = emit("Reshape", emit("Div", *sizes), np.array([], np.int64))
             result = emit.cast(emit("Mul", emit.cast(result, ir.DataType.FLOAT), share), x.dtype or ir.DataType.FLOAT)
         return [(result, None)]
 
@@ -213,9 +215,9 @@ class Rewriter:
             pads[_rank(x) + axis] = int(fixed.item())
             cleared = emit("Pad", cleared, pads, emit.constant(fill, x.dtype))
         values, indices = emit.node("TopK", [cleared, k], edit.attributes_of(node) | {"sorted": 1}, 2).outputs
-        values.dtype, indices.dtype = x.dtype, INT64
+        values.type, indices.dtype = x.type, INT64
         wanted = emit("Min", emit.cast(self._sizes.real(k), INT32), self._counts[x].count)
-        rows, count = emit.ours(SELECT_ROWS, mask=emit("Expand", np.int32([1]), k), count=wanted)
+        rows, count = emit.ours(SELECT_ROWS, mask=emit("Expand", np.array([1], np.int32), k), count=wanted)
         return [(emit("Gather", result, rows, axis=axis), Rows(count, axis)) for result in (values, indices)]
 
 

@@ -14,7 +14,7 @@ SEES_PADDING = "trtconv.sees_padding"
 
 
 class Rows(NamedTuple):
-    count: ir.Value
+    count: ir.Value  # type: ignore[assignment]
     axis: int = 0
 
 

@@ -1,6 +1,7 @@
 """The number of rows that a model reads from a sparse tensor: as a shape it is the capacity, and else the count."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -36,7 +37,7 @@ class RowSizes:
         """Whether the node only reads or computes sizes of padded tensors."""
         source, shape = edit.input_at(node, 0), edit.shape_of(node.outputs[0]) if node.outputs else None
         if edit.is_op(node, "Shape") and source in self._counts and source is not None:
-            entries = np.full(len(edit.shape_of(source) or ()), None)
+            entries: Array = np.full(len(edit.shape_of(source) or ()), None)
             entries[self._counts[source].axis] = self._counts[source].count
             entries = entries[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
         elif (
@@ -124,7 +125,7 @@ class RowSizes:
             axis = entry + max(len(source) - length, 0)
             return axis if padded is None or padded.axis + max(length - len(source), 0) == axis else None
         if node.op_type == "Reshape":  # The rows stay whole if as many elements come before them.
-            after = (edit.shape_of(node.outputs[0]) or (None,) * length)[:entry]
+            after: tuple[Any, ...] = (edit.shape_of(node.outputs[0]) or (None,) * length)[:entry]
             before = source[: padded.axis] if padded else ()
             fixed = all(isinstance(size, int) for size in (*before, *after))
             return entry if fixed and math.prod(before) == math.prod(after) else None
