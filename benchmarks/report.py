@@ -47,9 +47,10 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up in TF32": _ratio("torchvision_fp32", "ours_tf32"),
     },
     "deform_sample": {
-        "trtconv": "ours",
+        "trtconv, DCNv3's tensors": "ours",
+        "trtconv, DCNv4's packed tensor": "packed",
         "DCNv4 (recorded)": "dcnv4_recorded",
-        "Speed-up": _ratio("dcnv4_recorded", "ours"),
+        "Speed-up on the packed tensor": _ratio("dcnv4_recorded", "packed"),
     },
     "deform_attention": {
         "trtconv": "ours",
@@ -68,6 +69,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Memory (MiB)": "ours_memory",
         "torchvision's memory": "torchvision_memory",
     },
+    "knn": {"trtconv": "ours"},
     "other_steps": {
         "Step": "step",
         "Step \N{DIVISION SIGN} forward kernels": _ratio("step", "forward"),

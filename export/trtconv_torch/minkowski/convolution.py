@@ -109,7 +109,8 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
     is_transpose = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"expand_coordinates": True})
+        kwargs["expand_coordinates"] = True
+        super().__init__(*args, **kwargs)
 
 
 class MinkowskiChannelwiseConvolution(_Weighted):

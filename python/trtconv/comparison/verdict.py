@@ -45,7 +45,7 @@ class Judge:
         self._held = [*decisions.masks, *decisions.selections]
         self._choices = held_names(self._held)
         # For each tensor that is judged with the decisions held: its kind of check, and the decisions that read it.
-        self._inner = {
+        self._inner: dict[str, tuple[str, Any]] = {
             name_of(value): ("before_decision", readers)
             for value, readers in decisions.before_decisions.items()
             if value in decisions.decided or not value.is_graph_output()
