@@ -47,10 +47,9 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up in TF32": _ratio("torchvision_fp32", "ours_tf32"),
     },
     "deform_sample": {
-        "trtconv, DCNv3's tensors": "ours",
-        "trtconv, DCNv4's packed tensor": "packed",
+        "trtconv": "ours",
         "DCNv4 (recorded)": "dcnv4_recorded",
-        "Speed-up on the packed tensor": _ratio("dcnv4_recorded", "packed"),
+        "Speed-up": _ratio("dcnv4_recorded", "ours"),
     },
     "deform_attention": {
         "trtconv": "ours",
@@ -69,7 +68,6 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Memory (MiB)": "ours_memory",
         "torchvision's memory": "torchvision_memory",
     },
-    "knn": {"trtconv": "ours"},
     "other_steps": {
         "Step": "step",
         "Step \N{DIVISION SIGN} forward kernels": _ratio("step", "forward"),
