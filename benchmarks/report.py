@@ -58,22 +58,6 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "FlashDeformAttn (recorded)": "flash_recorded",
         "Speed-up over FlashDeformAttn": _ratio("flash_recorded", "ours"),
     },
-    "deformable_steps": {
-        "Host": "ours_host",
-        "Forward": "ours_forward",
-        "Speed-up over torchvision": _ratio("torchvision_forward", "ours_forward"),
-        "Step": "ours_step",
-        "torchvision's step": "torchvision_step",
-        "Speed-up of a step": _ratio("torchvision_step", "ours_step"),
-        "Memory (MiB)": "ours_memory",
-        "torchvision's memory": "torchvision_memory",
-    },
-    "other_steps": {
-        "Step": "step",
-        "Step \N{DIVISION SIGN} forward kernels": _ratio("step", "forward"),
-        "`grid_sample`'s step": "grid_sample",
-        "Speed-up": _ratio("grid_sample", "step"),
-    },
     "masked_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",

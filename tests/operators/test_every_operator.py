@@ -149,3 +149,11 @@ def test_autocast_lowers_features_and_keeps_gradients(name, device):
     assert output.dtype == torch.float16
     assert_close(output, run(name, arguments)[0], 2e-3)
     assert all(gradient.dtype == torch.float32 for gradient in torch.autograd.grad(output.sum(), wanted))
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_a_plan_arranges_later_inputs_as_a_launch_does(name):
+    plan, call = kernels.Plan(kernels.Launch(example_call(name, torch.float16))), example_call(name, torch.float16)
+    for (index, arrange), want in zip(plan._inputs, kernels.Launch(call).inputs, strict=True):
+        got = arrange(call.inputs[index])
+        assert got.is_contiguous() == want.is_contiguous() and torch.equal(got.flatten(), want.flatten())
