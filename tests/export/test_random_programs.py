@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trtconv
-from tests.export.programs import random_program, random_shape
+from tests.export.programs import Program, random_program, random_shape
 from trtconv.runtime.loading import load_runnable
 from trtconv_torch import export
 
@@ -61,3 +61,10 @@ def test_right_or_refused(tmp_path):
     print(dict(counts))
     assert not list({entry[0]: entry for entry in wrong}.values())
     assert counts["inputs run"]
+
+
+@pytest.mark.filterwarnings("ignore:the file is right only")
+def test_a_branch_on_one_small_size_is_a_limit(tmp_path):
+    model = Program(lambda _, x: -x if x.shape[1] == 4 else x + 1)
+    report = export(model, (torch.randn(2, 12),), tmp_path / "m.onnx", {"x": [1]}, ["x"], check=False)
+    assert [size for size in range(1, 20) if not all(limit.holds({"x": (2, size)}) for limit in report.limits)] == [4]

@@ -59,7 +59,10 @@ MIXING = {
     "softmax of rows": lambda f, i: (f.softmax(0), i),
     "attention": lambda f, i: ((f @ f.T).softmax(1) @ f, i),
     "gram": lambda f, i: (f @ (f.T @ f).tanh(), i),
-    "last row": lambda f, i: (f + f[-1], i),
+    "leading row": lambda f, i: (
+        f + f[f.sum(1).add(f[:, 0]).argmax(0, keepdim=True)],
+        i,
+    ),  # spconv orders rows otherwise.
     "reverse": lambda f, i: (f.flip(0), i.flip(0)),
     "corner": lambda f, i: (f, i - i.amin(0)),
     "length": lambda f, i: (f * f.shape[0], i),

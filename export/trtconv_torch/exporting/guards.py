@@ -19,7 +19,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from trtconv.limits import Axis, Limit, Term
-from trtconv_torch.exporting import places, rewrites
+from trtconv_torch.exporting import places, rewrites, short_cuts
 from trtconv_torch.exporting.places import Place
 
 # Functions and operators of PyTorch whose branches choose a memory layout or a kernel, and never a result.
@@ -132,7 +132,7 @@ def _caller(frame: FrameType) -> FrameType:
     """The first frame outside PyTorch's symbolic numbers."""
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch.fx.experimental.sym"):
         frame = frame.f_back
-    while frame.f_back and frame.f_globals.get("__name__") == "torch":
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch", short_cuts.__name__):
         frame = frame.f_back
     return frame
 
