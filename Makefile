@@ -8,6 +8,8 @@ ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export TRTCONV_ENGINE_PYTHON := $(ENGINE_PYTHON)
 export PYTHONPATH := $(CURDIR)/python
+# Packages are installed without bytecode. If it is never written, each process that a test starts compiles them anew.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 # JetPack has its own TensorRT, and there is no wheel for it.
 JETSON := $(wildcard /etc/nv_tegra_release)

@@ -222,6 +222,6 @@ def test_links(page):
         assert linked.exists()
         if anchor:
             assert anchor in [
-                title.lower().replace(" ", "-")
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
                 for title in re.findall(r"^#+ (.*)", linked.read_text().replace("`", ""), re.MULTILINE)
             ]

@@ -23,7 +23,7 @@ def locations(message: Message) -> Iterator[onnx.StringStringEntryProto]:
 
 def data_files(model: Path) -> set[Path]:
     try:
-        proto = onnx.ModelProto.FromString(model.read_bytes())
+        proto = onnx.ModelProto.FromString(model.read_bytes() if model.stat().st_size < 2**31 else b"")
     except (DecodeError, OSError):  # Whoever loads it says what is wrong with it.
         return set()
     return {model.parent / entry.value for entry in locations(proto) if isinstance(entry.value, str)}

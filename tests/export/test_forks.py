@@ -138,7 +138,7 @@ def test_roi_pooling(kind, samples, path):
         if kind != "deformable":
             return ops.roi_align(x, rois, (3, 2), 0.25, samples, "avg", kind == "aligned")
         return ops.deform_roi_pool(
-            x, rois, (rois[:, 1:3, None, None] * torch.arange(6).view(3, 2)).sin(), (3, 2), 0.25, samples, 0.2
+            x, rois, (rois[:, 1:3, None, None] * torch.arange(1, 7).view(3, 2)).sin(), (3, 2), 0.25, samples, 0.2
         )
 
     zoo.check(Caller(pool, {}), *((torch.randn(2, 4, 16, 20), boxes(40)) for _ in range(2)), path)

@@ -47,6 +47,7 @@ def test_the_hopper_kernels_use_wgmma_and_tma(kernels):
     assert all("HGMMA" in code and "UTMALDG" in code for code in hopper)
 
 
+@pytest.mark.slow
 def test_the_kernels_are_valid_source_for_sm_75(tmp_path):
     """A developer's build leaves it out, and its headers lack functions that later GPUs have."""
     nvcc = shutil.which("nvcc")

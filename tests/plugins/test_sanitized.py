@@ -18,6 +18,7 @@ from trtconv import native
 from trtconv_torch.calls import Call
 
 ROUNDS = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", 4000))
+SORTING = ("voxelize", "hard_voxelize", "unique_rows", "scatter_rows")
 
 
 def sanitized(*arguments):
@@ -56,8 +57,8 @@ def layers(dtype):
         }
         return Call(BY_NAME[name], [tensors.get(port.name) for port in BY_NAME[name].inputs], attributes)
 
-    # CUB's sort, which voxelize starts with, wants a real GPU.
-    yield from (example_call(name, dtype) for name in BY_NAME if name != "voxelize")
+    # CUB's sort wants a real GPU.
+    yield from (example_call(name, dtype) for name in BY_NAME if name not in SORTING)
     for inputs, outputs, groups in [
         (1, 32, 1),
         (4, 64, 1),

@@ -58,6 +58,5 @@ def assert_same(got, want, tolerance=1e-5):
     assert len(got) == len(want)
     for ours, theirs in zip(got, want, strict=True):
         assert ours.shape == theirs.shape
-        assert np.linalg.norm((ours.astype(float) - theirs).ravel()) <= tolerance * np.linalg.norm(
-            theirs.astype(float).ravel()
-        )
+        error, size = (np.linalg.norm(array.ravel()) for array in (ours.astype(float) - theirs, theirs.astype(float)))
+        assert error <= tolerance * size, f"the error is {error:.2e} of {size:.2e}"

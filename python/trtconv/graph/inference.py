@@ -1,6 +1,7 @@
 """ONNX's type and shape inference, taught our nodes."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,8 +68,16 @@ def at_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> ir.Model:
     return copy
 
 
-@functools.cache
+_registering = threading.Lock()
+
+
 def register_schemas() -> None:
+    with _registering:  # A cache alone would let two threads start.
+        _register_once()
+
+
+@functools.cache
+def _register_once() -> None:
     optional = OpSchema.FormalParameterOption.Optional
     for operator in OPERATORS:
         ports = (*operator.inputs, *operator.outputs)
