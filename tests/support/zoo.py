@@ -28,6 +28,7 @@ def mmdet_model(config):
     from mmdet.utils import register_all_modules
 
     register_all_modules()
+    torch.manual_seed(0)  # After the imports, so that the order of the tests does not choose the weights.
     return MODELS.build(config).eval()
 
 
