@@ -13,6 +13,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.model_file import save_model
 
 SAYABLE = (
+    "deform_attention",
     "deform_conv", "deform_sample", "masked_conv", "conv", "conv_transpose", "group_norm", "group_statistics",
     "vol2col", "col2vol", "flex_conv", "flex_pool", "knn",
 )  # fmt: skip

@@ -7,8 +7,9 @@ from torch.nn import functional
 
 import trtconv
 from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, exactly
+from trtconv.operators.packing import NumpyOps
 from trtconv.operators.volumetric import CONV_TRANSPOSE
-from trtconv_torch import kernels, ops
+from trtconv_torch import ops
 
 
 def make(dtype, channels, columns, size, kernel, batch=2, transposed=False, groups=1, **window):
@@ -117,7 +118,8 @@ def test_causal_padding_and_the_epilogue_in_every_kernel(layer, arithmetic):
 
 def test_phase_weights_make_a_plain_convolution():
     x, weight = torch.randn(1, 8, 5, 6).double(), torch.randn(8, 3, 3, 4).double()
-    packed = kernels.pack(weight, CONV_TRANSPOSE.resolve([x.shape, weight.shape], {"strides": [2, 3]}).packing)
+    packing = CONV_TRANSPOSE.resolve([x.shape, weight.shape], {"strides": [2, 3]}).packing
+    packed = torch.from_numpy(packing.apply(weight.numpy(), NumpyOps()))
     phases = functional.conv2d(x, packed.movedim(-1, 1), padding=1).reshape(1, 2, 3, 8, 6, 7)
     assert_close(
         phases.permute(0, 3, 4, 1, 5, 2).reshape(1, 8, 12, 21)[:, :3, :11, :19],
