@@ -29,7 +29,15 @@ def mmdet_model(config):
 
     register_all_modules()
     torch.manual_seed(0)  # After the imports, so that the order of the tests does not choose the weights.
-    return MODELS.build(config).eval()
+    torch.use_deterministic_algorithms(True)  # It fills uninitialised memory with NaN.
+    try:
+        model = MODELS.build(config).eval()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for parameter in model.parameters():
+        if parameter.isnan().any():  # Such as DINO's level embedding, which is left to a checkpoint.
+            nn.init.normal_(parameter)
+    return model
 
 
 def shrunk(config, channels=32):
