@@ -10,6 +10,25 @@ void require_countable_pixels(const Shape& shape) {
           " has 2^31 pixels or more. Split the batch");
 }
 
+std::vector<Port> with_fusion(std::vector<Port> first, const std::vector<Port>& later) {
+  first.insert(first.end(),
+               {{"scale", Role::kFloats, true}, {"bias", Role::kFloats, true}, {"residual", Role::kFeatures, true}});
+  first.insert(first.end(), later.begin(), later.end());
+  return first;
+}
+
+std::vector<AttributeSpec> with_activation(std::vector<AttributeSpec> own) {
+  own.emplace_back("activation", "none");
+  own.emplace_back("alpha", 0.f);
+  return own;
+}
+
+std::vector<AttributeSpec> convolution_attributes(const std::vector<AttributeSpec>& own) {
+  std::vector<AttributeSpec> all = {"strides", "pads", "dilations", {"group", 1}, "input_channels"};
+  all.insert(all.end(), own.begin(), own.end());
+  return with_activation(all);
+}
+
 void Fusion::check(const Shape& output) const {
   scale.require_shape({output[1]});
   bias.require_shape({output[1]});

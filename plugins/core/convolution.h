@@ -17,6 +17,13 @@ struct Fusion {
   void check(const Shape& output) const;
 };
 
+// For a spec: these inputs, a Fusion's three, and then `later`.
+std::vector<Port> with_fusion(std::vector<Port> first, const std::vector<Port>& later = {});
+// For a spec: these attributes and an Activation's.
+std::vector<AttributeSpec> with_activation(std::vector<AttributeSpec> own);
+// The same, after those that a Convolution reads.
+std::vector<AttributeSpec> convolution_attributes(const std::vector<AttributeSpec>& own);
+
 // Elements are addressed with 64 bits, and pixels with 32.
 void require_countable_pixels(const Shape& shape);
 

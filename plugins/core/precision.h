@@ -1,4 +1,4 @@
-// The tables of types and of precisions. python/trtconv/operators/precisions.py is their twin.
+// The tables of types and of precisions. python/trtconv/precisions.py is their twin.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace trtconv {
 
-// The values are ONNX's.
-enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt32 = 6, kHalf = 10, kBFloat16 = 16 };
+// The values are ONNX's. No port has kInt8: a kernel sees an int32 tensor's bytes as that.
+enum class DataType : int32_t { kAbsent = 0, kFloat = 1, kInt8 = 3, kInt32 = 6, kHalf = 10, kBFloat16 = 16 };
 
 struct DataTypeInfo {
   DataType type;
@@ -18,11 +18,9 @@ struct DataTypeInfo {
   size_t bytes;
 };
 
-constexpr DataTypeInfo kDataTypes[] = {{DataType::kAbsent, "no type", 4},
-                                       {DataType::kFloat, "FP32", 4},
-                                       {DataType::kInt32, "INT32", 4},
-                                       {DataType::kHalf, "FP16", 2},
-                                       {DataType::kBFloat16, "BF16", 2}};
+constexpr DataTypeInfo kDataTypes[] = {{DataType::kAbsent, "no type", 4}, {DataType::kFloat, "FP32", 4},
+                                       {DataType::kInt8, "INT8", 1},      {DataType::kInt32, "INT32", 4},
+                                       {DataType::kHalf, "FP16", 2},      {DataType::kBFloat16, "BF16", 2}};
 
 inline const DataTypeInfo& info_of(DataType type) {
   for (const DataTypeInfo& info : kDataTypes) {

@@ -47,6 +47,14 @@ struct ElementTraits<__nv_bfloat16> {
   }
 };
 
+// Only an operand of the main loop.
+template <>
+struct ElementTraits<int8_t> {
+  static constexpr DataType kType = DataType::kInt8;
+  using Accumulator = int32_t;
+  using Pair = char2;
+};
+
 using Elements = std::tuple<float, __half, __nv_bfloat16>;
 
 // In which products of two operands are summed.

@@ -15,7 +15,6 @@ constexpr int kRunWidth = 8;
 
 template <class T>
 struct alignas(kVectorBytes) Vector {
-  static_assert(std::is_same_v<T, float> || sizeof(T) == 2, "a word holds one float or a pair of 16-bit elements");
   static constexpr int kSize = kVectorBytes / sizeof(T);
 
   uint32_t words[4];
@@ -73,6 +72,7 @@ struct alignas(kVectorBytes) Vector {
   // Zeroes the elements from `count` on, whatever they hold.
   __device__ void keep_first(int count) {
     constexpr int kPerWord = kSize / 4;
+    static_assert(kPerWord <= 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int left = count - i * kPerWord;
@@ -83,7 +83,10 @@ struct alignas(kVectorBytes) Vector {
  private:
   using Pair = typename ElementTraits<T>::Pair;
 
-  __device__ Pair pair(int i) const { return reinterpret_cast<const Pair&>(words[i]); }
+  __device__ Pair pair(int i) const {
+    static_assert(sizeof(T) == 2, "8-bit elements are only copied");
+    return reinterpret_cast<const Pair&>(words[i]);
+  }
   __device__ void set_pair(int i, Pair value) { words[i] = reinterpret_cast<const uint32_t&>(value); }
 };
 

@@ -19,6 +19,8 @@ namespace trtconv {
   X(sparse_sites_spec)       \
   X(sparse_map_spec)         \
   X(sparse_conv_spec)        \
+  X(quantize_rows_spec)      \
+  X(sparse_conv_int8_spec)   \
   X(sparse_pool_spec)        \
   X(to_dense_spec)           \
   X(hard_voxelize_spec)      \

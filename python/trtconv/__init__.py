@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from trtconv.builder import build
     from trtconv.comparison.comparer import compare
     from trtconv.converter import convert
+    from trtconv.quantization.quantizer import quantize
     from trtconv.runtime.engine import Engine
     from trtconv.sampled_capacity import measure_capacity
 
-__all__ = ["Engine", "Error", "build", "compare", "convert", "measure_capacity"]
+__all__ = ["Engine", "Error", "build", "compare", "convert", "measure_capacity", "quantize"]
 __version__ = "0.1.0"
 
 # These need NumPy, ONNX and the CUDA bindings, so each is imported at its first use.
@@ -23,6 +24,7 @@ _HOMES = {
     "compare": "trtconv.comparison.comparer",
     "convert": "trtconv.converter",
     "measure_capacity": "trtconv.sampled_capacity",
+    "quantize": "trtconv.quantization.quantizer",
 }
 
 

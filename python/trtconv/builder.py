@@ -16,7 +16,7 @@ from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
 from trtconv.graph.precision.rules import check_precision
 from trtconv.graph.rows import capacities
-from trtconv.precisions import PRECISIONS
+from trtconv.precisions import PRECISIONS, float_precision
 from trtconv.profiles import resolve_profiles
 from trtconv.signature import Profile, format_shape, specs_of
 
@@ -28,6 +28,7 @@ def build(
     shapes: Mapping[str, Any] | None = None,
     *,
     keep_fp32: Collection[str] = (),
+    keep_float: Collection[str] = (),
     conv3d: str = "auto",
     capacity: capacities.Capacity | None = None,
     timing_cache: PathLike | None = None,
@@ -37,9 +38,11 @@ def build(
     """Builds an engine with the TensorRT that is installed.
 
     Args:
-        precision: "fp32", "tf32", "fp16" or "bf16". The default is "fp32", or what the file was converted for.
+        precision: "fp32", "tf32", "fp16", "bf16", or "int8" for a file with Q/DQ pairs. The default is "fp32", or what
+            the file was converted for.
         shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes.
         keep_fp32: Layers or modules that stay in FP32.
+        keep_float: Quantised layers or modules that run in FP16 instead of INT8.
         conv3d: Which 3D convolutions are plugins. With a GPU, "auto" times both ways for each distinct layer.
         capacity: The most rows that each strided sparse layer may give, or a dict of them by layer or module. The
             default is what the largest input can make, within a limit on memory. See `measure_capacity`.
@@ -54,11 +57,13 @@ def build(
             check_writable(destination)
             check_distinct(model, destination)
     graph = converter.load_converted(model, conv3d, capacity)
+    converter.choose_int8_layers(graph, precision, keep_fp32, keep_float)
     profiles = checked_profiles(graph, shapes)
     backend = get_backend(plugin_libs)
     if conv3d == "auto" and cuda.has_gpu() and nodes.PRECISION_KEY not in graph.metadata_props:
         usual = {name: profile[1] for name, profile in profiles.items()}
-        if choices := conv_choice.by_timing(backend, graph, precision or "fp32", usual, timing_cache, progress):
+        floats = float_precision(precision or "fp32")
+        if choices := conv_choice.by_timing(backend, graph, floats, usual, timing_cache, progress):
             converter.route_volumes(graph, choices)
     write_bytes(engine, compile_model(backend, graph, precision, profiles, keep_fp32, timing_cache, progress))
 
@@ -86,7 +91,7 @@ def compile_model(
     """The serialised engine of a converted model, which is left as it is."""
     precision = precision or model.metadata_props.get(nodes.PRECISION_KEY, "fp32")
     check_precision(precision)
-    if backend.is_8 and (first := PRECISIONS[precision].first_tensorrt) > 8:
+    if backend.is_8 and (first := PRECISIONS[float_precision(precision)].first_tensorrt) > 8:
         raise Error(f"{backend.name} has no {precision.upper()}. Use fp16, or TensorRT {first} or later.")
     prepared = model.clone()
     for line in capacities.choose_capacities(prepared, profiles):

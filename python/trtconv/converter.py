@@ -10,10 +10,13 @@ from trtconv.files import PathLike, check_distinct, check_writable, same_file
 from trtconv.graph import canonicalize, inference, nodes, pipeline
 from trtconv.graph.fusing import conv3d_routing
 from trtconv.graph.importing import cutting
+from trtconv.graph.int8 import arranging, pairs
 from trtconv.graph.lowering import to_standard
 from trtconv.graph.lowering.prepare import prepare as prepare
 from trtconv.graph.model_file import load_model, save_model
+from trtconv.graph.precision.rules import named_nodes
 from trtconv.graph.rows import capacities
+from trtconv.precisions import INT8
 
 
 def convert(
@@ -22,6 +25,7 @@ def convert(
     *,
     precision: str | None = None,
     keep_fp32: Collection[str] = (),
+    keep_float: Collection[str] = (),
     conv3d: str = "auto",
     capacity: capacities.Capacity | None = None,
     outputs: Sequence[str] = (),
@@ -34,6 +38,7 @@ def convert(
         precision: Writes the copy that an engine of this precision is built from, for `trtexec`. Without it, the file
             serves every precision.
         keep_fp32: Layers or modules that stay in FP32 at that precision.
+        keep_float: Quantised layers or modules that run in FP16 instead of INT8.
         conv3d: Which 3D convolutions are plugins: "auto" by a rule from their shapes, "plugin", "native" or "keep".
         capacity: The most rows that each strided sparse layer may give, or a dict of them by layer or module. The
             default is what the largest input can make, within a limit on memory. See `measure_capacity`.
@@ -41,7 +46,7 @@ def convert(
         standard: Goes the other way, and writes our nodes as standard ONNX.
         tensorrt8: Also rewrites what TensorRT 8 cannot parse.
     """
-    convert_model(source, destination, precision, keep_fp32, conv3d, capacity, outputs, standard, tensorrt8)
+    convert_model(source, destination, precision, keep_fp32, conv3d, capacity, outputs, standard, tensorrt8, keep_float)
 
 
 def convert_model(
@@ -54,6 +59,7 @@ def convert_model(
     outputs: Sequence[str],
     standard: bool,
     tensorrt8: bool,
+    keep_float: Collection[str],
 ) -> ir.Model:
     """`convert`, which also gives the model that it wrote."""
     check_writable(destination)
@@ -72,11 +78,13 @@ def convert_model(
         canonicalize.normalise(model, keep_unused=True)
         cutting.cut_at(model, [outputs] if isinstance(outputs, str) else outputs)
     rewrite(model, "keep" if standard else conv3d, capacity)
+    choose_int8_layers(model, precision, keep_fp32, keep_float)
     if standard:
         _make_standard(model)
     prepare(model, precision, keep_fp32, tensorrt8)
     losses = {
         f"serves only {precision} engines": precision and was_portable,
+        "has fewer Q/DQ pairs": keep_float,
         "lacks the layers after the chosen outputs": outputs,
         "has standard nodes in place of trtconv's": standard,
         "has its newer nodes written out for TensorRT 8": tensorrt8,
@@ -103,6 +111,19 @@ def rewrite(model: ir.Model, conv3d: conv3d_routing.Choice, capacity: capacities
             require_portable(model)
         return
     pipeline.run(model, pipeline.portable_passes(conv3d, capacity))
+
+
+def choose_int8_layers(
+    model: ir.Model, precision: str | None, keep_fp32: Collection[str], keep_float: Collection[str]
+) -> None:
+    """Checks the pairs of a file that is to be built in INT8, and removes those of the layers that stay in floats."""
+    if keep_float:
+        require_portable(model)
+        if precision != INT8:
+            raise Error("layers can be kept in floats only together with the precision int8.")
+    if precision == INT8 and nodes.PRECISION_KEY not in model.metadata_props:
+        arranging.require_pairs(model)
+        pairs.remove_before(named_nodes(model, keep_fp32) | named_nodes(model, keep_float))
 
 
 def route_volumes(model: ir.Model, conv3d: conv3d_routing.Choice) -> None:

@@ -19,3 +19,11 @@ PRECISIONS = {
     "fp16": Precision("float16", 10, "HALF"),
     "bf16": Precision("bfloat16", 16, "BF16", first_tensorrt=10),
 }
+# The precision of an engine whose Q/DQ pairs say which layers are in INT8.
+INT8 = "int8"
+ENGINE_PRECISIONS = (*PRECISIONS, INT8)
+
+
+def float_precision(name: str) -> str:
+    """The arithmetic of an engine's layers that are not quantised."""
+    return "fp16" if name == INT8 else name

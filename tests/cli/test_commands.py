@@ -195,6 +195,27 @@ def test_every_operator_is_exported_and_inspected(trtconv):
     assert "Will not build" not in trtconv("inspect", "all.onnx").out
 
 
+def test_int8_from_calibration_to_a_package(trtconv):
+    text = 'g (float[1,8,6,6] x) => (float[1,8,6,6] y) { ["a"] a = Conv(x, w) r = Relu(a) ["b"] y = Conv(r, w) }'
+    graphs.write("m.onnx", text, w=(8, 8, 1, 1))
+    for seed in range(2):
+        np.savez(f"{seed}.npz", **graphs.inputs_for("m.onnx", seed))
+    assert "trtconv quantize" in trtconv("package", "m.onnx", "-o", "no", "--precision", "int8", status=2).err
+    said = trtconv(
+        "quantize", "m.onnx", "--inputs", "0.npz", "1.npz", "-o", "q.onnx", "--method", "percentile", "--cpu"
+    )
+    assert "In INT8: 2 layers" in said.err
+    comparing = ("compare", "q.onnx", "--inputs", "0.npz", "--precision", "int8", "--simulate")
+    assert "the tolerance is 0.1." in trtconv(*comparing).out
+    command = trtconv(*comparing, "--tolerance", "0.003", "--fix").out.splitlines()[-1].split()
+    assert command[-3:] == ["--keep-float", "a", "b"]
+    if backend.installed_modules():
+        trtconv(*command[1:])
+    trtconv("package", "q.onnx", "-o", "package", "--precision", "int8", "--keep-float", "a")
+    (packaged,) = Path("package").rglob("*.onnx")
+    assert [node.op_type for node in onnx.load(packaged).graph.node].count("DequantizeLinear") == 2
+
+
 def test_odd_names_and_paths(trtconv):
     names = {"image": "input.1:0 é", "scores": "file", "w": "onnx::Conv_1"}
     model = onnx.load("model.onnx")

@@ -2,15 +2,18 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from onnx import helper
 from torch.nn import functional
 
 import trtconv
+from samples.demo import relative_error
 from tests.support.kernels import assert_close
 from tests.support.outside import cloud, filled
 from trtconv.building import backend
+from trtconv.graph import edit
 from trtconv.runtime.loading import load_runnable
 
 GRID, COARSE = [9, 12, 7], [5, 5, 7]
@@ -110,6 +113,26 @@ def test_it_builds(converted, tmp_path):
     assert b"down/TrtconvSparseSites__overflow" in (tmp_path / "m.engine").read_bytes()
 
 
+def test_a_quantised_file_keeps_its_ranges(tmp_path):
+    weights, path = write(tmp_path / "scn.onnx"), tmp_path / "int8.onnx"
+    changes = {"add": dict(precision="int8", output_precision="int8", input1_dynamic_range=7.9375)}
+    for name, reach in dict(block=7.9375, down=15.875, same=31.75).items():
+        ranges = weights[name].abs().flatten(1).amax(1).tolist()
+        changes[name] = dict(precision="int8", input_dynamic_range=reach, weight_dynamic_ranges=ranges)
+    write(path, **changes)
+    features, indices = cloud([300], GRID, 4, torch.float16)
+    found, want = (run(file, features, indices)["bev_out"] for file in (path, tmp_path / "scn.onnx"))
+    assert 2e-3 < relative_error(found, want) < 0.05
+
+    trtconv.convert(path, tmp_path / "m.onnx", precision="int8")
+    layers = [edit.attributes_of(node) for node in ir.load(tmp_path / "m.onnx").graph if node.op_type.endswith("Int8")]
+    assert [(each["residual_step"], each["output_step"]) for each in layers] == [(1 / 16, 1 / 8), (0, 1 / 4), (0, 0)]
+    if backend.installed_modules():
+        trtconv.build(
+            path, tmp_path / "m.engine", "int8", dict.fromkeys(("0", "0_indices"), ((1, 4), (9, 4), (700, 4)))
+        )
+
+
 def test_output_bound_is_the_capacity_unless_another_is_given(tmp_path):
     write(tmp_path / "scn.onnx", down={"output_bound": 20})
     features, indices = cloud([300], GRID, 4, torch.float16)
@@ -127,8 +150,9 @@ def test_a_second_frame_is_refused_by_a_file_for_one(converted):
 @pytest.mark.parametrize(
     ("layer", "attributes", "message"),
     [
-        ("down", {"precision": "int8"}, "quantised"),
-        ("add", {"output_precision": "int8"}, "quantised"),
+        ("down", {"precision": "int8"}, "'input_dynamic_range' must hold"),
+        ("down", {"precision": "int8", "input_dynamic_range": 0.0}, "Calibrate"),
+        ("down", {"precision": "int8", "input_dynamic_range": 1.0, "weight_dynamic_ranges": [1.0] * 3}, "8 finite"),
         ("stem", {"activation": "LeakyReLU"}, "LeakyReLU"),
         ("down", {"transposed": 1}, "transposed"),
         ("down", {"stride": [2, 2]}, "must have 3 numbers"),

@@ -44,7 +44,13 @@ def test_no_kernel_touches_global_memory_before_the_earlier_ones_have_ended(kern
 def test_the_hopper_kernels_use_wgmma_and_tma(kernels):
     hopper = [code for name, code in kernels.items() if "hopper_gemm" in name or "patch_conv" in name]
     assert hopper
-    assert all("HGMMA" in code and "UTMALDG" in code for code in hopper)
+    assert all(re.search("[HI]GMMA", code) and "UTMALDG" in code for code in hopper)
+
+
+def test_int8_runs_on_the_tensor_cores_in_both_loops(kernels):
+    for loop, instruction in (("hopper_gemm", "IGMMA"), ("portable_gemm", "IMMA")):
+        found = [code for name, code in kernels.items() if loop in name and "Int8Epilogue" in name]
+        assert found and all(instruction in code for code in found)
 
 
 @pytest.mark.slow

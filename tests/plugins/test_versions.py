@@ -11,6 +11,7 @@ from tests.support.kernels import DTYPES, arithmetic_of
 from tests.support.plugin_host import tensor_array
 from trtconv import Error, native
 from trtconv.operators.activations import ACTIVATIONS
+from trtconv.operators.convolution import SILU
 from trtconv.operators.spec import Addition, Port, Role
 from trtconv.precisions import PRECISIONS
 from trtconv_torch import kernels, library
@@ -37,7 +38,7 @@ def test_the_library_reads_each_version_and_refuses_the_next_by_name(name):
         native.Layer(operator.node_type, attributes | {"version": operator.version + 1})
 
 
-@pytest.mark.parametrize("name", [name for name, operator in BY_NAME.items() if "activation" in operator.defaults])
+@pytest.mark.parametrize("name", [name for name, operator in BY_NAME.items() if SILU in operator.additions])
 def test_only_silu_needs_version_2(name):
     call = example_call(name)
     for activation in ("none", *ACTIVATIONS):

@@ -20,6 +20,10 @@ def _arguments(randn, integers):
             "alpha": 0.1,
         }
 
+    def clouds(**more):
+        grid = {"spatial_shape": [3, 4, 5], "corner": [-1.5, -1.0, -1.0], "voxel_size": [0.6, 0.5, 0.7]}
+        return {"points": randn(2, 300, 4).float(), "lengths": integers(200, 300, 2), **grid, "max_points": 3, **more}
+
     mask = integers(0, 2, 2, 1, 4, 11)
     pixels, count = Call(BY_NAME["active_pixels"], [mask], {}).reference()
     norm = {
@@ -93,15 +97,7 @@ def _arguments(randn, integers):
         "group_statistics": {"input": randn(2, 12, 4, 5), "groups": 3, "unbiased": 1},
         "vol2col": {"input": randn(2, 3, 4, 5, 6), "kernel_shape": [2, 3, 3], **volume},
         "col2vol": {"columns": randn(2, 54, 48), "output_size": [4, 5, 6], "kernel_shape": [2, 3, 3], **volume},
-        "voxelize": {
-            "points": randn(2, 300, 4).float(),
-            "lengths": integers(200, 300, 2),
-            "spatial_shape": [3, 4, 5],
-            "corner": [-1.5, -1.0, -1.0],
-            "voxel_size": [0.6, 0.5, 0.7],
-            "max_points": 3,
-            "capacity": 50,
-        },
+        "voxelize": clouds(capacity=50),
         "sparse_sites": {
             "coordinates": sites,
             "count": integers(150, 151, 1),
@@ -146,15 +142,7 @@ def _arguments(randn, integers):
             **fused(2, 10, 70),
         },
         "knn": {"positions": randn(2, 3, 70).float(), "k": 5},
-        "hard_voxelize": {
-            "points": randn(2, 300, 4).float(),
-            "lengths": integers(200, 300, 2),
-            "spatial_shape": [3, 4, 5],
-            "corner": [-1.5, -1.0, -1.0],
-            "voxel_size": [0.6, 0.5, 0.7],
-            "max_points": 3,
-            "keep_voxels": 30,
-        },
+        "hard_voxelize": clouds(keep_voxels=30),
         "select_rows": {"mask": integers(-1, 2, 200), "count": integers(150, 151, 1)},
         "unique_rows": {"keys": sites - 2, "count": integers(150, 151, 1)},
         "scatter_rows": {
@@ -164,6 +152,20 @@ def _arguments(randn, integers):
             "count": integers(150, 151, 1),
             "reduction": "mean",
             "include_base": 1,
+        },
+        "quantize_rows": {"features": randn(50, 21), "step": 2.0**-6},
+        # With powers of two, no rounding of a product can move a result across a step.
+        "sparse_conv_int8": {
+            "packed_features": integers(-(2**31), 2**31, 50, 8),
+            "map": integers(-20, 55, 9, 140),
+            "packed_weight": integers(-(2**31), 2**31, 21, 9, 8),
+            "scale": 2.0 ** integers(-16, -13, 21),
+            "bias": integers(-64, 64, 21) / 32 + 2.0**-17,
+            "residual": (randn(140, 21) * 16).round() / 16,
+            "packed_residual": integers(-(2**31), 2**31, 140, 8),
+            "activation": "relu",
+            "residual_step": 2.0**-6,
+            "output_step": 2.0**-4,
         },
     }
 

@@ -125,10 +125,11 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
     hopper::pin(accumulators);
     if constexpr (kStepsInFlight) pipeline.mark_free(previous);
 
+    float converted[kColumns / 2];
+    const auto& sums = as_floats(accumulators, converted);
     if (work.partial >= 0 && problem.cluster > 1)  // It is the block's last work, so the stages are free.
-      return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared),
-                            accumulators);
-    deliver_tile(loader, epilogue, problem, work, rows, accumulators);
+      return add_in_cluster(loader, epilogue, problem, work, rows, schedule.splits, shared_address(shared), sums);
+    deliver_tile(loader, epilogue, problem, work, rows, sums);
   }
   if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }

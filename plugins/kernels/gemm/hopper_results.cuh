@@ -8,6 +8,18 @@
 
 namespace trtconv::gemm {
 
+// Split-K and the epilogues work on floats, so integer accumulators are converted into `spare`.
+template <class Sum, int kCount>
+__device__ const auto& as_floats(const Sum (&accumulators)[kCount], float (&spare)[kCount]) {
+  if constexpr (std::is_same_v<Sum, float>) {
+    return accumulators;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) spare[i] = static_cast<float>(accumulators[i]);
+    return spare;
+  }
+}
+
 // A thread's run of each of its two rows, which lie eight apart.
 struct HeldRuns {
   template <int kRows>

@@ -120,6 +120,21 @@ __device__ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t 
 #endif
 }
 
+__device__ inline void mma_int8(int32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+  }
+#endif
+}
+
 // A 16 x 8 product over 32 bytes of K.
 template <class T>
 __device__ void mma(Accumulator<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -129,6 +144,8 @@ __device__ void mma(Accumulator<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0,
     mma_bf16(d, a, b0, b1);
   } else if constexpr (std::is_same_v<T, float>) {
     mma_tf32(d, a, b0, b1);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    mma_int8(d, a, b0, b1);
   } else {
     static_assert(kUnhandled<T>, "there is no mma for this operand type");
   }

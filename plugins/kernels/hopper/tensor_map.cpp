@@ -19,9 +19,11 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
     sizes[rank] = axis.size, strides[rank] = axis.stride * size_of(tensor.type), box[rank] = axis.box, steps[rank] = 1;
     ++rank;
   }
-  require(tensor.type == DataType::kFloat || size_of(tensor.type) == 2, "there is no TMA copy of ",
+  require(tensor.type == DataType::kFloat || size_of(tensor.type) <= 2, "there is no TMA copy of ",
           name_of(tensor.type));
-  const auto type = tensor.type == DataType::kFloat ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type = tensor.type == DataType::kFloat ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : size_of(tensor.type) == 2     ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                    : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const auto swizzle = box[0] * size_of(tensor.type) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
   const auto describe = [&] {

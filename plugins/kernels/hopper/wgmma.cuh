@@ -45,31 +45,33 @@ __device__ void wgmma_wait() {
   TRTCONV_REGISTERS_32                                                               \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TRTCONV_ACCUMULATORS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define TRTCONV_ACCUMULATORS_16(i)                                                         \
-  TRTCONV_ACCUMULATORS_4(i), TRTCONV_ACCUMULATORS_4(i + 4), TRTCONV_ACCUMULATORS_4(i + 8), \
-      TRTCONV_ACCUMULATORS_4(i + 12)
-#define TRTCONV_ACCUMULATORS_32(i) TRTCONV_ACCUMULATORS_16(i), TRTCONV_ACCUMULATORS_16(i + 16)
-#define TRTCONV_ACCUMULATORS_64(i) TRTCONV_ACCUMULATORS_32(i), TRTCONV_ACCUMULATORS_32(i + 32)
+#define TRTCONV_ACCUMULATORS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define TRTCONV_ACCUMULATORS_16(c, i)                                                               \
+  TRTCONV_ACCUMULATORS_4(c, i), TRTCONV_ACCUMULATORS_4(c, i + 4), TRTCONV_ACCUMULATORS_4(c, i + 8), \
+      TRTCONV_ACCUMULATORS_4(c, i + 12)
+#define TRTCONV_ACCUMULATORS_32(c, i) TRTCONV_ACCUMULATORS_16(c, i), TRTCONV_ACCUMULATORS_16(c, i + 16)
+#define TRTCONV_ACCUMULATORS_64(c, i) TRTCONV_ACCUMULATORS_32(c, i), TRTCONV_ACCUMULATORS_32(c, i + 32)
 
-#define TRTCONV_WGMMA(count, kind, operands)                                            \
-  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##count \
-                    "}, " operands ";" : TRTCONV_ACCUMULATORS_##count(0) : "l"(a),      \
+#define TRTCONV_WGMMA(count, constraint, kind, operands)                                       \
+  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##count        \
+                    "}, " operands ";" : TRTCONV_ACCUMULATORS_##count(constraint, 0) : "l"(a), \
                     "l"(b))
 
 // d += a * b for 64 rows, twice as many columns as `d` has elements, and 32 bytes of K.
-#define TRTCONV_DEFINE_WGMMA(count, shape, descriptors)                               \
-  template <class T>                                                                  \
-  __device__ void wgmma(Accumulator<T>(&d)[count], uint64_t a, uint64_t b) {          \
-    if constexpr (std::is_same_v<T, __half>) {                                        \
-      TRTCONV_WGMMA(count, shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0");   \
-    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                          \
-      TRTCONV_WGMMA(count, shape "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, 0, 0"); \
-    } else if constexpr (std::is_same_v<T, float>) {                                  \
-      TRTCONV_WGMMA(count, shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1");        \
-    } else {                                                                          \
-      static_assert(kUnhandled<T>, "there is no wgmma for this operand type");        \
-    }                                                                                 \
+#define TRTCONV_DEFINE_WGMMA(count, shape, descriptors)                                     \
+  template <class T>                                                                        \
+  __device__ void wgmma(Accumulator<T>(&d)[count], uint64_t a, uint64_t b) {                \
+    if constexpr (std::is_same_v<T, __half>) {                                              \
+      TRTCONV_WGMMA(count, "+f", shape "k16.f32.f16.f16", descriptors ", 1, 1, 1, 0, 0");   \
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                \
+      TRTCONV_WGMMA(count, "+f", shape "k16.f32.bf16.bf16", descriptors ", 1, 1, 1, 0, 0"); \
+    } else if constexpr (std::is_same_v<T, float>) {                                        \
+      TRTCONV_WGMMA(count, "+f", shape "k8.f32.tf32.tf32", descriptors ", 1, 1, 1");        \
+    } else if constexpr (std::is_same_v<T, int8_t>) {                                       \
+      TRTCONV_WGMMA(count, "+r", shape "k32.s32.s8.s8", descriptors ", 1");                 \
+    } else {                                                                                \
+      static_assert(kUnhandled<T>, "there is no wgmma for this operand type");              \
+    }                                                                                       \
   }
 
 TRTCONV_DEFINE_WGMMA(16, "m64n32", "%16, %17")
@@ -90,6 +92,11 @@ template <int kCount>
 __device__ void pin(float (&accumulators)[kCount]) {
 #pragma unroll
   for (float& sum : accumulators) asm volatile("" : "+f"(sum));
+}
+template <int kCount>
+__device__ void pin(int32_t (&accumulators)[kCount]) {
+#pragma unroll
+  for (int32_t& sum : accumulators) asm volatile("" : "+r"(sum));
 }
 
 }  // namespace trtconv::hopper

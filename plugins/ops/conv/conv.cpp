@@ -55,20 +55,9 @@ OperatorSpec conv_spec() {
   return {"TrtconvConv",
           /*version=*/2,  // 2 added SiLU.
           ConvTypes::all(),
-          {{"input", Role::kFeatures},
-           {"weight", Role::kWeights},
-           {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true},
-           {"residual", Role::kFeatures, true}},
+          with_fusion({{"input", Role::kFeatures}, {"weight", Role::kWeights}}),
           {{"output", Role::kFeatures}},
-          {"strides",
-           "pads",
-           "dilations",
-           {"group", 1},
-           "input_channels",
-           "depthwise",
-           {"activation", "none"},
-           {"alpha", 0.f}},
+          convolution_attributes({"depthwise"}),
           make_operator<Conv>};
 }
 

@@ -76,23 +76,9 @@ OperatorSpec conv_transpose_spec() {
   return {"TrtconvConvTranspose",
           /*version=*/2,  // 2 added SiLU.
           ConvTransposeTypes::all(),
-          {{"input", Role::kFeatures},
-           {"weight", Role::kWeights},
-           {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true},
-           {"residual", Role::kFeatures, true}},
+          with_fusion({{"input", Role::kFeatures}, {"weight", Role::kWeights}}),
           {{"output", Role::kFeatures}},
-          {"strides",
-           "pads",
-           "dilations",
-           "output_padding",
-           {"group", 1},
-           "kernel_shape",
-           "input_channels",
-           "output_channels",
-           "depthwise",
-           {"activation", "none"},
-           {"alpha", 0.f}},
+          convolution_attributes({"output_padding", "kernel_shape", "output_channels", "depthwise"}),
           make_operator<ConvTranspose>};
 }
 

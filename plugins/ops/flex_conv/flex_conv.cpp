@@ -47,15 +47,12 @@ OperatorSpec flex_conv_spec() {
   return {"TrtconvFlexConv",
           /*version=*/2,  // 2 added SiLU.
           FlexConvTypes::all(),
-          {{"features", Role::kFeatures},
-           {"weight", Role::kWeights},
-           {"neighbours", Role::kIndices},
-           {"positions", Role::kFloats},
-           {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true},
-           {"residual", Role::kFeatures, true}},
+          with_fusion({{"features", Role::kFeatures},
+                       {"weight", Role::kWeights},
+                       {"neighbours", Role::kIndices},
+                       {"positions", Role::kFloats}}),
           {{"output", Role::kFeatures}},
-          {"input_channels", {"transposed", 0}, {"activation", "none"}, {"alpha", 0.f}},
+          with_activation({"input_channels", {"transposed", 0}}),
           make_operator<FlexConv>};
 }
 

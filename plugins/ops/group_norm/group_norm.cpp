@@ -77,12 +77,9 @@ OperatorSpec group_norm_spec() {
   return {"TrtconvGroupNorm",
           /*version=*/2,  // 2 added SiLU.
           GroupNormTypes::all(),
-          {{"input", Role::kFeatures},
-           {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true},
-           {"residual", Role::kFeatures, true}},
+          with_fusion({{"input", Role::kFeatures}}),
           {{"output", Role::kFeatures}},
-          {{"groups", 1}, {"epsilon", 1e-5f}, {"activation", "none"}, {"alpha", 0.f}},
+          with_activation({{"groups", 1}, {"epsilon", 1e-5f}}),
           make_operator<GroupNorm>};
 }
 

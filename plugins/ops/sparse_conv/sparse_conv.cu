@@ -1,76 +1,11 @@
-// Sparse convolution of any kind: A(row, tap) is the input row that the neighbour map names, or zero.
-#include "core/rows.h"
+// Sparse convolution of any kind, which the neighbour map decides.
 #include "kernels/gemm/launch.cuh"
-#include "kernels/sites.cuh"
+#include "kernels/neighbour_loader.cuh"
 
 namespace trtconv {
 namespace {
 
 using SparseConvTypes = FloatTypes;
-
-template <class T>
-struct NeighbourLoader : gemm::LoaderBase<T> {
-  static constexpr bool kRowsOnDevice = true;
-  static constexpr int kWidestTile = 128;
-
-  NeighbourLoader(const Tensor& features, const Tensor& map, const Tensor& count)
-      : input(features),
-        map(map.as<int>()),
-        count(count, map.size(1)),
-        taps(static_cast<int>(map.size(0))),
-        input_rows(static_cast<uint32_t>(features.size(0))) {}
-
-  __device__ int rows() const { return count(); }
-  __device__ int output_pixel(int row) const { return row; }
-
-  class Cursor {
-   public:
-    __device__ Cursor(const NeighbourLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
-        : loader_(loader) {
-      const int last = loader.rows() - 1;
-#pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
-      // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
-      // The compiler would drop loads that nothing uses, so they are masked with a zero that it cannot see.
-      constexpr int kSectors = gemm::kTileRows / 8;
-      uint32_t seen = 0;
-#pragma unroll 2
-      for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads) {
-        seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
-      }
-      limit_ = loader.input_rows | (seen & loader.zero);
-      prefetch(first);
-    }
-
-    template <int, class Writer>
-    __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice& next, const Writer& writer) {
-      uint32_t vectors[gemm::kRowsPerThread];
-      bool real[gemm::kRowsPerThread];
-#pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i)
-        vectors[i] = sources_[i] * loader_.input.pitch + slice.vector, real[i] = sources_[i] < limit_;
-      prefetch(next);
-      writer.template copy_rows<gemm::Cache::kL2Only>(loader_.input, vectors, real, slice.channels);
-    }
-
-   private:
-    __device__ void prefetch(const gemm::KSlice& slice) {
-#pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) sources_[i] = loader_.entry(slice.tap, rows_[i]);
-    }
-
-    const NeighbourLoader& loader_;
-    uint32_t limit_, rows_[gemm::kRowsPerThread], sources_[gemm::kRowsPerThread];
-  };
-
-  __device__ int entry(uint32_t tap, uint32_t row) const { return __ldg(map + (tap * count.capacity + row)); }
-
-  VectorMap<T> input;
-  const int* map;
-  RowCount count;
-  int taps;
-  uint32_t input_rows, zero = 0;
-};
 
 enum Input { kFeatures, kMap, kWeight, kCount, kScale, kBias, kResidual };
 
@@ -80,14 +15,9 @@ class SparseConv final : public Operator {
       : channels_(attributes.integer("input_channels", 1)), activation_(Activation::from(attributes)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_rows(in[kFeatures], in[kCount]);
-    in[kMap].require_rank(2);
+    check_gather(in[kFeatures], in[kMap], in[kCount], in[kWeight]);
     in[kFeatures].require_shape({in[kFeatures].shape[0], channels_});
     in[kWeight].require_shape({in[kWeight].shape[0], in[kMap].shape[0], padded_channels(channels_)});
-    const Dim entries = in[kMap].shape.volume();
-    require(in[kWeight].volume() > 0 && in[kWeight].volume() <= INT32_MAX &&
-                (!entries.known() || entries.value() <= INT32_MAX),
-            "weight is empty, or it or the map has 2^31 elements or more");
     const Shape output = {in[kMap].shape[1], in[kWeight].shape[0]};
     fusion(in).check(output);
     return {output};
@@ -123,15 +53,12 @@ OperatorSpec sparse_conv_spec() {
   return {"TrtconvSparseConv",
           /*version=*/2,  // 2 added SiLU.
           SparseConvTypes::all(),
-          {{"features", Role::kFeatures},
-           {"map", Role::kIndices},
-           {"weight", Role::kWeights},
-           {"count", Role::kIndices, true},
-           {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true},
-           {"residual", Role::kFeatures, true}},
+          with_fusion({{"features", Role::kFeatures},
+                       {"map", Role::kIndices},
+                       {"weight", Role::kWeights},
+                       {"count", Role::kIndices, true}}),
           {{"output", Role::kFeatures}},
-          {"input_channels", {"activation", "none"}, {"alpha", 0.f}},
+          with_activation({"input_channels"}),
           make_operator<SparseConv>};
 }
 

@@ -12,7 +12,7 @@ from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.lowering import quirks
 from trtconv.graph.model_file import write_model
-from trtconv.graph.precision.rules import FLOAT, MOVES
+from trtconv.graph.precision.rules import FLOAT, MOVES, NEEDS_FP32
 from trtconv.scratch import scratch_folder
 
 
@@ -72,13 +72,17 @@ def _parser_failure(backend: Backend, parser: Any, model: ir.Model) -> str:
     return f"{backend.name} cannot build {place}: {cause}\nChange that part of the model, or {quirks.CUT}."
 
 
-def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model) -> None:
-    """TensorRT 8 takes a graph's types as hints, so each layer that the graph has in FP32 must be told so."""
+def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model, marked: bool = False) -> None:
+    """TensorRT 8 takes a graph's types as hints, so each layer that the graph has in FP32 must be told so.
+
+    With `marked`, only those that need it, since a graph with Q/DQ pairs has all its standard layers in FP32.
+    """
     float32 = backend.trt.float32
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {layer.get_output(index).name: layer for layer in layers for index in range(layer.num_outputs)}
     computed = {value.name for node in edit.walk(model) for value in node.outputs}
-    pending = [value.name for node in edit.walk(model) if _is_fp32_arithmetic(node) for value in node.outputs]
+    wanted = [node for node in edit.walk(model) if not marked or NEEDS_FP32 in node.metadata_props]
+    pending = [value.name for node in wanted if _is_fp32_arithmetic(node) for value in node.outputs]
     while pending:
         layer = producers.pop(pending.pop(), None)
         if layer is None:

@@ -19,7 +19,8 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import PathLike, write_bytes
 from trtconv.graph import nodes
-from trtconv.graph.precision.rules import is_quantised
+from trtconv.graph.int8.pairs import is_quantised
+from trtconv.precisions import INT8, float_precision
 from trtconv.scratch import scratch_folder
 from trtconv.signature import Profile
 
@@ -79,11 +80,14 @@ def _set_precision(backend: Backend, config: Any, network: Any, model: ir.Model)
         return
     if is_quantised(model):
         config.set_flag(flags.INT8)
-    if precision == "fp16":
+    if float_precision(precision) == "fp16":
         config.set_flag(flags.FP16)
         if not is_quantised(model):
             config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS)
             networks.pin_fp32_layers(backend, network, model)
+        elif precision == INT8:
+            config.set_flag(flags.PREFER_PRECISION_CONSTRAINTS)
+            networks.pin_fp32_layers(backend, network, model, marked=True)
 
 
 def _add_profile(builder: Any, config: Any, profiles: Mapping[str, Profile]) -> None:

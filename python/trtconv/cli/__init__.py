@@ -10,12 +10,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import trtconv
-from trtconv.cli import bench, build, compare, convert, doctor, export, inspect, package, run, serve
+from trtconv.cli import bench, build, compare, convert, doctor, export, inspect, package, quantize, run, serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     export.export,
     convert.convert,
+    quantize.quantize,
     build.build,
     run.run,
     compare.compare,
@@ -26,7 +27,7 @@ for command in (
     serve.serve,
 ):
     app.command()(command)
-_LISTS = ("--keep-fp32", "--outputs", "--inputs", "--expected")
+_LISTS = ("--keep-fp32", "--keep-float", "--outputs", "--inputs", "--expected")
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,10 +57,10 @@ def _leave(status: Any) -> NoReturn:
 def _spread_lists(arguments: list[str]) -> list[str]:
     """Turns `--keep-fp32 a b` into `--keep-fp32 a --keep-fp32 b`. A model's file ends the list."""
     spread: list[str] = []
-    option = None
+    option, takes_files = None, arguments[:1] in (["compare"], ["quantize"])
     for argument in arguments:
         if argument.startswith("-") or argument.lower().endswith((".onnx", ".engine")):
-            option = argument if argument in _LISTS and (argument != "--inputs" or arguments[0] == "compare") else None
+            option = argument if argument in _LISTS and (argument != "--inputs" or takes_files) else None
         elif option and spread[-1] != option:
             spread.append(option)
         spread.append(argument)

@@ -12,6 +12,7 @@ from trtconv.cli import options
 from trtconv.cli.tables import print_table
 from trtconv.errors import Error
 from trtconv.files import check_distinct, check_writable
+from trtconv.precisions import INT8
 
 if TYPE_CHECKING:
     from trtconv.comparison.report import Report
@@ -21,23 +22,31 @@ _LAYERS_SHOWN = 10
 
 
 def compare(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
-    inputs: Annotated[
-        list[Path], typer.Option("--inputs", metavar="FILE...", help="One or more .npz files of inputs.")
-    ],
+    inputs: options.InputFiles,
+    precision: Annotated[str, typer.Option(metavar="fp16|bf16|tf32|int8", help="What to hold against FP32.")] = "fp16",
     expected: Annotated[
         list[Path] | None,
         typer.Option("--expected", metavar="FILE...", help="For each input file, the outputs saved from PyTorch."),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(help="The largest relative error that passes, or the share of a metric that may be lost.")
+        float,
+        typer.Option(
+            help="The largest relative error that passes, or the share of a metric that may be lost.",
+            show_default=f"{defaults.TOLERANCE}, and without a metric "
+            + " and ".join(f"{value} for {name}" for name, value in defaults.WIDER_TOLERANCES.items()),
+        ),
     ] = defaults.TOLERANCE,
     metric: Annotated[
         str | None,
         typer.Option(metavar="MODULE:FUNCTION", help="Your own score, function(outputs, inputs), as the verdict."),
     ] = None,
-    fix: Annotated[bool, typer.Option("--fix", help="Find a small set of layers to keep in FP32.")] = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Find a small set of layers to keep in a higher precision.")
+    ] = False,
     keep_fp32: options.KeepFp32 = None,
+    keep_float: options.KeepFloat = None,
     layers: Annotated[bool, typer.Option(help="Measure each layer, which takes further builds.")] = True,
     simulate: Annotated[bool, typer.Option("--simulate", help="Simulate on the CPU even if there is a GPU.")] = False,
     json: options.Json = None,
@@ -47,7 +56,7 @@ def compare(
     timing_cache: options.TimingCache = None,
     plugin_libs: options.PluginLibs = None,
 ) -> None:
-    """Compare FP16 with FP32, and rank the layers by the error that they add. The status is 1 past the tolerance."""
+    """Compare a precision with FP32, and rank the layers by the error they add. The status is 1 past the tolerance."""
     from trtconv.comparison.page import save_page
 
     destinations = [path for path in (json, html, timing_cache) if path]
@@ -61,9 +70,11 @@ def compare(
         model,
         inputs,
         expected=expected or None,
-        tolerance=tolerance,
+        precision=precision,
+        tolerance=tolerance if options.is_given(context, "tolerance") else defaults.TOLERANCE,
         metric=metric,
         keep_fp32=keep_fp32 or (),
+        keep_float=keep_float or (),
         fix=fix,
         layers=layers,
         simulate=simulate,
@@ -74,7 +85,7 @@ def compare(
     )
     _show(report)
     if not report.passed and not fix:
-        print("Add --fix to search for layers to keep in FP32.")
+        print(f"Add --fix to search for layers to keep in {'floats' if precision == INT8 else 'FP32'}.")
     if json:
         report.save(json)
     if html:
@@ -95,7 +106,7 @@ def _show(report: "Report") -> None:
     from trtconv.comparison import wording
 
     _say(wording.origin(report))
-    _table(wording.CHECK_HEADINGS, wording.check_rows(report.verdict))
+    _table(wording.CHECK_HEADINGS, wording.check_rows(report))
     _table(wording.MASK_HEADINGS, wording.mask_rows(report.verdict))
     if shown := report.layers[:_LAYERS_SHOWN]:
         _say(f"The {len(shown)} of {len(report.layers)} layers that add most, on {report.layers_input}:")

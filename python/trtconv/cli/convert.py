@@ -13,6 +13,7 @@ def convert(
     output: options.Output,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    keep_float: options.KeepFloat = None,
     tensorrt8: Annotated[bool, typer.Option("--tensorrt8", help="Also rewrite what TensorRT 8 cannot parse.")] = False,
     conv3d: options.Conv3d = "auto",
     capacity: options.Capacity = None,
@@ -39,6 +40,7 @@ def convert(
         outputs or (),
         standard,
         tensorrt8,
+        keep_float or (),
     )
     lines = [] if standard else [*summary.changes(written), *capacities.listed(written), *summary.obstacles(written)]
     print(*lines, f"Wrote {output}", sep="\n")

@@ -7,16 +7,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trtconv.errors import Error
-from trtconv.precisions import PRECISIONS
+from trtconv.precisions import ENGINE_PRECISIONS
 
 if TYPE_CHECKING:
     from trtconv.signature import Profile
 
 Runnable = Annotated[Path, typer.Argument(help="An engine, or an ONNX file, which runs on the CPU.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]
-Precision = Annotated[str | None, typer.Option(metavar="|".join(PRECISIONS), help="The engine's arithmetic.")]
+Precision = Annotated[str | None, typer.Option(metavar="|".join(ENGINE_PRECISIONS), help="The engine's arithmetic.")]
 KeepFp32 = Annotated[
     list[str] | None, typer.Option("--keep-fp32", metavar="NAME...", help="Layers or modules that stay in FP32.")
+]
+KeepFloat = Annotated[
+    list[str] | None, typer.Option("--keep-float", metavar="NAME...", help="Layers or modules that stay out of INT8.")
+]
+InputFiles = Annotated[
+    list[Path], typer.Option("--inputs", metavar="FILE...", help="One or more .npz files of inputs.")
 ]
 PluginLibs = Annotated[
     list[Path] | None, typer.Option("--plugin-lib", help="Another plugin library to load. May be repeated.")
@@ -48,6 +54,10 @@ OptShapes = Annotated[
 MaxShapes = Annotated[
     list[str] | None, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest inputs.")
 ]
+
+
+def is_given(context: typer.Context, name: str) -> bool:
+    return getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
 
 
 def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, "Profile"]:

@@ -22,6 +22,7 @@ def package(
     opt_shapes: options.OptShapes = None,
     max_shapes: options.MaxShapes = None,
     keep_fp32: options.KeepFp32 = None,
+    keep_float: options.KeepFloat = None,
     conv3d: options.Conv3d = "auto",
     capacity: options.Capacity = None,
     plugin_libs: options.PluginLibs = None,
@@ -31,7 +32,8 @@ def package(
     from trtconv.packaging.contents import BuildOptions
 
     shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
-    build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, options.capacities(model, capacity))
-    chosen = None if getattr(context.get_parameter_source("image"), "name", "") == "DEFAULT" else image
+    capacities = options.capacities(model, capacity)
+    build = BuildOptions(precision, shapes, tuple(keep_fp32 or ()), conv3d, capacities, tuple(keep_float or ()))
+    chosen = image if options.is_given(context, "image") else None
     advice = repository.write_package(model, output, build, max_batch, chosen, plugin_libs or ())
     print(f"Wrote {output}\n\n{advice}")

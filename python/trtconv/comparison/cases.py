@@ -1,7 +1,7 @@
 """The inputs of a comparison, and the outputs expected of them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +26,12 @@ class Case:
     expected: Arrays
 
 
-def load_cases(model: ir.Model, inputs: Sources, expected: Sources | None, allow_extras: bool) -> list[Case]:
+def load_cases(model: ir.Model, inputs: Sources, expected: Sources | None, allow_extras: bool) -> Iterator[Case]:
+    """Each file is read when its turn comes."""
     specs, outputs = specs_of(model.graph.inputs), list(specs_of(model.graph.outputs))
     sources, answers = _listed(inputs, "inputs"), [] if expected is None else _listed(expected, "expected outputs")
     if answers and len(answers) != len(sources):
         raise Error(f"there are {len(sources)} inputs and {len(answers)} sets of expected outputs. Give one for each.")
-    cases = []
     for index, source in enumerate(sources):
         name = f"input {index}" if isinstance(source, Mapping) else str(source)
         arrays = _read(source, list(specs))
@@ -42,8 +42,8 @@ def load_cases(model: ir.Model, inputs: Sources, expected: Sources | None, allow
             accepted = {key: spec.accept(arrays[key]) for key, spec in specs.items()}
             if answers and (not wanted or wanted.keys() - set(outputs)):
                 raise Error(f"the expected outputs are {quoted(wanted)}, but the model gives {quoted(outputs)}.")
-            cases.append(Case(name, accepted, extras, {key: _numbers(key, value) for key, value in wanted.items()}))
-    return cases
+            case = Case(name, accepted, extras, {key: _numbers(key, value) for key, value in wanted.items()})
+        yield case
 
 
 def _listed(sources: Any, what: str) -> list[Source]:
@@ -67,12 +67,12 @@ def _numbers(name: str, value: Any) -> Array:
     return array
 
 
-def profiles_for(model: ir.Model, feeds: Sequence[Arrays]) -> dict[str, Profile]:
+def profiles_for(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, Profile]:
     """For each dynamic input, the narrowest range that holds these feeds. The first feed is the usual one."""
-    profiles = {}
+    profiles, seen = {}, [{name: array.shape for name, array in feed.items()} for feed in feeds]
     for name, spec in specs_of(model.graph.inputs).items():
         if spec.shape is None or -1 in spec.shape:
-            shapes = [feed[name].shape for feed in feeds]
+            shapes = [each[name] for each in seen]
             if len({len(shape) for shape in shapes}) > 1:
                 raise Error(f"'{name}' must have the same number of axes in every input.")
             axes = list(zip(*shapes, strict=True))

@@ -1,4 +1,4 @@
-"""`compare`: what half precision costs a model, which layers are at fault, and which to keep in FP32."""
+"""`compare`: what a precision costs a model, which layers are at fault, and which to keep from it."""
 
 import math
 import shlex
@@ -10,15 +10,16 @@ import onnx_ir as ir
 from trtconv import converter
 from trtconv.builder import checked_profiles
 from trtconv.building.progress import progress_bar
+from trtconv.comparison.candidate import Candidate
 from trtconv.comparison.cases import Case, Sources, load_cases, profiles_for
 from trtconv.comparison.layers import LayerAnalysis
-from trtconv.comparison.repair import find_layers
+from trtconv.comparison.repair import find_fix
 from trtconv.comparison.report import Fix, Layer, Report, Verdict
 from trtconv.comparison.runners import EngineRunner, Runner, Simulator
 from trtconv.comparison.verdict import Judge, Metric
-from trtconv.defaults import TOLERANCE
+from trtconv.defaults import TOLERANCE, WIDER_TOLERANCES
 from trtconv.device import cuda
-from trtconv.errors import Error
+from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, check_distinct, check_writable
 from trtconv.graph import edit
 from trtconv.graph.precision.rules import named_nodes
@@ -26,15 +27,19 @@ from trtconv.graph.rows import capacities
 from trtconv.importing import import_function
 from trtconv.signature import Profile, format_shape
 
+_COMPARED = ("fp16", "bf16", "tf32", "int8")
+
 
 def compare(
     model: PathLike,
     inputs: Sources,
     *,
+    precision: str = "fp16",
     expected: Sources | None = None,
     tolerance: float = TOLERANCE,
     metric: Metric | str | None = None,
     keep_fp32: Collection[str] = (),
+    keep_float: Collection[str] = (),
     fix: bool = False,
     layers: bool = True,
     simulate: bool = False,
@@ -44,32 +49,40 @@ def compare(
     plugin_libs: Iterable[PathLike] = (),
     progress: bool = True,
 ) -> Report:
-    """Builds FP32 and FP16 engines and compares them. Without a GPU, it simulates both on the CPU.
+    """Builds engines in FP32 and in `precision`, and compares them. Without a GPU, it simulates both on the CPU.
 
     Args:
         inputs: A dict of arrays by name, an .npz file, or a list of those.
+        precision: "fp16", "bf16", "tf32", or "int8" for a file with Q/DQ pairs, whose FP32 engine then has none.
         expected: For each of the inputs, outputs saved from PyTorch, to which both engines are also held.
         tolerance: The largest relative error that passes. With a metric, the share of its score that may be lost.
+            The default is 0.01, and without a metric 0.05 for bf16 and 0.1 for int8.
         metric: A function, or "module:function", that becomes the verdict. It gets a list of outputs and a list of
             inputs, with a dict for each of the inputs, and returns a score of which more is better.
         keep_fp32: Layers or modules that stay in FP32 from the start.
-        fix: If FP16 fails, searches for a small set of layers to keep in FP32.
+        keep_float: Quantised layers or modules that run in FP16 from the start.
+        fix: If the precision fails, searches for a small set of layers to keep in FP32, or out of INT8.
         layers: Whether to measure each layer. The search for a fix does so anyway.
         simulate: Simulates on the CPU even if there is a GPU.
         conv3d, capacity, timing_cache, plugin_libs, progress: As in `build`.
     """
     if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance is {tolerance!r}, but must be a number from 0 up, such as {TOLERANCE}.")
+    if precision not in _COMPARED:
+        raise Error(f"the precision is {precision!r}, but must be one of {quoted(_COMPARED)}.")
+    if tolerance is TOLERANCE and metric is None:
+        tolerance = WIDER_TOLERANCES.get(precision, tolerance)
     if timing_cache is not None:
         check_writable(timing_cache)
         check_distinct(model, timing_cache)
-    kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    kept, floats = ([names] if isinstance(names, str) else list(names) for names in (keep_fp32, keep_float))
     libraries = [plugin_libs] if isinstance(plugin_libs, str | Path) else list(plugin_libs)
     function = import_function(metric) if isinstance(metric, str) else metric
     graph = converter.load_converted(model, conv3d, capacity)
     converter.require_portable(graph)
-    named_nodes(graph, kept)
-    cases = load_cases(graph, inputs, expected, allow_extras=function is not None)
+    candidate = Candidate(graph, precision, kept, floats)
+    named_nodes(candidate.model(), kept)
+    cases = list(load_cases(graph, inputs, expected, allow_extras=function is not None))
     profiles = checked_profiles(graph, profiles_for(graph, [case.inputs for case in cases]))
     simulated = simulate or not cuda.has_gpu()
     runner: Runner = Simulator() if simulated else EngineRunner(libraries, timing_cache)
@@ -78,17 +91,20 @@ def compare(
     notes: list[str] = []
     worst, repaired = None, None
     with progress_bar(progress) as bar:
-        task = bar.add_task("Running FP32 and FP16", total=None)
-        judge = Judge(runner, graph, cases, tolerance, function)
-        verdict = judge.assess(kept)
+        task = bar.add_task(f"Running FP32 and {precision.upper()}", total=None)
+        judge = Judge(runner, candidate.reference(), cases, tolerance, function)
+        verdict = judge.assess(candidate)
         notes += judge.notes
         search = fix and not verdict.passed
         if any(c.kind == "expected_fp32" and c.passed is False for c in verdict.checks):
             notes.append("FP32 differs from the expected outputs too, so no choice of FP32 layers can meet them.")
             search = False
+        if search and precision == "tf32":
+            notes.append("TensorRT has one switch for TF32 in a whole engine, so the only fix is --precision fp32.")
+            search = False
         if layers or search:
             worst = _worst_case(cases, verdict)
-            analysis = LayerAnalysis(runner, graph, worst.inputs, kept)
+            analysis = LayerAnalysis(runner, candidate, worst.inputs)
             ranked = analysis.ranked(
                 lambda done, total: bar.update(task, description="Measuring layers", completed=done, total=total)
             )
@@ -96,21 +112,23 @@ def compare(
         if search:
             bar.remove_task(task)
             task = bar.add_task("Searching for a fix", total=None)
-            trials: dict[frozenset[str], Verdict] = {}
+            trials: dict[tuple[frozenset[str], frozenset[str]], Verdict] = {}
 
-            def passes(names: list[str]) -> bool:
-                bar.update(task, description=f"Trial {len(trials) + 1}: {len(names)} more layers in FP32")
-                if frozenset(names) not in trials:
-                    trials[frozenset(names)] = judge.assess([*kept, *names])
-                return trials[frozenset(names)].passed
+            def tried(trial: Candidate) -> Verdict:
+                if (key := (frozenset(trial.keep_fp32), frozenset(trial.keep_float))) not in trials:
+                    bar.update(task, description=f"Trial {len(trials) + 1}: {sum(map(len, key))} layers kept")
+                    trials[key] = judge.assess(trial)
+                return trials[key]
 
-            if (names := find_layers(graph, ranked, kept, passes)) is None:
+            if (found := find_fix(candidate, ranked, lambda trial: tried(trial).passed)) is None:
                 notes.append("No fix was found: the tolerance is missed even with every layer in FP32.")
             else:
-                options = _build_options(graph, profiles, conv3d, capacity, libraries)
-                repaired = Fix([*kept, *names], _command(model, options, [*kept, *names]), trials[frozenset(names)])
+                command = _command(model, _build_options(graph, profiles, conv3d, capacity, libraries), found)
+                repaired = Fix(found.keep_fp32, command, tried(found), found.keep_float)
     if any(check.difference.reference_nans for check in verdict.checks if check.kind == "output"):
-        notes.append("FP32 gives NaNs too. Those that FP16 has in the same places are not held against it.")
+        notes.append(
+            f"FP32 gives NaNs too. Those that {precision.upper()} has in the same places are not held against it."
+        )
     return Report(
         model=str(model),
         inputs=[case.name for case in cases],
@@ -123,6 +141,8 @@ def compare(
         layers_input=worst.name if worst else None,
         fix=repaired,
         notes=notes,
+        precision=precision,
+        keep_float=floats,
     )
 
 
@@ -150,9 +170,12 @@ def _build_options(
     return options + [word for library in libraries for word in ("--plugin-lib", str(library))]
 
 
-def _command(model: PathLike, options: list[str], names: list[str]) -> str:
-    keep = ["--keep-fp32", *names]
-    if any(name.startswith("-") or name.lower().endswith((".onnx", ".engine")) for name in names):
-        keep = [f"--keep-fp32={name}" for name in names]  # Such a name would end the list.
+def _command(model: PathLike, options: list[str], fixed: Candidate) -> str:
+    keep = []
+    for flag, names in (("--keep-float", fixed.keep_float), ("--keep-fp32", fixed.keep_fp32)):
+        if any(name.startswith("-") or name.lower().endswith((".onnx", ".engine")) for name in names):
+            keep += [f"{flag}={name}" for name in names]  # Such a name would end the list.
+        elif names:
+            keep += [flag, *names]
     engine = str(Path(model).with_suffix(".engine"))
-    return shlex.join(["trtconv", "build", str(model), "-o", engine, "--precision", "fp16", *options, *keep])
+    return shlex.join(["trtconv", "build", str(model), "-o", engine, "--precision", fixed.precision, *options, *keep])

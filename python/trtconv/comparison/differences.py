@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def share_differing(got: Array, want: Array, tolerance: float) -> float:
     return np.count_nonzero(~same) / max(want.size, 1)
 
 
-def rounded(array: Array) -> Array:
-    """The nearest FP16 values, as FP32."""
+def rounded(array: Array, dtype: np.dtype[Any]) -> Array:
+    """The nearest values of this type, as FP32."""
     with np.errstate(over="ignore"):
-        return array.astype(np.float16).astype(np.float32)
+        return array.astype(dtype).astype(np.float32)

@@ -1,12 +1,13 @@
 """For each layer: the error so far, the error that it alone adds, and its range."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from trtconv.arrays import Array
+from trtconv.comparison.candidate import Candidate
 from trtconv.comparison.cases import Arrays
 from trtconv.comparison.decisions import Decisions, name_of, reads
 from trtconv.comparison.differences import difference, rounded
@@ -14,9 +15,11 @@ from trtconv.comparison.probes import Probe, held_names
 from trtconv.comparison.report import UNMEASURED, Layer
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
-from trtconv.graph import edit, inference
+from trtconv.graph import edit, inference, nodes
+from trtconv.graph.int8 import pairs
 from trtconv.graph.precision.retype import retype
-from trtconv.graph.precision.rules import HALF, LARGEST_HALF, MOVES, nodes_in_fp32
+from trtconv.graph.precision.rules import FLOAT, LARGEST_HALF, MOVES, PRODUCTS, STORAGE, nodes_in_fp32
+from trtconv.precisions import INT8, float_precision
 
 # Layers are measured a chunk at a time. One chunk's tensors, in FP32, and its layers are at most this many.
 CHUNK_BYTES = 2**28
@@ -25,28 +28,36 @@ _SMALLEST_NORMAL_HALF = 2.0**-14
 
 
 class LayerAnalysis:
-    """Each chunk takes three runs: FP32 and FP16 with its tensors shown, and its layers apart, fed FP32's tensors."""
+    """Each chunk takes three runs: both precisions with its tensors shown, and its layers apart, fed FP32's tensors."""
 
-    def __init__(self, runner: Runner, model: ir.Model, inputs: Arrays, keep_fp32: Collection[str]) -> None:
-        self._runner, self._inputs = runner, inputs
-        self._model = inference.at_shapes(model, {name: array.shape for name, array in inputs.items()})
-        self._decisions = Decisions(self._model)
+    def __init__(self, runner: Runner, candidate: Candidate, inputs: Arrays) -> None:
+        self._runner, self._inputs, self._precision = runner, inputs, candidate.precision
+        shapes = {name: array.shape for name, array in inputs.items()}
+        self._reference = inference.at_shapes(candidate.reference(), shapes)
+        self._model = inference.at_shapes(candidate.model(), shapes)
+        self._decisions = Decisions(self._reference)
         self._depths = {node: depth for depth, node in enumerate(self._decisions.layers)}
         self.notes: list[str] = []
 
-        # A part of the model would be typed by other rules than the whole, so the whole decides.
-        typed = self._model.clone()
-        kept = nodes_in_fp32(typed, "fp16", keep_fp32)
-        self._kept = {name_of(node) for node in kept}
+        typed, self._storage = self._model.clone(), STORAGE[self._precision]
+        self._kept = candidate.layers_in_fp32(typed)
         values = {name_of(value): value for node in typed.graph for value in node.outputs}
         originals = {name_of(node): node for node in typed.graph}
-        retype(typed, HALF, kept)
-        self._half_tensors = {name for name, value in values.items() if value.dtype == HALF}
+        # The ports that read a pair, which stays between the layer and the tensor that it is fed.
+        self._paired = {
+            (name, index)
+            for name, node in originals.items()
+            for index, value in enumerate(node.inputs)
+            if self._precision == INT8 and edit.producer(value, pairs.DQ)
+        }
+        retype(typed, self._storage, nodes_in_fp32(typed, self._precision, candidate.keep_fp32))
+        narrow = () if self._storage == FLOAT else (self._storage,)
+        self._half_tensors = {name for name, value in values.items() if value.dtype in narrow}
         self._half_ports = {
             (name, index)
             for name, node in originals.items()
             for index, value in enumerate(node.inputs)
-            if value is not None and value.dtype == HALF
+            if value is not None and value.dtype in narrow
         }
 
     def ranked(self, advance: Callable[[int, int], None]) -> list[Layer]:
@@ -64,7 +75,7 @@ class LayerAnalysis:
         sizes = {
             value: 4 * math.prod(value.shape.numpy())
             for value in (
-                *self._model.graph.inputs,
+                *self._reference.graph.inputs,
                 *(value for node in self._decisions.layers for value in node.outputs),
             )
             if value.shape is not None and value.shape.is_static()
@@ -107,7 +118,7 @@ class LayerAnalysis:
         inner = [name_of(value) for value in sources if value.producer() is not None]
         results = [name for node in chunk for name in self._results(node)]
 
-        reference = Probe(self._model)
+        reference = Probe(self._reference)
         reference.show(results, counted=True)
         reference.show([*inner, *held_names(self._decisions.selections)])
         exact = self._inputs | reference.run(self._runner, "fp32", (), [self._inputs])[0]
@@ -121,14 +132,14 @@ class LayerAnalysis:
         marked = Probe(self._model)
         (held,) = marked.hold(self._decisions.selections, [exact])
         marked.show(results)
-        accumulated = errors(marked.run(self._runner, "fp16", self._kept, [self._inputs | held])[0])
+        accumulated = errors(marked.run(self._runner, self._precision, self._kept, [self._inputs | held])[0])
         added = errors(self._run_apart(computing, inner, masks, exact)) if computing else {}
         return [
             Layer(
                 name_of(node),
                 node.op_type,
                 self._depths[node],
-                "fp16" if self._half_tensors.intersection(names) else "fp32",
+                self._precision_of(node),
                 max(added.get(name, 0.0) for name in names),
                 max(accumulated[name] for name in names),
                 *_range([real(name, exact) for name in names]),
@@ -137,8 +148,15 @@ class LayerAnalysis:
             if (names := self._results(node))
         ]
 
+    def _precision_of(self, node: ir.Node) -> str:
+        if any((node.name, index) in self._paired for index in range(len(node.inputs))):
+            return INT8
+        is_tf32 = self._precision == "tf32" and (edit.is_op(node, *PRODUCTS) or nodes.operator_of(node))
+        is_narrow = self._half_tensors.intersection(self._results(node))
+        return float_precision(self._precision) if is_narrow or is_tf32 else "fp32"
+
     def _run_apart(self, layers: list[ir.Node], inner: list[str], masks: set[str], exact: Arrays) -> Arrays:
-        """What the whole model has in FP16 is rounded here, since TensorRT 8 may run a lone layer in FP32."""
+        """What the whole model has in 16 bits is rounded here, since TensorRT 8 may run a lone layer in FP32."""
         probe = Probe(self._model)
         feed = self._inputs | probe.hold(self._decisions.selections, [exact])[0]
         for name in inner:
@@ -146,17 +164,17 @@ class LayerAnalysis:
             probe.feed(name, f"{name}/exact", [exact[name]])
         for node in layers:
             for index, value in enumerate(node.inputs):
-                if value is None or not self._decisions.holds_floats(value):
+                if value is None or not self._decisions.holds_floats(value) or (node.name, index) in self._paired:
                     continue
                 name, source = name_of(value), f"{value.name}/rounded"
                 if name in self._half_tensors or (node.name, index) in self._half_ports:
                     if source not in feed:
-                        feed[source] = rounded(exact[name])
+                        feed[source] = rounded(exact[name], self._storage.numpy())
                     probe.feed_port(name_of(node), index, source, feed[source])
         probe.show(name for node in layers for name in self._results(node))
-        found = probe.run(self._runner, "fp16", self._kept | masks, [feed])[0]
+        found = probe.run(self._runner, self._precision, self._kept | masks, [feed])[0]
         for name in self._half_tensors.intersection(found):
-            found[name] = rounded(found[name])
+            found[name] = rounded(found[name], self._storage.numpy())
         return found
 
 

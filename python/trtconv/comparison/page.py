@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from trtconv.comparison import wording
-from trtconv.comparison.report import FORMAT, FORMAT_VERSION, Layer, Report
+from trtconv.comparison.report import FORMAT, Layer, Report
 from trtconv.files import PathLike, write_bytes
 
 _STYLE = """
@@ -45,17 +45,17 @@ def save_page(report: Report, path: PathLike) -> None:
 
 
 def _page(report: Report) -> str:
-    title = escape(f"FP16 against FP32: {report.model}")
+    title = escape(f"{report.precision.upper()} against FP32: {report.model}")
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta name="generator" content="{FORMAT} {FORMAT_VERSION}">',
+        f'<meta name="generator" content="{FORMAT} {report.version}">',
         f"<title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>",
         f"<p>{escape(wording.origin(report))}</p>",
         f'<div class="verdict{" passed" if report.passed else ""}">',
         *(f"<p>{escape(line)}</p>" for line in wording.conclusions(report)),
         f"<pre>{escape(report.fix.command)}</pre></div>" if report.fix else "</div>",
-        _table("outputs", "Outputs", wording.CHECK_HEADINGS, wording.check_rows(report.verdict)),
+        _table("outputs", "Outputs", wording.CHECK_HEADINGS, wording.check_rows(report)),
         _table("masks", "Flips of hard masks", wording.MASK_HEADINGS, wording.mask_rows(report.verdict)),
     ]
     if report.layers:

@@ -110,10 +110,17 @@ class Probe:
     def feed_port(self, layer: str, index: int, source: str, example: Array) -> None:
         self._nodes[layer].replace_input_with(index, self._input(source, [example]))
 
+    def finished(self) -> ir.Model:
+        canonicalize.finish(self._model)
+        self._graph.inputs[:] = [value for value in self._graph.inputs if value.uses() or value.is_graph_output()]
+        return self._model
+
+    def shown(self, outputs: Arrays) -> Arrays:
+        """The finished model's outputs under their tensors' names."""
+        return {name: outputs[output] for name, output in self._shown.items()}
+
     def run(self, runner: Runner, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays]) -> list[Arrays]:
         """The shown tensors for each feed."""
-        canonicalize.finish(self._model)
-        self._graph.inputs[:] = [value for value in self._graph.inputs if value.uses()]
+        self.finished()
         present = [name_of(node) for node in edit.walk(self._model) if name_of(node).removesuffix("/held") in keep_fp32]
-        results = runner.run(self._model, precision, present, feeds).outputs
-        return [{name: result[output] for name, output in self._shown.items()} for result in results]
+        return list(map(self.shown, runner.run(self._model, precision, present, feeds).outputs))

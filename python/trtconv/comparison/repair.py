@@ -1,31 +1,52 @@
-"""Searches for a small set of layers whose FP32 meets the tolerance. Every trial is a build."""
+"""Searches for a small set of layers whose higher precision meets the tolerance. Every trial is a build."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from trtconv.comparison.candidate import Candidate
 from trtconv.comparison.decisions import name_of, reads
 from trtconv.comparison.report import Layer
 from trtconv.graph import edit
-from trtconv.graph.precision.rules import FLOATS, MOVES, nodes_in_fp32
+from trtconv.graph.int8 import pairs
+from trtconv.graph.precision.rules import FLOATS, MOVES
+from trtconv.precisions import INT8
 
 _MOST_PRUNING_TRIALS = 24
 
 
-def find_layers(
-    model: ir.Model, ranked: Sequence[Layer], keep_fp32: Collection[str], passes: Callable[[list[str]], bool]
-) -> list[str] | None:
-    """The layers to add to `keep_fp32`, in the graph's order. None if even all of them are not enough."""
-    settled = {name_of(node) for node in nodes_in_fp32(model, "fp16", keep_fp32)}
+def find_fix(candidate: Candidate, ranked: Sequence[Layer], passes: Callable[[Candidate], bool]) -> Candidate | None:
+    """None if even all layers are not enough. INT8 layers go to FP16 first, and layers to FP32 only if that fails."""
+    if candidate.precision == INT8:
+        model = candidate.model()
+        quantised = [name_of(node) for node in edit.walk(model) if pairs.dequantizers(node)]
+        worst = [layer.name for layer in ranked if layer.name in quantised]
+        sets = [
+            *(worst[: 2**power] for power in range(len(worst).bit_length())),
+            list(dict.fromkeys(worst + quantised)),
+        ]
+        if names := _search(model, sets, (), lambda names: passes(candidate.with_floats(names))):
+            return candidate.with_floats(names)
+    reference, settled = candidate.reference(), candidate.layers_in_fp32(candidate.model())
+    names = _search(
+        reference, _growing_sets(reference, ranked), settled, lambda names: passes(candidate.with_fp32(names))
+    )
+    return candidate.with_fp32(names) if names else None
+
+
+def _search(
+    model: ir.Model, sets: Iterable[list[str]], settled: Collection[str], passes: Callable[[list[str]], bool]
+) -> list[str]:
+    """What is needed of the first set that passes, in the graph's order."""
     tried: set[str] = set()
-    for suspects in _growing_sets(model, ranked):
+    for suspects in sets:
         names = [name for name in suspects if name not in settled]
         if set(names) != tried:
             if passes(names):
                 needed = set(_prune(names, passes))
                 return [name_of(node) for node in edit.walk(model) if node.name in needed]
             tried = set(names)
-    return None
+    return []
 
 
 def _growing_sets(model: ir.Model, ranked: Sequence[Layer]) -> Iterator[list[str]]:

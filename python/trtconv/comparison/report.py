@@ -1,4 +1,4 @@
-"""What a comparison found, and its JSON form."""
+"""What a comparison found, and its JSON form. A field named "fp16" is of whichever precision was compared."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ from trtconv.errors import Error
 from trtconv.files import PathLike, read_bytes, write_json
 
 FORMAT = "trtconv.compare"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNMEASURED = "were not measured"  # In each note on layers that are missing from the ranking.
 
 
@@ -30,7 +30,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Flips:
-    """The elements of a hard mask that FP16 decides otherwise, over all inputs."""
+    """The elements of a hard mask that the lower precision decides otherwise, over all inputs."""
 
     name: str
     flipped: int
@@ -75,6 +75,7 @@ class Fix:
     keep_fp32: list[str]
     command: str
     verdict: Verdict
+    keep_float: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,21 @@ class Report:
     layers_input: str | None
     fix: Fix | None
     notes: list[str]
+    precision: str = "fp16"
+    keep_float: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def version(self) -> int:
+        """The oldest format that says it all. A reader of version 1 takes any report for one of FP16."""
+        return 1 if self.precision == "fp16" else 2
 
     @property
     def passed(self) -> bool:
-        """Whether FP16 meets the tolerance: as it was given, or with the fix if one was asked for."""
+        """Whether the precision meets the tolerance: as it was given, or with the fix if one was asked for."""
         return self.verdict.passed or self.fix is not None
 
     def save(self, path: PathLike) -> None:
-        header = {"format": FORMAT, "version": FORMAT_VERSION, "passed": self.passed}
+        header = {"format": FORMAT, "version": self.version, "passed": self.passed}
         write_json(path, header | _encode(dataclasses.asdict(self)))
 
     @staticmethod
@@ -133,5 +141,6 @@ def _decode(kind: Any, item: Any) -> Any:
     if typing.get_origin(kind) is list:
         return [_decode(typing.get_args(kind)[0], value) for value in item]
     if hasattr(kind, "__dataclass_fields__"):
-        return kind(**{field.name: _decode(field.type, item[field.name]) for field in dataclasses.fields(kind)})
+        fields = [field for field in dataclasses.fields(kind) if field.name in item]  # Later ones have defaults.
+        return kind(**{field.name: _decode(field.type, item[field.name]) for field in fields})
     return kind(item)

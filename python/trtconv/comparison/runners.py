@@ -1,7 +1,7 @@
 """The two ways to run a graph in a precision: as a TensorRT engine, or simulated on the CPU."""
 
 import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from trtconv.files import PathLike
 from trtconv.runtime import measure
 from trtconv.runtime.cpu import CpuModel
 from trtconv.runtime.engine import Engine
+from trtconv.signature import Profile
 
 _TIMING_SECONDS = 0.2
 
@@ -27,23 +28,33 @@ class Results(NamedTuple):
 class Runner(Protocol):
     device: str
 
+    def load(
+        self, model: ir.Model, precision: str, keep_fp32: Collection[str], profiles: Mapping[str, Profile]
+    ) -> Engine | CpuModel: ...
+
     def run(
         self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
     ) -> Results:
         """A feed may hold more arrays than the model takes."""
 
 
-def _call(runnable: Engine | CpuModel, feeds: Sequence[Arrays]) -> list[Arrays]:
-    return [runnable({name: feed[name] for name in runnable.inputs}) for feed in feeds]
+def call(runnable: Engine | CpuModel, feed: Arrays) -> Arrays:
+    return runnable({name: feed[name] for name in runnable.inputs})
 
 
 class Simulator:
     device = "the CPU"
 
+    def load(
+        self, model: ir.Model, precision: str, keep_fp32: Collection[str], profiles: Mapping[str, Profile]
+    ) -> CpuModel:
+        return CpuModel(simulated(model, precision, keep_fp32))
+
     def run(
         self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
     ) -> Results:
-        return Results(_call(CpuModel(simulated(model, precision, keep_fp32)), feeds))
+        runnable = self.load(model, precision, keep_fp32, {})
+        return Results([call(runnable, feed) for feed in feeds])
 
 
 class EngineRunner:
@@ -52,12 +63,22 @@ class EngineRunner:
         self._backend.builders.keep_for(self)
         self.device = f"{cuda.Context.current().describe()[0]}, {self._backend.name}"
 
+    def load(
+        self,
+        model: ir.Model,
+        precision: str,
+        keep_fp32: Collection[str],
+        profiles: Mapping[str, Profile],
+        cuda_graphs: bool = False,
+    ) -> Engine:
+        plan = compile_model(self._backend, model, precision, profiles, keep_fp32, self._timing_cache)
+        return Engine(plan, contexts=1, cuda_graphs=cuda_graphs)
+
     def run(
         self, model: ir.Model, precision: str, keep_fp32: Collection[str], feeds: Sequence[Arrays], timed: bool = False
     ) -> Results:
-        plan = compile_model(self._backend, model, precision, profiles_for(model, feeds), keep_fp32, self._timing_cache)
-        engine = Engine(plan, contexts=1, cuda_graphs=timed)
-        outputs = _call(engine, feeds)
+        engine = self.load(model, precision, keep_fp32, profiles_for(model, feeds), cuda_graphs=timed)
+        outputs = [call(engine, feed) for feed in feeds]
         if not timed:
             return Results(outputs)
         inputs = measure.to_device(engine, {name: feeds[0][name] for name in engine.inputs})

@@ -1,13 +1,14 @@
-"""Holds FP16 against FP32, and against the outputs that the user expects."""
+"""Holds a lower precision against FP32, and against the outputs that the user expects."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from trtconv.arrays import Array
+from trtconv.comparison.candidate import Candidate
 from trtconv.comparison.cases import Arrays, Case
 from trtconv.comparison.decisions import Decisions, name_of
 from trtconv.comparison.differences import difference, share_differing
@@ -16,7 +17,6 @@ from trtconv.comparison.report import UNMEASURED, Check, Flips, Score, Verdict
 from trtconv.comparison.runners import Runner
 from trtconv.errors import Error
 from trtconv.graph import edit
-from trtconv.graph.precision.rules import nodes_in_fp32
 from trtconv.importing import describe_failure
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
 
@@ -28,12 +28,12 @@ _FEWEST_ELEMENTS = 256
 
 
 class Judge:
-    """Runs FP32 once, and then FP16 for each set of layers that it is asked about."""
+    """Runs FP32 once, and then each candidate that it is asked about."""
 
     def __init__(
         self, runner: Runner, model: ir.Model, cases: Sequence[Case], tolerance: float, metric: Metric | None
     ) -> None:
-        self._runner, self._model, self._cases = runner, model, cases
+        self._runner, self._cases = runner, cases
         self._tolerance, self._metric = tolerance, metric
         self._decisions = decisions = Decisions(model)
         self._feeds = [case.inputs for case in cases]
@@ -64,12 +64,13 @@ class Judge:
             if edit.is_op(node, "If", "Loop", "Scan")
         ]
 
-    def assess(self, keep_fp32: Collection[str]) -> Verdict:
-        found = self._runner.run(self._model, "fp16", keep_fp32, self._feeds, timed=True)
+    def assess(self, candidate: Candidate) -> Verdict:
+        model = candidate.model()
+        found = self._runner.run(model, candidate.precision, candidate.keep_fp32, self._feeds, timed=True)
         checks = self._check_outputs(found.outputs)
         masks: list[Flips] = []
         if self._exact:
-            inner, masks = self._check_decisions(keep_fp32)
+            inner, masks = self._check_decisions(candidate, model)
             checks += inner
         judged = [check for check in checks if check.passed is not None]
         error = max((check.difference.relative_error for check in judged), default=0.0)
@@ -110,13 +111,12 @@ class Judge:
             checks.append(Check(name, kind, case.name, passed, found))
         return max(checks, key=lambda check: (check.passed is False, check.difference.relative_error))
 
-    def _check_decisions(self, keep_fp32: Collection[str]) -> tuple[list[Check], list[Flips]]:
+    def _check_decisions(self, candidate: Candidate, model: ir.Model) -> tuple[list[Check], list[Flips]]:
         """Runs the model with each mask and selection held to what FP32 decided."""
-        probe = Probe(self._model)
+        probe = Probe(model)
         feeds = [feed | held for feed, held in zip(self._feeds, probe.hold(self._held, self._exact), strict=True)]
         probe.show([*self._inner, *self._choices])
-        kept = {name_of(node) for node in nodes_in_fp32(self._model, "fp16", keep_fp32)}
-        found = probe.run(self._runner, "fp16", kept, feeds)
+        found = probe.run(self._runner, candidate.precision, candidate.layers_in_fp32(model), feeds)
 
         def pairs(name: str) -> list[Pair]:
             rows = self._exact_probe.real_rows
@@ -150,7 +150,7 @@ class Judge:
                 "It is called with a list of outputs and a list of inputs, and must return one number."
             ) from None
         if outputs is self._reference.outputs and not math.isfinite(score):
-            raise Error(f"the metric {_title(self._metric)} is {score} in FP32, so it cannot judge FP16.")
+            raise Error(f"the metric {_title(self._metric)} is {score} in FP32, so it cannot judge another precision.")
         return score
 
 

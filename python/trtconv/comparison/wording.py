@@ -17,11 +17,11 @@ LAYER_HEADINGS = (
     "subnormal",
 )  # fmt: skip
 _KINDS = {
-    "output": "FP16 with FP32",
+    "output": "{} with FP32",
     "before_decision": "before a decision",
     "decisions_held": "with FP32's decisions",
     "expected_fp32": "FP32 with expected",
-    "expected_fp16": "FP16 with expected",
+    "expected_fp16": "{} with expected",
 }
 _RESULTS = {True: "within", False: "BEYOND", None: "not judged"}
 
@@ -29,17 +29,17 @@ _RESULTS = {True: "within", False: "BEYOND", None: "not judged"}
 def origin(report: Report) -> str:
     if report.simulated:
         return (
-            "This is a simulation: no engine was run. The CPU computed in FP32 and rounded where an FP16 engine would. "
-            "Confirm the result on a GPU."
+            "This is a simulation: no engine was run. The CPU computed in FP32 and rounded where an engine in "
+            f"{report.precision.upper()} would. Confirm the result on a GPU."
         )
     return f"Measured with engines on {report.device}."
 
 
-def _outcome(verdict: Verdict, tolerance: float) -> str:
+def _outcome(report: Report, verdict: Verdict) -> str:
+    tolerance, name = report.tolerance, report.precision.upper()
     if score := verdict.metric:
-        text = (
-            f"{score.name} is {score.fp32:.6g} in FP32 and {score.fp16:.6g} in FP16, and may lose {tolerance:g} of it."
-        )
+        text = f"{score.name} is {score.fp32:.6g} in FP32 and {score.fp16:.6g} in {name}"
+        text += f", and may lose {tolerance:g} of it."
     else:
         text = f"the largest relative error is {verdict.error:.3g}, and the tolerance is {tolerance:g}."
         if not verdict.passed and verdict.error <= tolerance:
@@ -48,7 +48,7 @@ def _outcome(verdict: Verdict, tolerance: float) -> str:
         text += " FP32 is not as expected."
     if verdict.fp32_ms and verdict.fp16_ms:
         speed_up = verdict.fp32_ms / verdict.fp16_ms
-        text += f" FP32 takes {verdict.fp32_ms:.3f} ms and FP16 {verdict.fp16_ms:.3f} ms ({speed_up:.2f}x)."
+        text += f" FP32 takes {verdict.fp32_ms:.3f} ms and {name} {verdict.fp16_ms:.3f} ms ({speed_up:.2f}x)."
     return text
 
 
@@ -74,12 +74,14 @@ def conclusions(report: Report) -> list[str]:
     if any(check.passed is None and check.kind == "output" for check in report.verdict.checks):
         lines.append("What follows a TopK, an NMS or a hard mask is judged with that decision held to FP32's.")
     result = f"PASSED{_reservations(report, report.verdict)}" if report.verdict.passed else "FAILED"
-    lines.append(f"{result}: {_outcome(report.verdict, report.tolerance)}")
+    lines.append(f"{result}: {_outcome(report, report.verdict)}")
     if not report.verdict.passed and report.layers:
         lines.append(f"The layer that adds most is '{report.layers[0].name}'.")
     if fix := report.fix:
-        result = f"FIXED with {len(fix.keep_fp32)} kept in FP32{_reservations(report, fix.verdict)}"
-        lines.append(f"{result}: {_outcome(fix.verdict, report.tolerance)}")
+        kept = {"in floats": fix.keep_float, "in FP32": fix.keep_fp32}
+        counts = " and ".join(f"{len(names)} kept {place}" for place, names in kept.items() if names)
+        result = f"FIXED with {counts}{_reservations(report, fix.verdict)}"
+        lines.append(f"{result}: {_outcome(report, fix.verdict)}")
     return lines
 
 
@@ -91,11 +93,11 @@ def _share(value: float | None) -> Cell:
     return ("-", None) if value is None else (f"{100 * value:.4g}%", value)
 
 
-def _check_row(check: Check) -> Row:
+def _check_row(check: Check, precision: str) -> Row:
     found = check.difference
     return [
         (check.name, None),
-        (_KINDS[check.kind], None),
+        (_KINDS[check.kind].format(precision.upper()), None),
         (_RESULTS[check.passed], None),
         _number(found.relative_error),
         _number(found.largest_error),
@@ -108,8 +110,8 @@ def _check_row(check: Check) -> Row:
     ]
 
 
-def check_rows(verdict: Verdict) -> list[Row]:
-    return [_check_row(check) for check in verdict.checks]
+def check_rows(report: Report) -> list[Row]:
+    return [_check_row(check, report.precision) for check in report.verdict.checks]
 
 
 def mask_rows(verdict: Verdict) -> list[Row]:

@@ -90,7 +90,8 @@ class Operator:
 
     @property
     def differentiable(self) -> bool:
-        return any(port.role == Role.FEATURES for port in self.inputs)
+        gives_floats = any(port.role != Role.INDICES for port in self.outputs)
+        return gives_floats and any(port.role == Role.FEATURES for port in self.inputs)
 
     def port(self, name: str) -> int:
         return [port.name for port in self.inputs].index(name)

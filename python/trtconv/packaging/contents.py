@@ -30,6 +30,7 @@ class BuildOptions:
     keep_fp32: tuple[str, ...] = ()
     conv3d: str = "auto"
     capacity: capacities.Capacity | None = None
+    keep_float: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def of_onnx(path: Path, options: BuildOptions, plugin_libs: Sequence[Path]) -> C
     graph = converter.load_converted(path, options.conv3d, options.capacity)
     if missing := missing_plugins(graph, lambda _: bool(plugin_libs)):
         raise Error("\n\n".join(missing))
+    converter.choose_int8_layers(graph, options.precision, options.keep_fp32, options.keep_float)
     profiles = checked_profiles(graph, options.shapes)
     capacities.choose_capacities(graph, profiles)
     _give_scalars_an_axis(graph)

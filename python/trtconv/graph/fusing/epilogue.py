@@ -10,6 +10,7 @@ from trtconv.arrays import Array
 from trtconv.graph import edit, nodes
 from trtconv.graph.fusing import reasons
 from trtconv.operators.activations import ACTIVATIONS, NONE
+from trtconv.operators.sparse import SPARSE_CONV
 from trtconv.operators.spec import Operator
 
 Affine = tuple[Array, Array]  # A factor and an addend for each channel.
@@ -130,7 +131,7 @@ def _fold_residual(node: ir.Node, operator: Operator, follower: ir.Node) -> bool
     if nodes.get_input(node, "residual") is not None:
         return _decline(node, follower, "would be a second residual")
     residual = edit.other_input(follower, node.outputs[0])
-    if edit.producer(residual, "DequantizeLinear"):
+    if edit.producer(residual, "DequantizeLinear") and operator is not SPARSE_CONV:
         return _decline(node, follower, "adds a quantised tensor")
     if not edit.same_shape(edit.shape_of(residual), edit.shape_of(node.outputs[0])):
         return _decline(node, follower, "adds a tensor that is not known to have the output's shape")

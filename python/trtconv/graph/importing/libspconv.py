@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trtconv.arrays import Array
 from trtconv.errors import Error
-from trtconv.graph import canonicalize, edit, nodes, sparse_counts
+from trtconv.graph import canonicalize, edit, inference, nodes, sparse_counts
 from trtconv.graph.importing import foreign
+from trtconv.graph.int8 import pairs
 from trtconv.operators.convolution import window_sizes
 from trtconv.operators.sparse import SPARSE_CONV, SPARSE_MAP, SPARSE_SITES, TO_DENSE
 from trtconv.operators.spec import Arguments
@@ -61,7 +63,14 @@ def adopt_libspconv(model: ir.Model) -> None:
             graph.outputs.insert(graph.outputs.index(value) + 1, indices)
     model.opset_imports.setdefault(edit.STANDARD, _OPSET)
     canonicalize.finish(model)
-    canonicalize.raise_opset(model, _OPSET)
+    wanted = [(node.name, *pair) for node, *pair in importer.pairs]  # Raising the opset makes new nodes.
+    canonicalize.raise_opset(model, pairs.FIRST_OPSET_WITH_FP16 if wanted else _OPSET)
+    if wanted:
+        inference.infer(model, check=False)
+        by_name = {node.name: node for node in model.graph}
+        for name, *pair in wanted:
+            pairs.add_pair(by_name[name], *pair)
+        canonicalize.finish(model)
 
 
 def _is_theirs(node: ir.Node) -> bool:
@@ -77,10 +86,18 @@ def _sizes(node: ir.Node, name: str, length: int | None = None, least: int = 1) 
     return found
 
 
-def _refuse_quantised(node: ir.Node) -> None:
-    attributes = edit.attributes_of(node)
-    if "int8" in (attributes.get("precision"), attributes.get("output_precision")):
-        raise Error("it is quantised for libspconv's INT8, which trtconv does not convert. Export the FP16 model.")
+def _steps(node: ir.Node, name: str, shape: tuple[int, ...] = ()) -> Array:
+    found = np.asarray(edit.attributes_of(node).get(name, ""))
+    if found.dtype.kind not in "fi" or found.size not in (1, math.prod(shape)) or not np.isfinite(found).all():
+        raise Error(f"it is in INT8, so '{name}' must hold {math.prod(shape)} finite ranges.")
+    if (found < 0).any() or not found.any():
+        raise Error(f"it is in INT8, but '{name}' is not positive. Calibrate the model before it is exported.")
+    return pairs.step_for(np.broadcast_to(found.squeeze(), shape))
+
+
+def _is_int8(node: ir.Node) -> bool:
+    """`output_precision` only says in which type the readers, which have their own ranges, get the result."""
+    return edit.attributes_of(node).get("precision") == "int8"
 
 
 def _window(node: ir.Node, rank: int, submanifold: bool) -> _Window:
@@ -97,12 +114,12 @@ class _Importer:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self.sites: dict[ir.Value, _Sites] = {}  # Of each tensor of features.
+        self.pairs: list[tuple[Any, ...]] = []  # The arguments of `add_pair`.
         self._rulebooks: dict[str, _Rulebook] = {}
         self._strided: dict[tuple[_Sites, _Window], _Sites] = {}
 
     def visit(self, node: ir.Node) -> None:
         if node.op_type in (_CONVOLUTION, _SCATTER) and _is_theirs(node):
-            _refuse_quantised(node)
             if len(node.outputs) != 1 or edit.input_at(node, 0) is None:
                 raise Error("it must have features as its first input, and one output.")
             features, grid = edit.inputs_of(node)[0], _sizes(node, "input_spatial_shape")
@@ -113,7 +130,8 @@ class _Importer:
             (self._convolve if operator is SPARSE_CONV else self._scatter)(node, features, sites)
             foreign.rewritten(self._model)[node.op_type, operator.node_type] += 1
         elif node.op_type in _BY_ROW:
-            _refuse_quantised(node)
+            if node.op_type != "Relu" and _is_int8(node):
+                self._quantise_skip(node)
             node.op_type, node.domain = node.op_type.removeprefix("Quant"), edit.STANDARD
             node.attributes.clear()
             if known := [self.sites[value] for value in edit.inputs_of(node) if value in self.sites]:
@@ -184,11 +202,23 @@ class _Importer:
             bias=edit.input_at(node, 2),
         )
         layer.name, result = node.name, layer.outputs[0]
+        if _is_int8(node):
+            self.pairs.append((layer, 0, _steps(node, "input_dynamic_range")))
+            steps = _steps(node, "weight_dynamic_ranges", weight.shape[:1])
+            self.pairs.append((layer, SPARSE_CONV.port("weight"), steps, 0))
         if standard := _ACTIVATIONS[activation]:
             result = emit(standard, result)
         node.outputs[0].shape = None
         edit.substitute(node.outputs[0], result)
         self.sites[result] = outputs
+
+    def _quantise_skip(self, node: ir.Node) -> None:
+        """The sum joins the epilogue of a layer whose result nothing else reads, so that result is not rounded."""
+        inputs = edit.inputs_of(node)
+        fused = [x for x in inputs if nodes.operator_of(x.producer()) is SPARSE_CONV and edit.sole_consumer(x)]
+        for index, value in enumerate(inputs):
+            if value not in fused[:1]:
+                self.pairs.append((node, index, _steps(node, f"input{index}_dynamic_range")))
 
     def _outputs(self, node: ir.Node, attributes: dict[str, Any], sites: _Sites) -> tuple[_Window, _Sites]:
         submanifold = bool(attributes.get("subm"))

@@ -41,7 +41,7 @@ def prepare(
             raise Error("\n\n".join(found))
         lower_for_tensorrt8(model)
     if precision is not None and not settled:
-        specialise(model, precision, keep_fp32)
+        specialise(model, precision, keep_fp32, target == quirks.TRT8)
         quirks.mend(model, target)  # Some findings depend on the types.
     if target == quirks.ANY:
         for obstacle in quirks.obstacles(model, target):

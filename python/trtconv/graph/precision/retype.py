@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.int8 import pairs
 from trtconv.graph.precision.rules import FLOAT, FLOATS
 from trtconv.operators.spec import Operator, Role
 from trtconv.precisions import PRECISIONS
@@ -94,7 +95,9 @@ class _Retyper:
         """False if the node cannot run in this type, or does not work on tensors of known types."""
         if not all(isinstance(value.type, ir.TensorType) for value in (*edit.inputs_of(node), *node.outputs)):
             return False
-        free_inputs, free_outputs = _free_ports(node.op_type, self._opset, dtype)
+        # TensorRT takes pairs of FP16 in any opset too.
+        opset = max(self._opset, pairs.FIRST_OPSET_WITH_FP16) if node.op_type in (pairs.Q, pairs.DQ) else self._opset
+        free_inputs, free_outputs = _free_ports(node.op_type, opset, dtype)
         float_outputs = [(index, value) for index, value in enumerate(node.outputs) if value.dtype in FLOATS]
         if not all(free_outputs[min(index, len(free_outputs) - 1)] for index, _ in float_outputs):
             return False

@@ -10,18 +10,19 @@ import onnx_ir as ir
 from trtconv.arrays import Array
 from trtconv.errors import Error, quoted
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.int8 import pairs
 from trtconv.operators.spec import Role
-from trtconv.precisions import PRECISIONS
+from trtconv.precisions import ENGINE_PRECISIONS, INT8, PRECISIONS, float_precision
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-STORAGE = {name: ir.DataType(precision.onnx_type) for name, precision in PRECISIONS.items()}
+STORAGE = {name: ir.DataType(PRECISIONS[float_precision(name)].onnx_type) for name in ENGINE_PRECISIONS}
 FLOATS = (*STORAGE.values(), ir.DataType.DOUBLE)
 LARGEST_HALF = 65504.0
 # In the metadata of a node that a rewrite made, and that half precision would spoil.
 NEEDS_FP32 = "trtconv.needs_fp32"
 
 # Where the time goes. A chain that is kept in FP32 ends at one of these.
-_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 # These round nothing.
 MOVES = (
     "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape",
@@ -38,10 +39,6 @@ _ON_POSITIONS = (*_SHIFTS, "Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round
 def check_precision(precision: str) -> None:
     if precision not in STORAGE:
         raise Error(f"the precision is {precision!r}, but must be one of {quoted(STORAGE)}.")
-
-
-def is_quantised(model: ir.Model) -> bool:
-    return any(edit.walk(model, "QuantizeLinear", "DequantizeLinear"))
 
 
 def named_nodes(model: ir.Model, names: Iterable[str]) -> set[ir.Node]:
@@ -63,16 +60,18 @@ def nodes_in_fp32(model: ir.Model, precision: str, keep_fp32: Collection[str]) -
     if STORAGE[precision] == FLOAT:
         return set(edit.walk(model))
     kept.update(node for node in edit.walk(model) if NEEDS_FP32 in node.metadata_props)
-    if is_quantised(model):  # TensorRT chooses the standard layers' precision from the pairs.
+    if precision != INT8 and pairs.is_quantised(
+        model
+    ):  # TensorRT chooses the standard layers' precision from the pairs.
         kept.update(node for node in edit.walk(model) if not nodes.operator_of(node))
     elif any(_is_heavy(node) and node.outputs[0].dtype == STORAGE[precision] for node in edit.walk(model)):
         # The file is in mixed precision already, so what it has in FP32 is its author's choice.
         kept.update(node for node in edit.walk(model) if node.outputs[0].dtype == FLOAT and _rounds(node))
-    if precision == "fp16":
+    if STORAGE[precision] == HALF:
         kept |= _overflowing(model, kept)
 
     kept |= canonicalize.constant_nodes(model) | _position_readers(model)
-    coordinates = _coordinate_chains(model)
+    coordinates = light_chains(coordinate_tensors(model))
     counted: set[ir.Node | None] = set()  # Computed from indices, which half precision cannot count to.
     for node in edit.walk(model):
         floats = [value for value in edit.inputs_of(node) if value.dtype in FLOATS and edit.constant(value) is None]
@@ -90,7 +89,25 @@ def nodes_in_fp32(model: ir.Model, precision: str, keep_fp32: Collection[str]) -
             wide = [value.dtype == FLOAT if value.producer() is None else value.producer() in kept for value in floats]
             if (any(wide) if node in coordinates else all(wide)) and (floats or node in coordinates):
                 kept.add(node)
+    return _with_their_pairs(model, kept) if precision == INT8 else kept
+
+
+def _with_their_pairs(model: ir.Model, kept: set[ir.Node]) -> set[ir.Node]:
+    """A pair has its reader's type, since a Cast between the two would keep the reader from INT8."""
+    groups = {node: pairs.nodes_before(node) for node in edit.walk(model)}
+    kept = kept.difference(*groups.values())
+    for node, before in groups.items():
+        if node in kept or not all(_has_half_steps(each) for each in (node, *before)):
+            kept.update([node, *before])
     return kept
+
+
+def _has_half_steps(node: ir.Node) -> bool:
+    if not edit.is_op(node, pairs.Q, pairs.DQ):
+        return True
+    steps = edit.constant(node.inputs[1])
+    with np.errstate(over="ignore"):
+        return steps is not None and np.allclose(steps.astype(np.float16), steps.astype(np.float64), 2**-10, 0)
 
 
 def _rounds(node: ir.Node) -> bool:
@@ -103,7 +120,7 @@ def _is_heavy(node: ir.Node) -> bool:
             edit.producer(value, "MatMul") and edit.constant(edit.other_input(node, value)) is not None
             for value in edit.inputs_of(node)
         )
-    return edit.is_op(node, *_HEAVY) or not canonicalize.is_standard(node)
+    return edit.is_op(node, *PRODUCTS) or not canonicalize.is_standard(node)
 
 
 def _makes_floats_of_integers(node: ir.Node) -> bool:
@@ -112,8 +129,8 @@ def _makes_floats_of_integers(node: ir.Node) -> bool:
     return node.op_type == "Range" or edit.inputs_of(node)[0].dtype in (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def _coordinate_chains(model: ir.Model) -> set[ir.Node]:
-    """The light nodes from which offsets, grids and indices are computed."""
+def coordinate_tensors(model: ir.Model) -> list[ir.Value | None]:
+    """Offsets, grids, and the floats from which indices are made."""
     pending: list[ir.Value | None] = []
     for node in edit.walk(model):
         if nodes.operator_of(node):
@@ -122,7 +139,13 @@ def _coordinate_chains(model: ir.Model) -> set[ir.Node]:
             pending += node.inputs
         elif node.domain == edit.STANDARD:
             pending += [edit.input_at(node, index) for index in _COORDINATES.get(node.op_type, ())]
+    return pending
+
+
+def light_chains(tensors: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """The nodes from which these floats are computed, back to the last heavy layers."""
     chains: set[ir.Node] = set()
+    pending = list(tensors)
     while pending:
         value = pending.pop()
         source = value.producer() if value is not None and value.dtype in FLOATS else None

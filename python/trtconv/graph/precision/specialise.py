@@ -7,15 +7,28 @@ import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.fusing import offset_convs, padding
+from trtconv.graph.int8 import arranging, pairs, sparse
 from trtconv.graph.precision import rules
 from trtconv.graph.precision.retype import retype
 from trtconv.operators.packing import Ints, NumpyOps, Packing
 from trtconv.operators.spec import Role
+from trtconv.precisions import INT8, float_precision
 
 
-def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = ()) -> None:
+def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = (), tensorrt8: bool = False) -> None:
     """Sets the types, packs the weights, and tells each of our nodes its arithmetic and its input types."""
+    if name == INT8:
+        named = {node.name or "" for node in rules.named_nodes(model, keep_fp32)}
+        arranging.arrange(model)
+        sparse.adopt_sparse_layers(model)
+        keep_fp32 = named.intersection(node.name for node in edit.walk(model))
     in_fp32 = rules.nodes_in_fp32(model, name, keep_fp32)
+    if name == INT8 and tensorrt8 and pairs.is_quantised(model):
+        # Its pairs are only of FP32, and it finds by itself what can run in FP16.
+        for node in in_fp32:
+            if not edit.is_op(node, pairs.Q, pairs.DQ) and not pairs.dequantizers(node):
+                node.metadata_props[rules.NEEDS_FP32] = "1"
+        in_fp32.update(node for node in edit.walk(model) if not nodes.operator_of(node))
     offset_convs.adopt_offset_convolutions(model, in_fp32)
     padding.adopt_padded_sums(model, in_fp32)
     retype(model, rules.STORAGE[name], in_fp32)
@@ -28,7 +41,7 @@ def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = ()) -> N
                 if key not in packed:
                     packed[key] = _pack(edit.Emitter(node), weight, resolved.packing)
                 node.replace_input_with(index, packed[key])
-        arithmetic = "fp32" if node in in_fp32 and name != "tf32" else name
+        arithmetic = "fp32" if node in in_fp32 and name != "tf32" else float_precision(name)
         present = edit.inputs_of(node)
         types = {
             port: int(value.dtype or 0) for port, value in zip(operator.present(node.inputs), present, strict=True)

@@ -55,6 +55,9 @@ def row_axis(node: ir.Node, padded: RowAxes) -> int | None:
     axis = _sole(set(padded.values()))
     if axis is None or (node.op_type not in ("Concat", "GatherElements", "MatMul") and list(padded) != [0]):
         return None
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        scale = edit.constant(node.inputs[1])
+        return axis if scale is not None and scale.size == 1 else None
     if node.op_type == "MatMul":  # The rows are a batch axis, or the rows of the left matrix.
         kept = all(ranks[index] == len(output) and axis < ranks[index] - 1 - index for index in padded)
         return axis if kept else None

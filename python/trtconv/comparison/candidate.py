@@ -1,0 +1,41 @@
+"""What is held against FP32: a model in a precision, with some layers kept from it."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from trtconv import converter
+from trtconv.comparison.decisions import name_of
+from trtconv.graph import edit
+from trtconv.graph.int8 import pairs
+from trtconv.graph.precision.rules import nodes_in_fp32
+from trtconv.precisions import INT8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: ir.Model
+    precision: str
+    keep_fp32: list[str]
+    keep_float: list[str]
+
+    def reference(self) -> ir.Model:
+        """Each of its layers and tensors is in `model` too, under the same name."""
+        return pairs.without_pairs(self.source) if self.precision == INT8 else self.source
+
+    def model(self) -> ir.Model:
+        """A copy, as `build` would take it."""
+        model = self.source.clone()
+        converter.choose_int8_layers(model, self.precision, self.keep_fp32, self.keep_float)
+        return model
+
+    def layers_in_fp32(self, model: ir.Model) -> set[str]:
+        """A part of the model would be typed by other rules than the whole, so the whole decides."""
+        found = nodes_in_fp32(model, self.precision, self.keep_fp32)
+        return {name_of(node) for node in found if self.precision != INT8 or not edit.is_op(node, pairs.Q, pairs.DQ)}
+
+    def with_fp32(self, names: list[str]) -> "Candidate":
+        return replace(self, keep_fp32=[*self.keep_fp32, *names])
+
+    def with_floats(self, names: list[str]) -> "Candidate":
+        return replace(self, keep_float=[*self.keep_float, *names])

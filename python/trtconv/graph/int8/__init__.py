@@ -1,0 +1,1 @@
+"""Graphs with Q/DQ pairs: a QuantizeLinear and a DequantizeLinear before each input of an INT8 layer."""

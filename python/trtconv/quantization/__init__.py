@@ -1,0 +1,1 @@
+"""Calibrates a float model, and gives it Q/DQ pairs."""
