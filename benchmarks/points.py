@@ -8,7 +8,9 @@ from torch import Tensor
 
 from benchmarks.timing import Prepared, Row, Rows, features, replayed
 from samples.centerpoint import scene
-from trtconv_torch import SparseTensor, ops, sparse_tensor
+from trtconv.operators.int8 import SPARSE_CONV_INT8
+from trtconv_torch import SparseTensor, kernels, ops, sparse_tensor
+from trtconv_torch.calls import Call
 
 SPCONV_TRITON_RECORDED = 2726.0  # On an H200. Its first call tunes for minutes.
 
@@ -73,7 +75,31 @@ def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
     return x.features
 
 
-def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2) -> Row:
+def _in_int8(layers: list[kernels.Launch]) -> Row:
+    """The same layers on the same maps, with random integers. The error is the largest, in steps of the output."""
+
+    def words(*shape: int) -> Tensor:
+        return torch.randint(-(2**31), 2**31, shape, device="cuda", dtype=torch.int32)
+
+    twins, worst = [], 0
+    for layer in layers:
+        values, neighbours, weight, count = layer.inputs
+        packed = words(len(values), values.shape[1] // 4), neighbours, words(*weight.shape[:2], weight.shape[2] // 4)
+        scale = torch.full(weight.shape[:1], weight[0].numel() ** -0.5 / 128, device="cuda")
+        call = Call(SPARSE_CONV_INT8, [*packed, count, None, None, scale], {"output_step": 1.0, "float_output": 0})
+        twins.append(kernels.Launch(call))
+        with torch.no_grad():
+            got, want = (outputs[1][: int(count)].view(torch.int8).int() for outputs in (twins[-1](), call.reference()))
+        worst = max(worst, int((got - want).abs().max()))
+    return {
+        "layers": replayed(lambda: [layer() for layer in layers]),
+        "layers_int8": replayed(lambda: [twin() for twin in twins]),
+        "int8_error": worst,
+        "int8_tolerance": 1,
+    }
+
+
+def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2, int8: bool = False) -> Row:
     """As in an engine: every stage has a capacity of so many times the input's rows, and a count on the device."""
     one = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
     indices = torch.cat([one + one.new_tensor([image, 0, 0, 0]) for image in range(copies)])
@@ -97,6 +123,8 @@ def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2) -> 
         "ours": ours.time(),
         "of_which_maps": replayed(lambda: [launch() for launch in maps]),
     }
+    if int8:
+        row |= _in_int8([launch for launch in ours.launches if launch not in maps])
     # The tolerance is that of a whole model.
     return row | {"error": ours.error(want, 1e-2), "tolerance": 1e-2, "mib": _mebibytes(ours)}
 
@@ -108,6 +136,6 @@ def clouds() -> Rows:
     yield _flex("flex-32k", 2**15)
     yield _flex("flex-105k", 2**20 // 10)
     yield _flex("flex-1m", 2**20)
-    yield _centerpoint("centerpoint", 10) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
+    yield _centerpoint("centerpoint", 10, int8=True) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
     yield _centerpoint("centerpoint-capacity-8", 10, capacity=8)
     yield _centerpoint("centerpoint-x10", 10, 10)

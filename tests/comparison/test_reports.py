@@ -77,7 +77,7 @@ def test_the_stored_report_loads_and_is_written_alike(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "version 2.*Upgrade"), ({"layers": 1}, "not a whole")]
+    ("change", "message"), [({"version": 3}, "version 3.*Upgrade"), ({"layers": 1}, "not a whole")]
 )
 def test_other_reports_are_refused(tmp_path, change, message):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(STORED.read_text()) | change))

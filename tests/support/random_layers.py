@@ -152,6 +152,19 @@ class Layers:
         shapes = self.sparse_pool()[0]
         return shapes | {"weight": [self._channels(), shapes["map"][0], shapes["features"][1]]}, {}
 
+    def quantize_rows(self):
+        return {"features": [self._rows(), self._channels()]}, {"step": 0.25}
+
+    def sparse_conv_int8(self):
+        (taps, rows), words, columns = self.sparse_pool()[0]["map"], self.pick(4, 8, 12, 32), self._channels()
+        shapes = {
+            "packed_features": [self._rows(), words],
+            "map": [taps, rows],
+            "packed_weight": [columns, taps, words],
+        }
+        outputs = self.pick({}, {"output_step": 0.25}, {"output_step": 0.25, "float_output": 0})
+        return shapes | self.pick({}, {"residual": [rows, columns]}), outputs
+
     def to_dense(self):
         rows, sizes = self._rows(), self._window(self.pick(2, 3))[2]
         return {"features": [rows, self._channels()], "coordinates": [rows, len(sizes) + 1]}, {"spatial_shape": sizes}

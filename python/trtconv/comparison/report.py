@@ -108,7 +108,9 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         header = {"format": FORMAT, "version": self.version, "passed": self.passed}
-        write_json(path, header | _encode(dataclasses.asdict(self)))
+        omitted = ("precision", "keep_float") if self.version == 1 else ()
+        fields = dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if k not in omitted})
+        write_json(path, header | _encode(fields))
 
     @staticmethod
     def load(path: PathLike) -> "Report":

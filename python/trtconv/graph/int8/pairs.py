@@ -69,7 +69,7 @@ def _parameters(node: ir.Node, rank: int) -> tuple[Array, Array] | None:
     """The step and the zero point, shaped for broadcasting. None for computed ones, and for blocks."""
     step, given = edit.constant(node.inputs[1]), edit.input_at(node, 2)
     zero = np.zeros(()) if given is None else edit.constant(given)
-    if step is None or zero is None or step.ndim > 1 or node.attributes.get_int("block_size", 0):
+    if step is None or zero is None or step.ndim > 1 or edit.attributes_of(node).get("block_size"):
         return None
     axis = node.attributes.get_int("axis", 1) % max(rank, 1)
     shape = [-1 if each == axis else 1 for each in range(rank)]

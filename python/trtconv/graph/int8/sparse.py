@@ -71,10 +71,10 @@ def _adopt(node: ir.Node, rows: _PackedRows) -> bool:
     if integers[0].size > MOST_PRODUCTS or (integers != integers.astype(np.int8)).any():
         return False
     emit, steps = edit.Emitter(node), weight.steps[:, 0, 0].astype(np.float64) * features[1]
-    if ports["scale"] is None or (scale := edit.constant(ports["scale"])) is not None:
-        ports["scale"] = emit.constant(steps if ports["scale"] is None else steps * scale, ir.DataType.FLOAT)
+    if (scale := 1 if ports["scale"] is None else edit.constant(ports["scale"])) is not None:
+        ports["scale"] = emit.constant(steps * scale, ir.DataType.FLOAT)
     else:
-        ports["scale"] = emit("Mul", emit.cast(ports["scale"], ir.DataType.FLOAT), steps.astype(np.float32))
+        ports["scale"] = emit("Mul", emit("Cast", ports["scale"], to=int(ir.DataType.FLOAT)), steps.astype(np.float32))
     skip = {}
     if residual := _quantised_rows(ports["residual"]):
         skip = {"residual": None, "packed_residual": rows.of(*residual, node), "residual_step": residual[1]}
