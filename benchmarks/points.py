@@ -83,13 +83,15 @@ def _in_int8(layers: list[kernels.Launch]) -> Row:
 
     twins, worst = [], 0
     for layer in layers:
-        values, neighbours, weight, count = layer.inputs
+        values, neighbours, weight, count = layer._call.inputs[:4]
+        assert values is not None and neighbours is not None and weight is not None
         packed = words(len(values), values.shape[1] // 4), neighbours, words(*weight.shape[:2], weight.shape[2] // 4)
         scale = torch.full(weight.shape[:1], weight[0].numel() ** -0.5 / 128, device="cuda")
         call = Call(SPARSE_CONV_INT8, [*packed, count, None, None, scale], {"output_step": 1.0, "float_output": 0})
         twins.append(kernels.Launch(call))
         with torch.no_grad():
-            got, want = (outputs[1][: int(count)].view(torch.int8).int() for outputs in (twins[-1](), call.reference()))
+            rows = None if count is None else int(count)
+            got, want = (outputs[1][:rows].view(torch.int8).int() for outputs in (twins[-1](), call.reference()))
         worst = max(worst, int((got - want).abs().max()))
     return {
         "layers": replayed(lambda: [layer() for layer in layers]),
