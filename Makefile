@@ -53,7 +53,7 @@ libraries: .venv/base
 	nvcc=$$($(DRIVER) nvcc) && CUDACXX=$$nvcc .venv/bin/cmake -B build/dev -G Ninja -DTRTCONV_BUILD_TESTS=ON --log-level=WARNING \
 		-DCMAKE_PREFIX_PATH="$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')" \
 		$(if $(TRTCONV_ARCHITECTURES),-DTRTCONV_ARCHITECTURES='$(TRTCONV_ARCHITECTURES)')
-	.venv/bin/cmake --build build/dev
+	MAKEFLAGS= .venv/bin/cmake --build build/dev
 	ln -sfn ../../build/dev/lib python/trtconv/lib
 
 .venv/base: pyproject.toml

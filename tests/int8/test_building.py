@@ -5,12 +5,15 @@ import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 
 import trtconv
+import trtconv_torch
 from samples import engines
 from samples.demo import worst_error
 from tests.int8 import models
 from tests.support import graphs
+from tests.support.outside import cloud
 from tests.support.sparse_models import poisoned_padding  # noqa: F401
 from trtconv.building import backend
 from trtconv.converter import load_converted
@@ -114,14 +117,14 @@ def test_a_scale_that_fp16_would_spoil_stays_in_fp32(tmp_path):
 
 
 def by_onnx_runtime(folder, **options):
-    from onnxruntime import quantization
+    from onnxruntime import quantization as tools
 
     text = """g (float[2,8,6,6] x) => (float[2,5] y) {
         c = Conv(x, w, b) r = Relu(c) p = MaxPool<kernel_shape=[4,4]>(r) f = Flatten(p) y = Gemm<transB=1>(f, a, e) }"""
     source = graphs.write(folder / "m.onnx", text, 17, w=(16, 8, 3, 3), b=(16,), a=(5, 16), e=(5,))
     feeds = iter([graphs.inputs_for(source)])
-    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-    quantization.quantize_static(source, folder / "theirs.onnx", reader, per_channel=True, **options)
+    reader = type("Reader", (tools.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
+    tools.quantize_static(source, folder / "theirs.onnx", reader, per_channel=True, **options)
     return folder / "theirs.onnx"
 
 
@@ -162,6 +165,38 @@ def test_other_tools_files_build_and_compare(write, tmp_path):
     assert 1e-3 < report.verdict.error < 0.05 and report.layers[0].precision == "int8"
     if backend.installed_modules():
         trtconv.build(path, tmp_path / "m.engine", "int8")
+
+
+class TrainedSparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(16, 3, 3, 3, 16) / 20)
+        symmetric = dict(quant_min=-128, quant_max=127, dtype=torch.qint8)
+        self.rows = quantization.FakeQuantize(qscheme=torch.per_tensor_symmetric, **symmetric)
+        self.weights = quantization.FakeQuantize(
+            quantization.PerChannelMinMaxObserver, qscheme=torch.per_channel_symmetric, **symmetric
+        )
+
+    def forward(self, features, indices):
+        x = trtconv_torch.SparseTensor(features, indices, models.GRID, 1)
+        for _ in range(2):
+            rounded = x.replace_feature(self.rows(x.features))
+            x = trtconv_torch.ops.sparse_conv(rounded, self.weights(self.weight), stride=2, padding=1)
+        return x.dense()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.ao")
+def test_a_sparse_model_from_quantisation_aware_training_exports_with_dynamic_rows(tmp_path):
+    model, path = TrainedSparse(), tmp_path / "m.onnx"
+    example, other = (cloud([rows], models.GRID, 16, torch.float32) for rows in (60, 200))
+    model(*example)
+    trtconv_torch.export(
+        model.apply(quantization.disable_observer).eval(), example, path, {"features": [0], "indices": [0]}
+    )
+    feed = {"features": other[0].numpy(), "indices": other[1].numpy()}
+    graphs.assert_same(graphs.ours(path, feed)[:1], [model(*other).detach().numpy()], 1e-3)
+    layers = [node.op_type for node in prepared(path, tmp_path, capacity=200).graph]
+    assert layers.count("TrtconvSparseConvInt8") == 2 and pairs.Q not in layers
 
 
 def test_zero_points_are_refused_by_name(tmp_path):

@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trtconv_torch.exporting import fake_quantize
+
 
 class Rewrites(TorchFunctionMode):
     """A rewrite returns NotImplemented for a call that is fine as it is."""
@@ -133,6 +135,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.tensor: _as_tensor,
     Tensor.new_tensor: _new_tensor,
     torch._shape_as_tensor: lambda input: torch.tensor(list(input.shape)),
+    torch.fake_quantize_per_tensor_affine: fake_quantize.per_tensor,
+    torch.fake_quantize_per_channel_affine: fake_quantize.per_channel,
     functional.scaled_dot_product_attention: _attention,
     functional.adaptive_avg_pool1d: functools.partial(_adaptive_average, 1),
     functional.adaptive_avg_pool2d: functools.partial(_adaptive_average, 2),

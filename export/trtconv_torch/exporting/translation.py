@@ -15,7 +15,7 @@ from trtconv.graph.rows.following import PLACE
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, Operator
 from trtconv_torch import markers
-from trtconv_torch.exporting import places
+from trtconv_torch.exporting import fake_quantize, places
 from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.library import split_arguments, torch_op
 
@@ -34,6 +34,7 @@ def _translator(operator: Operator) -> Callable[..., Any]:
 def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
     inference.register_schemas()
     table = {torch_op(operator): _translator(operator) for operator in OPERATORS} | markers.translations()
+    table |= fake_quantize.TRANSLATIONS
     exported = torch.onnx.export(
         program, (), dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=table
     )

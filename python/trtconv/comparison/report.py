@@ -108,8 +108,10 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         header = {"format": FORMAT, "version": self.version, "passed": self.passed}
-        omitted = ("precision", "keep_float") if self.version == 1 else ()
-        fields = dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if k not in omitted})
+        fields = dataclasses.asdict(self)
+        if self.version == 1:
+            del fields["precision"], fields["keep_float"]
+            (fields["fix"] or {}).pop("keep_float", None)
         write_json(path, header | _encode(fields))
 
     @staticmethod

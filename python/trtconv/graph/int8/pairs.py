@@ -136,14 +136,14 @@ def _without_pair(dequantize: ir.Node) -> ir.Value | None:
 
 
 def remove_before(layers: Iterable[ir.Node]) -> None:
-    """Leaves these layers in floats. Other readers of the same pairs keep them."""
+    """Leaves these layers in floats. Other readers keep their pairs, unless they share a rearranged weight."""
     for layer in layers:
-        for dequantize in dequantizers(layer) if not edit.is_op(layer, Q, DQ) else ():
+        for dequantize in dict.fromkeys(dequantizers(layer)) if not edit.is_op(layer, Q, DQ) else ():
             if (source := _without_pair(dequantize)) is not None:
                 value = dequantize.outputs[0]
-                for reader, index in list(value.uses()):
-                    if reader is layer or value not in layer.inputs:
-                        reader.replace_input_with(index, source)
+                own = [use for use in value.uses() if use.node is layer]
+                for reader, index in own or list(value.uses()):
+                    reader.replace_input_with(index, source)
                 edit.discard(dequantize)
 
 
