@@ -32,7 +32,7 @@ def per_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant
 
 
 def _write(input: Any, scale: Any, zero_point: Any, axis: int) -> Any:
-    zero = opset20.Cast(zero_point, to=ir.DataType.INT8)
+    zero: Any = opset20.Cast(zero_point, to=ir.DataType.INT8)
     return opset20.DequantizeLinear(opset20.QuantizeLinear(input, scale, zero, axis=axis), scale, zero, axis=axis)
 
 
