@@ -37,6 +37,12 @@ def _read_back(x, axis, k):
     return x + torch.arange(sizes[3]) / (sizes[axis] // k + 1).item()
 
 
+def _assign(x, axis, k):
+    x = x.clone()
+    x[..., torch.arange(x.shape[3]) % k == 0] = k
+    return x
+
+
 def _attend(x, axis, k):
     tokens = x.flatten(2).transpose(1, 2)
     return functional.scaled_dot_product_attention(tokens, tokens, tokens).transpose(1, 2).reshape(x.shape)
@@ -69,6 +75,8 @@ STEPS = {
     "last": lambda x, axis, k: x - x.select(axis, -1).unsqueeze(axis) / 2,
     "topk": lambda x, axis, k: x.topk(min(k, x.shape[3]), 3).values,
     "cummax": lambda x, axis, k: x + x[..., :1].cummax(1).values,
+    "linspace": lambda x, axis, k: x + torch.linspace(-k, x.shape[axis], x.shape[3]),
+    "assign": _assign,
     "windows": _windows,
     "loop": _loop,
     "read back": _read_back,

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import Conv2d
 
 import trtconv
 from samples import engines
-from tests.support import zoo
+from tests.export.programs import Program
+from tests.support import mmcv_extension, zoo
 from tests.support.graphs import assert_same, ours
 
 DENSE = {
@@ -47,6 +49,14 @@ def test_with_a_dynamic_image(name, tmp_path, recwarn):
     assert bool(notes) == (name == "atss-dyhead") and all("spatial_conv_high" in note for note in notes)
     assert engines.report("inspect", path)
     assert zoo.builds(path, (1, 3, 288, 320), (1, 3, 320, 384), (1, 3, 640, 640))
+
+
+def test_an_image_smaller_than_the_kernel_is_no_shape_limit(tmp_path):
+    mmcv_extension.install()
+    from mmcv.ops import DeformConv2d
+
+    model = Program(lambda m, x: m.conv(x, m.offset(x)), conv=DeformConv2d(4, 6, 3, padding=1), offset=Conv2d(4, 18, 1))
+    zoo.check(model, (torch.randn(1, 4, 5, 6),), (torch.randn(1, 4, 2, 1),), tmp_path / "model.onnx", [2, 3])
 
 
 def fewer_boxes(config):

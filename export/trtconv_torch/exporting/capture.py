@@ -23,6 +23,7 @@ from trtconv_torch.exporting import assertions, known_values, patching, places, 
 from trtconv_torch.exporting.flat import Axes, FlatModel, resized
 from trtconv_torch.exporting.follow_example import ExampleValues
 from trtconv_torch.exporting.guards import Guard, Recorder
+from trtconv_torch.exporting.masked_assignment import MaskedAssignment
 from trtconv_torch.exporting.rewrites import Rewrites
 from trtconv_torch.exporting.symbolic_builtins import Restart, SymbolicBuiltins
 
@@ -89,7 +90,8 @@ class Tracer:
     def _trace(self, inputs: tuple[torch.Tensor, ...], oblivious: bool) -> torch.export.ExportedProgram:
         """`oblivious` has PyTorch take the general way where it can, without a guard."""
         dynamic = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in self.axes)
-        self.model.modes = _locating(), Rewrites(), known_values.KnownValues(self.model.model, self.followed)
+        known = known_values.KnownValues(self.model.model, self.followed)
+        self.model.modes = _locating(), MaskedAssignment(), Rewrites(), known
         setting = symbolic_config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
         with (
             setting,

@@ -97,6 +97,46 @@ def _adaptive_average(rank: int, input: Tensor, output_size: Any) -> Any:
     return input.contiguous()
 
 
+def _arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
+    """Without a type, PyTorch writes floats and integers into one node, which is not valid."""
+    if dtype or not any(isinstance(bound, float | torch.SymFloat) for bound in (*bounds, *options.values())):
+        return NotImplemented
+    return torch.arange(*bounds, dtype=torch.get_default_dtype(), **options)
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """Each half counts from its own end, as in PyTorch, so that both ends are exact."""
+    dtype = dtype or torch.get_default_dtype()
+    if not _is_symbolic(start, end, steps) or not dtype.is_floating_point:
+        return NotImplemented
+    exact = torch.promote_types(dtype, torch.float32)
+    index = torch.arange(steps, device=device).to(exact)
+    first, last, gaps = (torch.zeros((), dtype=exact, device=device) + each for each in (start, end, steps - 1))
+    step = (last - first) / gaps.clamp(min=1)
+    return torch.where(2 * index <= gaps, first + step * index, last - step * (gaps - index)).to(dtype)
+
+
+def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
+    """TensorRT has no such layer."""
+    lengths = list(size)[2:]
+    grid = theta[:, :, -1].unflatten(0, (-1, *[1] * len(lengths)))
+    for axis, length in enumerate(lengths):
+        index = torch.arange(length, device=theta.device).float()
+        gaps = index[-1]
+        centres = (2 * index - gaps) / (gaps.clamp(min=1) if align_corners else gaps + 1)
+        later = len(lengths) - 1 - axis  # The grid's coordinates are in the reverse order of its axes.
+        column = theta[:, :, later].unflatten(0, (-1, *[1] * len(lengths)))
+        grid = grid + centres.to(theta.dtype)[(..., *[None] * (later + 1))] * column
+    return grid
+
+
+def _isin(elements: Any, test_elements: Any, *, invert: bool = False, **_: Any) -> Any:
+    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
+        return NotImplemented
+    hits = (elements[..., None] == test_elements.flatten()).sum(-1)
+    return hits == 0 if invert else hits > 0
+
+
 def _running_extreme(largest: bool, input: Tensor, dim: int) -> Any:
     """A scan whose reach doubles with each step. Of equal elements the last one wins, as in PyTorch."""
     length = input.shape[dim]
@@ -134,6 +174,10 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.as_tensor: _as_tensor,
     torch.tensor: _as_tensor,
     Tensor.new_tensor: _new_tensor,
+    torch.arange: _arange,
+    torch.linspace: _linspace,
+    torch.isin: _isin,
+    **dict.fromkeys((torch.affine_grid_generator, functional.affine_grid), _affine_grid),
     torch._shape_as_tensor: lambda input: torch.tensor(list(input.shape)),
     torch.fake_quantize_per_tensor_affine: fake_quantize.per_tensor,
     torch.fake_quantize_per_channel_affine: fake_quantize.per_channel,

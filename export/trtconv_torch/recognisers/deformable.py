@@ -69,6 +69,12 @@ def _is_larger(maps: Tensor, size: Sequence[int]) -> bool:
     return has != needs and all(given >= wanted > 0 for given, wanted in zip(has, needs, strict=True))
 
 
+@layer("DeformConv2d", "deform_groups", "transposed")
+def _mmcv_v1(module: Any, x: Tensor, offset: Tensor) -> Tensor:
+    """mmcv's own forward pads an image that is smaller than the kernel, which changes nothing but would limit sizes."""
+    return _v2(x, offset, None, module.weight, None, module.stride, module.padding, module.dilation)
+
+
 @layer("DCNv2Pack", "conv_offset", "deformable_groups")
 def _guided_v2(module: Any, x: Tensor, feat: Tensor) -> Tensor:
     """BasicSR's own forward branches on the offsets' size, only to log a warning."""

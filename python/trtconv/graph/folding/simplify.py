@@ -86,6 +86,14 @@ def _dropout(node: ir.Node, emit: _Rewriter) -> Results:
     return edit.inputs_of(node)[:1]
 
 
+def _where(node: ir.Node, emit: _Rewriter) -> Results:
+    """ONNX Runtime cannot choose between booleans."""
+    condition, first, second = edit.inputs_of(node)
+    if first.dtype != ir.DataType.BOOL:
+        return None
+    return [emit("Or", emit("And", condition, first), emit("And", emit("Not", condition), second))]
+
+
 def _branch(node: ir.Node, emit: _Rewriter) -> Results:
     condition = edit.constant(node.inputs[0])
     if condition is None or condition.size != 1:
@@ -190,4 +198,5 @@ _RULES: dict[str, Callable[[ir.Node, _Rewriter], Results]] = {
     "Slice": indexing.whole_slice,
     "SplitToSequence": _split_to_sequence,
     "Transpose": indexing.same_order,
+    "Where": _where,
 }

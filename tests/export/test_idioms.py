@@ -1,0 +1,68 @@
+"""Common lines of vision models keep every axis dynamic, and need no layer that a TensorRT lacks."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.export.programs import Program
+from tests.support import zoo
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
+
+
+def assigned(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x.float()
+
+
+def masks(x):
+    rows, every = x.sum(3) > 0, slice(None)
+    return (
+        assigned(x, x > 0, -2),
+        assigned(x, rows, x[0, 0, 0]),
+        assigned(x, (every, x[0, :, 0, 0] > 0), x.mean()),
+        assigned(x, (..., x[0, 0, :, 0] > 0, 0), 3.0),
+        assigned(x, (0, slice(1, None), None, rows[0, 0]), x[0, 1, 0]),
+        assigned(x > 0, torch.where(rows), False),
+        assigned(x, x.relu().nonzero(as_tuple=True), 1.0),
+        (x > 0).masked_fill(rows[..., None], True),
+    )
+
+
+def stale_masks(x):
+    mask, view = x > 0, (y := x.clone())[:, 1:]
+    listed = torch.where(mask)
+    mask.logical_not_()
+    y[listed] = 0
+    view[mask[:, :-1]] = 5
+    return y
+
+
+def grids(x):
+    height, width = x.shape[2:]
+    plane, space = x.mean((2, 3))[:, :3, None] * torch.arange(1.0, 5), x[:, :, None]
+    return (
+        x + torch.linspace(-1, 1, width),
+        torch.linspace(-1 + 1 / height, 1 - 1 / height, height),
+        torch.linspace(0.5, width - 0.5, 4),
+        *(functional.affine_grid(plane[:, :2, :3], x.size(), corners) for corners in (False, True)),
+        functional.affine_grid(plane.sin(), space.size(), False),
+    )
+
+
+def members(x):
+    return [torch.isin((x * 3).long(), torch.tensor([[1], [-2]]), invert=invert) for invert in (False, True)]
+
+
+@pytest.mark.parametrize("function", [masks, stale_masks, grids, members])
+def test_it_matches_at_another_shape_and_builds(function, tmp_path):
+    model, path = Program(lambda _, x: function(x)), tmp_path / "model.onnx"
+    example, other = torch.randn(1, 4, 6, 8), torch.randn(3, 4, 9, 5)
+    assert "NonZero" not in zoo.check(model, (example,), (other,), path, [0, 2, 3], 1e-6)
+    assert zoo.builds(path, (1, 4, 2, 2), (1, 4, 6, 8), (3, 4, 16, 16))
+
+
+def test_a_value_for_each_chosen_element_keeps_its_order(tmp_path):
+    model = Program(lambda _, x: assigned(x, x > 0, x[x > 0].cumsum(0)))
+    assert zoo.check(model, (torch.randn(3, 4),), (torch.randn(3, 4),), tmp_path / "model.onnx")["NonZero"]
