@@ -31,6 +31,14 @@ def test_a_layer_after_an_overflow_inherits_the_error_but_adds_none(tmp_path):
     assert found[guilty].largest > 65504 and found[guilty].overflowing > 0.5 and found["stem"].overflowing == 0
 
 
+def test_the_mean_of_a_written_out_norm_is_not_blamed_for_being_small(tmp_path):
+    text = """g (float[8,64] x) => (float[8,64] y) { ["first"] m = ReduceMean(x, last) c = Sub(x, m)
+        ["second"] n = ReduceMean(c, last) d = Sub(c, n) y = Tanh(d) }"""
+    model = graphs.write(tmp_path / "m.onnx", text, last=np.array([-1]))
+    report = trtconv.compare(model, graphs.random_arrays(x=(8, 64)), simulate=True)
+    assert report.passed and max(max(layer.added_error, layer.accumulated_error) for layer in report.layers) < 1e-3
+
+
 def test_the_simulation_rounds_as_fp16_does(tmp_path):
     model = graphs.write(
         tmp_path / "m.onnx", "g (float[999] x) => (float[999] y) { a = Mul(x, w) y = Add(a, x) }", w=(999,)

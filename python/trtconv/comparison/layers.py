@@ -134,6 +134,11 @@ class LayerAnalysis:
         marked.show(results)
         accumulated = errors(marked.run(self._runner, self._precision, self._kept, [self._inputs | held])[0])
         added = errors(self._run_apart(computing, inner, masks, exact)) if computing else {}
+        for node in filter(_only_centres, computing):
+            whole, mean = (exact.get(name_of(value)) for value in (edit.inputs_of(node)[0], node.outputs[0]))
+            if whole is not None and mean is not None and (spread := _rms(whole - mean)) > _rms(mean) > 0:
+                for found in (added, accumulated):
+                    found[name_of(node.outputs[0])] *= _rms(mean) / spread
         return [
             Layer(
                 name_of(node),
@@ -176,6 +181,18 @@ class LayerAnalysis:
         for name in self._half_tensors.intersection(found):
             found[name] = rounded(found[name], self._storage.numpy())
         return found
+
+
+def _only_centres(node: ir.Node) -> bool:
+    """The mean of a written-out norm is near zero, so its error counts beside what is left once it is subtracted."""
+    if not edit.is_op(node, "ReduceMean") or node.outputs[0].is_graph_output():
+        return False
+    operands = [node.inputs[0], node.outputs[0]]
+    return all(edit.is_op(reader, "Sub") and list(reader.inputs) == operands for reader, _ in node.outputs[0].uses())
+
+
+def _rms(array: Array) -> float:
+    return math.sqrt(np.square(array, dtype=np.float64).sum() / max(array.size, 1))
 
 
 def _range(arrays: list[Array]) -> tuple[float, float, float]:
