@@ -46,7 +46,8 @@ def grids(x):
         x + torch.linspace(-1, 1, width),
         torch.linspace(-1 + 1 / height, 1 - 1 / height, height),
         torch.linspace(0.5, width - 0.5, 4),
-        *(functional.affine_grid(plane[:, :2, :3], x.size(), corners) for corners in (False, True)),
+        functional.affine_grid(plane[:, :2, :3], x.size(), False),
+        functional.affine_grid(plane[:, :2, :3], (len(x), 1, height + 1, 3), True),
         functional.affine_grid(plane.sin(), space.size(), False),
     )
 
@@ -55,7 +56,15 @@ def members(x):
     return [torch.isin((x * 3).long(), torch.tensor([[1], [-2]]), invert=invert) for invert in (False, True)]
 
 
-@pytest.mark.parametrize("function", [masks, stale_masks, grids, members])
+def picks(x):
+    return x.take_along_dim(x.argmax(1, keepdim=True), 1), torch.take_along_dim(x, x[:1, :, :1].argsort(), dim=-1)
+
+
+def patches(x):
+    return functional.fold(functional.unfold(x, 3, padding=1, stride=2), x.shape[2:], 3, padding=1, stride=2)
+
+
+@pytest.mark.parametrize("function", [masks, stale_masks, grids, members, picks, patches])
 def test_it_matches_at_another_shape_and_builds(function, tmp_path):
     model, path = Program(lambda _, x: function(x)), tmp_path / "model.onnx"
     example, other = torch.randn(1, 4, 6, 8), torch.randn(3, 4, 9, 5)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 
 import trtconv
 from tests.support import graphs
@@ -27,6 +28,7 @@ WEIGHTS = {
     "cells": np.array([[1], [0]]), "scales": np.float32([2, 3]), "hundred": np.float32(100), "byte": np.uint8(200),
     "boxes": np.float32([[0.5, 1, 4, 3.5], [-3, -2, 9, 9], [2, 2, 2.2, 2.1]]), "images": np.array([1, 0, 1]),
     "size": np.array([2, 1, 3, 4]), "size3": np.array([2, 1, 2, 3, 4]), "many": np.array([4000]),
+    "image": np.array([7, 10]), "block": np.array([2, 3]),
     "yes": np.array(True), "half": np.array([2, 4, 2, 3]), "index": np.zeros((2, 4, 5, 6), np.int64),
 }  # fmt: skip
 IMAGE, VOLUME, BYTES = "float[2,4,5,6] x", "float[2,4,3,4,5] x", "uint8[2,4,5,6] x"
@@ -64,10 +66,13 @@ REWRITTEN = {
     "mask as bytes": (18, IMAGE, "int32", "b = Less(x, row) u = Cast<to=2>(b) t = Transpose(u) y = Cast<to=6>(t)"),
     "rounded to bytes": (18, IMAGE, "float", "a = Abs(x) u = Cast<to=2>(a) y = Cast<to=1>(u)"),
     "transposed": (18, IMAGE, "float", "a = ConvTranspose<strides=[2,2]>(x, up) m = Mish(a) y = HardSwish(m)"),
+    "dilated up": (18, IMAGE, "float", "y = ConvTranspose<strides=[2,1], dilations=[2,3], pads=[1,0,0,1]>(x, up)"),
     "rms": (23, IMAGE, "float", "y = RMSNormalization(x, row)"),
     "infinite": (20, IMAGE, "bool", "r = Relu(x) a = Div(x, r) y = IsInf(a)"),
     "affine": (20, "float[2,2,3] x", "float", "y = AffineGrid(x, size)"),
     "affine volume": (20, "float[2,3,4] x", "float", "y = AffineGrid<align_corners=1>(x, size3)"),
+    "fold": (18, "float[2,12,12] x", "float",
+             "y = Col2Im<strides=[2,3], pads=[1,0,1,2], dilations=[1,2]>(x, image, block)"),
     "volume": (20, VOLUME, "float", "y = GridSample(x, grid3)"),
     "boxes": (16, IMAGE, "float", "y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, boxes, images)"),
     "old boxes": (11, IMAGE, "float", "y = RoiAlign<sampling_ratio=3, spatial_scale=0.8>(x, boxes, images)"),
@@ -120,6 +125,7 @@ def assert_rewrite_keeps_the_result(path, target, tolerance=1e-5):
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_a_rewrite_keeps_the_result(name, tmp_path):
     target = {"boxes": quirks.RTX, "old boxes": quirks.RTX, "infinite": quirks.TRT8, "bicubic": quirks.TRT8}
+    target["dilated up"] = quirks.RTX
     target = target.get(name, quirks.ANY)
     assert_rewrite_keeps_the_result(write(tmp_path, *REWRITTEN[name]), target)
 
@@ -179,6 +185,23 @@ def test_random_samplings_of_volumes_and_boxes(tmp_path):
         body = f"y = RoiAlign<{options}>(x, boxes, images)"
         path = write(tmp_path, 16, "float[n,3,{},{}] x".format(*sizes), "float", body, boxes=boxes)
         assert_rewrite_keeps_the_result(path, quirks.RTX, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_folds(seed, tmp_path):
+    generator, rank = np.random.default_rng(seed), 1 + seed % 3
+    block, strides, dilations = generator.integers(1, 4, (3, rank))
+    pads, reach = generator.integers(0, 3, (2, rank)), dilations * (block - 1) + 1
+    image = reach + generator.integers(0, 6, rank)
+    count = np.prod((image + pads.sum(0) - reach) // strides + 1)
+    options = f"strides={strides.tolist()}, dilations={dilations.tolist()}, pads={pads.ravel().tolist()}"
+    inputs, body = f"float[n,{3 * block.prod()},{count}] x", f"y = Col2Im<{options}>(x, image, block)"
+    path = write(tmp_path, 18, inputs, "float", body, image=image, block=block)
+    model, (arrays,) = converter.load_converted(path), feeds(path)
+    want = ReferenceEvaluator(str(path)).run(None, arrays)  # ONNX Runtime gets dilation wrong, except in 2D.
+    quirks.mend(model, quirks.RTX)
+    write_model(model, path)
+    assert_same(onnx_runtime(path, arrays), want)
 
 
 @pytest.mark.parametrize(("mode", "spelled"), [("linear", None), ("cubic", "bicubic"), ("nearest", "nearest")])

@@ -117,17 +117,11 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: An
 
 
 def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
-    """TensorRT has no such layer."""
-    lengths = list(size)[2:]
-    grid = theta[:, :, -1].unflatten(0, (-1, *[1] * len(lengths)))
-    for axis, length in enumerate(lengths):
-        index = torch.arange(length, device=theta.device).float()
-        gaps = index[-1]
-        centres = (2 * index - gaps) / (gaps.clamp(min=1) if align_corners else gaps + 1)
-        later = len(lengths) - 1 - axis  # The grid's coordinates are in the reverse order of its axes.
-        column = theta[:, :, later].unflatten(0, (-1, *[1] * len(lengths)))
-        grid = grid + centres.to(theta.dtype)[(..., *[None] * (later + 1))] * column
-    return grid
+    if not _is_symbolic(size):
+        return NotImplemented
+    inputs, attributes = (theta, torch.tensor(list(size))), {"align_corners": int(bool(align_corners))}
+    shape = (size[0], *size[2:], len(size) - 2)
+    return torch.onnx.ops.symbolic("AffineGrid", inputs, attributes, dtype=theta.dtype, shape=shape)
 
 
 def _isin(elements: Any, test_elements: Any, *, invert: bool = False, **_: Any) -> Any:
@@ -135,6 +129,15 @@ def _isin(elements: Any, test_elements: Any, *, invert: bool = False, **_: Any) 
         return NotImplemented
     hits = (elements[..., None] == test_elements.flatten()).sum(-1)
     return hits == 0 if invert else hits > 0
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None or not _is_symbolic(input.shape, indices.shape):
+        return NotImplemented
+    axis = dim % input.dim()
+    others = torch.broadcast_shapes(*((*each.shape[:axis], *each.shape[axis + 1 :]) for each in (input, indices)))
+    input, indices = (each.expand(*others[:axis], -1, *others[axis:]) for each in (input, indices))
+    return input.gather(axis, indices)
 
 
 def _running_extreme(largest: bool, input: Tensor, dim: int) -> Any:
@@ -177,6 +180,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.arange: _arange,
     torch.linspace: _linspace,
     torch.isin: _isin,
+    **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _take_along_dim),
     **dict.fromkeys((torch.affine_grid_generator, functional.affine_grid), _affine_grid),
     torch._shape_as_tensor: lambda input: torch.tensor(list(input.shape)),
     torch.fake_quantize_per_tensor_affine: fake_quantize.per_tensor,

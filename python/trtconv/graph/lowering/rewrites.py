@@ -1,6 +1,7 @@
 """Small rewrites that keep a standard node's meaning. quirks.py says which TensorRT needs each."""
 
 import itertools
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -75,6 +76,48 @@ def resize_every_axis(node: ir.Node, emit: Site) -> None:
         node.replace_input_with(index, emit.constant(np.concatenate([np.ones(rank, np.float32), given])[order]))
     else:
         node.replace_input_with(index, emit("Gather", emit("Concat", unchanged, node.inputs[index], axis=0), order))
+
+
+def has_constant_block(node: ir.Node, _: Site) -> bool:
+    return edit.constant(node.inputs[2]) is not None
+
+
+def expand_col2im(node: ir.Node, emit: Site) -> None:
+    """A transposed convolution puts each element of a block in its place, with the channels as a batch."""
+    columns, image, _ = edit.inputs_of(node)
+    block = edit.integers(node, 2, "") or []
+    rank, taps = len(block), math.prod(block)
+    strides, dilations = (np.array(node.attributes.get_ints(name, [1] * rank)) for name in ("strides", "dilations"))
+    before, after = np.reshape(node.attributes.get_ints("pads", [0] * 2 * rank), (2, rank))
+    reach = dilations * (np.array(block) - 1) + 1
+    blocks = emit("Div", emit("Add", image, before + after - reach + strides), strides)
+    padded = emit(
+        "ConvTranspose",
+        emit("Reshape", columns, emit("Concat", emit.constant([-1, taps]), blocks, axis=0)),
+        emit.constant(np.eye(taps).reshape(taps, 1, *block), columns.dtype),
+        kernel_shape=block,
+        strides=strides.tolist(),
+        dilations=dilations.tolist(),
+        output_padding=(strides - 1).tolist(),
+    )
+    cut = emit("Slice", padded, before, emit("Add", image, before), list(range(2, 2 + rank)))
+    shape = emit("Concat", emit("Slice", emit("Shape", columns), [0], [1]), [-1], image, axis=0)
+    edit.substitute(node.outputs[0], emit("Reshape", cut, shape))
+
+
+def is_strided_and_dilated(node: ir.Node, _: Site) -> bool:
+    both = all(set(node.attributes.get_ints(name, ())) - {1} for name in ("strides", "dilations"))
+    return both and edit.constant(node.inputs[1]) is not None
+
+
+def dilate_weight(node: ir.Node, emit: Site) -> None:
+    weight, dilations = edit.constant(node.inputs[1]), node.attributes.pop("dilations").as_ints()
+    assert weight is not None
+    kernel = [(taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilations, strict=True)]
+    spread = np.zeros((*weight.shape[:2], *kernel), weight.dtype)
+    spread[(..., *(slice(None, None, gap) for gap in dilations))] = weight
+    node.replace_input_with(1, emit.constant(spread))
+    edit.set_attributes(node, kernel_shape=kernel)
 
 
 def _branch_nodes(node: ir.Node) -> list[ir.Node]:
