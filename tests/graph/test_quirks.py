@@ -67,6 +67,9 @@ REWRITTEN = {
     "rounded to bytes": (18, IMAGE, "float", "a = Abs(x) u = Cast<to=2>(a) y = Cast<to=1>(u)"),
     "transposed": (18, IMAGE, "float", "a = ConvTranspose<strides=[2,2]>(x, up) m = Mish(a) y = HardSwish(m)"),
     "dilated up": (18, IMAGE, "float", "y = ConvTranspose<strides=[2,1], dilations=[2,3], pads=[1,0,0,1]>(x, up)"),
+    "celu": (18, IMAGE, "float", "y = Celu<alpha=0.7>(x)"),
+    "standardise": (13, IMAGE, "float", "y = MeanVarianceNormalization(x)"),
+    "self-attention": (23, IMAGE, "float", "y = Attention(x, x, x)"),
     "rms": (23, IMAGE, "float", "y = RMSNormalization(x, row)"),
     "infinite": (20, IMAGE, "bool", "r = Relu(x) a = Div(x, r) y = IsInf(a)"),
     "affine": (20, "float[2,2,3] x", "float", "y = AffineGrid(x, size)"),
@@ -87,6 +90,7 @@ REWRITTEN = {
 REFUSED = {
     "loop": (19, IMAGE, "float", loop("2,4,5,6", DEFORM), "Unroll"),
     "nms": (18, "float[1,9,4] x, float[1,2,9] s", "int64", "y = NonMaxSuppression(x, s, many)", "on the host"),
+    "window": (25, IMAGE, "float", "y = Attention<left_window_size=2>(x, x, x)", "opset 24"),
     "nonzero": (18, IMAGE, "int64", "y = NonZero(x)", "torch.where"),
     "adaptive boxes": (16, IMAGE, "float", "y = RoiAlign(x, boxes, images)", "sampling_ratio such as 2"),
     "scatter": (18, IMAGE, "float", 'y = ScatterND<reduction="add">(x, cells, x)', "scatter_add"),
@@ -141,7 +145,7 @@ def test_no_prepared_graph_has_a_quirk_and_each_quirk_has_a_case(tmp_path, monke
     monkeypatch.setattr(quirks, "matches", noting)
     for name, case in REWRITTEN.items():
         portable = converter.load_converted(write(tmp_path, *case), "auto")
-        for target in TARGETS:
+        for target in TARGETS[name == "self-attention" :]:  # TensorRT 8 has no such node.
             model = portable.clone()
             prepare(model, "fp16" if target == quirks.TRT8 else "bf16", target=target)
             assert not list(matches(model, target)), (name, target)
@@ -233,6 +237,13 @@ def test_a_file_for_any_tensorrt_warns_of_what_will_not_build(tmp_path):
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_what_is_rewritten_builds(name, tmp_path):
     trtconv.build(write(tmp_path, *REWRITTEN[name]), tmp_path / "m.engine", "bf16", progress=False)
+    assert (tmp_path / "m.engine").stat().st_size
+
+
+@needs_rtx
+@pytest.mark.parametrize("body", ["y = Attention(x, x, x)", "y = Celu(x)", "y = MeanVarianceNormalization(x)"])
+def test_it_builds_in_fp16_at_sizes_that_no_fused_kernel_takes(body, tmp_path):
+    trtconv.build(write(tmp_path, 23, IMAGE, "float", body), tmp_path / "m.engine", "fp16", progress=False)
     assert (tmp_path / "m.engine").stat().st_size
 
 

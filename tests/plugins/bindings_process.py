@@ -33,6 +33,8 @@ ONLY_FOR_8 = {"pin_fp32_layers", "_drop_missing_libraries", "registry.plugin_cre
 
 backend = get_backend()
 trt = backend.trt
+HAS_ATTENTION = not trt.__version__.startswith("10.3")
+assert not HAS_ATTENTION or (trt.IAttentionInputLayer.attention and trt.IAttention.decomposable.fset)
 
 
 def path_in_tensorrt(node):
@@ -56,7 +58,7 @@ def takes(function, count):
 
 
 def visit(node, used):
-    if isinstance(node, ast.FunctionDef) and node.name in ONLY_FOR_8:
+    if isinstance(node, ast.FunctionDef) and node.name in {*ONLY_FOR_8, "_allow_unfused_attention"}:
         return
     target = node.func if isinstance(node, ast.Call) else node
     if isinstance(target, ast.Attribute) and (path := path_in_tensorrt(target)):

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import onnx
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
-from trtconv.graph.lowering import norms, rewrites, rtx, sampling, uint8
+from trtconv.graph.lowering import norms, rewrites, rtx, sampling, tensorrt8, uint8
 from trtconv.graph.lowering.site import Site
-from trtconv.graph.precision.rules import FLOAT
+from trtconv.graph.precision.rules import FLOAT, HALF
 
 # What a graph is prepared for. A file for ANY may go to 10 or 11, so it gets the rewrites of both.
 TRT8, TRT10, TRT11, RTX, ANY = "trt8", "trt10", "trt11", "rtx", "any"
@@ -22,13 +23,14 @@ _SEEN = (TRT8, TRT10, RTX)  # TensorRT 11 is left to refuse for itself what coul
 _OURS = ("our nodes",)
 _BF16 = ir.DataType.BFLOAT16
 _LARGEST_K = 3840
+_NEWEST_OPSET = 24  # That a parser is known to read.
 CUT = "cut the graph before it with `trtconv convert --outputs`"
 Test = Callable[[ir.Node, Site], bool]
 
 
 @dataclass(frozen=True)
 class Quirk:
-    op_types: tuple[str, ...]
+    op_types: tuple[str, ...]  # Empty for any node.
     targets: tuple[str, ...]  # All of them, where the rewrite costs nothing.
     finding: str
     applies: Test
@@ -66,13 +68,21 @@ def _has_large_k(node: ir.Node, _: Site) -> bool:
     return k > _LARGEST_K
 
 
+def _has_newer_attribute(node: ir.Node, site: Site) -> bool:
+    if site.opset <= _NEWEST_OPSET or node.domain != edit.STANDARD or not onnx.defs.has(node.op_type, _NEWEST_OPSET):
+        return False
+    old, new = (onnx.defs.get_schema(node.op_type, opset).attributes for opset in (_NEWEST_OPSET, site.opset))
+    added = node.attributes.keys() & (new.keys() - old.keys())
+    return not all(tensorrt8.changes_nothing(node, name, new[name].default_value) for name in added)
+
+
 _REDUCTIONS = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
 _ACCUMULATES = _has("reduction", "add", "mul", "max", "min")
 _WITHOUT_BF16 = (
     "ConvTranspose", "GlobalLpPool", "GridSample", "HardSwish", "InstanceNormalization", "IsInf", "LpNormalization",
-    "LpPool", "Mish", "NonMaxSuppression", "RoiAlign", "Shrink",
+    "LpPool", "MeanVarianceNormalization", "Mish", "NonMaxSuppression", "RoiAlign", "Shrink",
 )  # fmt: skip
 
 # fmt: off
@@ -108,6 +118,9 @@ QUIRKS = (
           rewrites.is_strided_and_dilated, rewrites.dilate_weight),
     Quirk(_WITHOUT_BF16, _ALL, "A strongly typed network has no BF16 for these, in some releases or in all.",
           _holds(_BF16), partial(rewrites.compute_in, narrow=_BF16, wide=FLOAT)),
+    Quirk(("MeanVarianceNormalization",), _ALL, "The parser gives it an FP32 constant whatever its type.",
+          _holds(HALF), partial(rewrites.compute_in, narrow=HALF, wide=FLOAT)),
+    Quirk(("Celu",), _ALL, "In FP16, the parser fails on its own constants.", _always, rewrites.celu_as_elu),
     Quirk(("RMSNormalization",), _ALL, "It comes in 10.15.", _always, norms.expand_norm),
     Quirk(("IsInf",), (TRT8,), "It comes in 8.6.", _always, rewrites.expand_is_inf),
     Quirk(("AffineGrid",), _ALL, "No parser has it.", sampling.has_known_axes, sampling.expand_affine_grid),
@@ -116,6 +129,9 @@ QUIRKS = (
     Quirk(("RoiAlign",), (RTX,), "The parser asks for a stock plugin that TensorRT-RTX does not have.",
           sampling.has_fixed_samples, sampling.expand_roi_align),
     # TensorRT-RTX fails an internal check on these. TensorRT 11 seems to compile plugins in the same way.
+    Quirk(("Attention",), _ALL, "With one tensor as queries and keys, RTX's builder ends the process.",
+          lambda node, _: node.inputs[0] is node.inputs[1],
+          lambda node, emit: node.replace_input_with(1, emit("Neg", emit("Neg", node.inputs[1])))),
     Quirk(("Concat",), (TRT11, RTX), "Channels-last volumes of plugins cannot be joined, as a U-Net's skips are.",
           rtx.joins_plugin_volumes, rtx.join_channels_last),
     Quirk(_OURS, (TRT11, RTX), "A plugin cannot be inside a Loop or Scan.",
@@ -127,6 +143,8 @@ QUIRKS = (
     # Refused, and there is no other way to say it.
     Quirk(_OURS, (RTX,), "a plugin inside a Loop or Scan", rtx.is_in_loop,
           way_out="Unroll the loop, or use TensorRT 10."),
+    Quirk((), (TRT10, TRT11, RTX), f"it with an attribute from after opset {_NEWEST_OPSET}, which it may ignore",
+          _has_newer_attribute, way_out=f"Export the model at opset {_NEWEST_OPSET} or earlier."),
     Quirk(("NonMaxSuppression",), (RTX,), "non-maximum suppression", _always,
           way_out=f"Use TensorRT 10 or 11, or {CUT} and suppress on the host."),
     Quirk(("NonZero",), (RTX,), "an output whose size depends on the data", _always, plugin="NonZero",

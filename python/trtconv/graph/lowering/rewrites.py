@@ -64,6 +64,11 @@ def cast_exponent(node: ir.Node, emit: Site) -> None:
     node.replace_input_with(1, emit.cast(exponent, base.dtype or FLOAT))
 
 
+def celu_as_elu(node: ir.Node, emit: Site) -> None:
+    alpha = node.attributes.get_float("alpha", 1.0)
+    edit.substitute(node.outputs[0], emit("Mul", emit("Elu", emit("Div", node.inputs[0], alpha)), alpha))
+
+
 def resize_every_axis(node: ir.Node, emit: Site) -> None:
     rank, sized = len(input_shape(node)), edit.input_at(node, 3) is not None
     order = list(range(rank))

@@ -45,12 +45,12 @@ def _keep_meaning(node: ir.Node, opset: int) -> None:
         if value in _NEWER_VALUES.get((node.op_type, name), ()):
             raise _refuse(f"it with {name}={value}")
         if name in new.attributes and name not in old.attributes:
-            if not _changes_nothing(node, name, new.attributes[name].default_value):
+            if not changes_nothing(node, name, new.attributes[name].default_value):
                 raise _refuse(f"it with {name}={value}")
             del node.attributes[name]
 
 
-def _changes_nothing(node: ir.Node, name: str, default: onnx.AttributeProto) -> bool:
+def changes_nothing(node: ir.Node, name: str, default: onnx.AttributeProto) -> bool:
     value = node.attributes[name].value
     if name == "dilations":
         return set(value) <= {1}
