@@ -14,6 +14,7 @@ from trtconv.device import cuda
 from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
+from trtconv.graph.importing import axes
 from trtconv.graph.precision.rules import check_precision
 from trtconv.graph.rows import capacities
 from trtconv.precisions import PRECISIONS, float_precision
@@ -98,4 +99,5 @@ def compile_model(
         if progress:
             print(line, file=sys.stderr)
     converter.prepare(prepared, precision, keep_fp32, target=backend.target)
+    axes.unname_unequal_axes(prepared, profiles)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

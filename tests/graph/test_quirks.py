@@ -248,6 +248,24 @@ def test_it_builds_in_fp16_at_sizes_that_no_fused_kernel_takes(body, tmp_path):
 
 
 @needs_rtx
+@pytest.mark.parametrize("inputs", ["float[size,size] x, float[a,b] z", "float[n,width] x, float[n,width] z"])
+def test_axes_of_one_name_may_differ_in_an_engine(inputs, tmp_path):
+    path = write(tmp_path, 18, inputs, "float", "y = Concat<axis=1>(x, z)")
+    trtconv.build(path, tmp_path / "m.engine", shapes={"x": (2, 3), "z": (2, 5)}, progress=False)
+    assert (tmp_path / "m.engine").stat().st_size
+
+
+def test_a_file_for_tensorrt_keeps_only_the_names_that_inputs_share(tmp_path):
+    path = write(tmp_path, 18, "float[n,size,size] x, float[n,1,1] z", "float", "y = Add(x, z)")
+    trtconv.convert(path, tmp_path / "out.onnx", precision="fp16")
+    names = [
+        [axis.dim_param for axis in port.type.tensor_type.shape.dim]
+        for port in onnx.load(tmp_path / "out.onnx").graph.input
+    ]
+    assert names == [["n", "", ""], ["n", "", ""]]
+
+
+@needs_rtx
 @pytest.mark.parametrize("name", ["skip", "if", "volume", "frame"])
 def test_a_converted_file_builds_as_it_is(name, tmp_path):
     """As trtexec would build it."""

@@ -4,7 +4,7 @@ The file's own shapes only fill the gaps, and only if nothing contradicts them. 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import onnx_ir as ir
@@ -27,6 +27,20 @@ def name_dynamic_axes(model: ir.Model) -> None:
             value.shape = ir.Shape(
                 [f"{value.name}_axis{i}" if _is_unknown(size) else size for i, size in enumerate(sizes)]
             )
+
+
+def unname_unequal_axes(model: ir.Model, profiles: Mapping[str, Sequence[Sequence[int]]]) -> None:
+    """TensorRT takes axes of one name to be equal. Within an input that is doubtful, and with two ranges false."""
+    places = defaultdict(list)
+    for value in model.graph.inputs:
+        for axis, size in enumerate(sizes_of(value) or ()):
+            if isinstance(size, str):
+                places[size].append((value, axis))
+    for found in places.values():
+        ranges = {tuple(shape[axis] for shape in profiles.get(value.name or "", ())) for value, axis in found}
+        if len(ranges) > 1 or len(dict(found)) < len(found):
+            for value, axis in found:
+                value.shape = ir.Shape([None if i == axis else size for i, size in enumerate(sizes_of(value) or ())])
 
 
 @contextmanager

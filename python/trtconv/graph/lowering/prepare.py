@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import nodes
+from trtconv.graph.importing import axes
 from trtconv.graph.lowering import quirks
 from trtconv.graph.lowering.tensorrt8 import lower_for_tensorrt8
 from trtconv.graph.precision.rules import check_precision
@@ -43,6 +44,7 @@ def prepare(
     if precision is not None and not settled:
         specialise(model, precision, keep_fp32, target == quirks.TRT8)
         quirks.mend(model, target)  # Some findings depend on the types.
+    axes.unname_unequal_axes(model, {})
     if target == quirks.ANY:
         for obstacle in quirks.obstacles(model, target):
             warnings.warn(obstacle, stacklevel=1)
