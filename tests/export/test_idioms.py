@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+import trtconv
 from tests.export.programs import Program
 from tests.support import zoo
+from tests.support.graphs import assert_same, onnx_runtime
+from trtconv_torch import export
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
 
@@ -75,3 +78,26 @@ def test_it_matches_at_another_shape_and_builds(function, tmp_path):
 def test_a_value_for_each_chosen_element_keeps_its_order(tmp_path):
     model = Program(lambda _, x: assigned(x, x > 0, x[x > 0].cumsum(0)))
     assert zoo.check(model, (torch.randn(3, 4),), (torch.randn(3, 4),), tmp_path / "model.onnx")["NonZero"]
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_an_antialiased_resize_between_fixed_sizes_builds(mode, tmp_path):
+    def forward(m, x):
+        sizes = (5, 30), (23, 4), (2, 17), (22, 9)
+        resized = [functional.interpolate(x, size, mode=mode, antialias=True) for size in sizes]
+        return *resized, x + functional.interpolate(m.positions, x.shape[2:], mode=mode, antialias=True)
+
+    model, path = Program(forward, positions=torch.nn.Parameter(torch.randn(1, 3, 37, 37))), tmp_path / "model.onnx"
+    example, other = torch.randn(1, 3, 23, 17), torch.randn(2, 3, 23, 17)
+    zoo.check(model, (example,), (other,), path, [0])
+    trtconv.convert(path, path.with_name("fp32.onnx"), precision="fp32")
+    assert_same(onnx_runtime(path.with_name("fp32.onnx"), {"x0": other.numpy()}), zoo.outputs(model, other))
+    assert zoo.builds(path, example.shape, example.shape, other.shape)
+
+
+@pytest.mark.parametrize("count", [lambda x: len(x[x > 0]), lambda x: x.nonzero().shape[0], lambda x: len(x.unique())])
+def test_following_the_example_is_not_advised_for_a_size_that_depends_on_values(count, tmp_path):
+    model = Program(lambda _, x: x + 1 if count(x) > 2 else x)
+    with pytest.raises(trtconv.Error, match="a size that depends") as refusal:
+        export(model, torch.randn(9), tmp_path / "model.onnx")
+    assert "follow" not in str(refusal.value).splitlines()[-1]

@@ -70,6 +70,7 @@ REWRITTEN = {
     "celu": (18, IMAGE, "float", "y = Celu<alpha=0.7>(x)"),
     "standardise": (13, IMAGE, "float", "y = MeanVarianceNormalization(x)"),
     "self-attention": (23, IMAGE, "float", "y = Attention(x, x, x)"),
+    "antialiased": (18, IMAGE, "float", 'y = Resize<mode="cubic", antialias=1, exclude_outside=1>(x, , , half)'),
     "rms": (23, IMAGE, "float", "y = RMSNormalization(x, row)"),
     "infinite": (20, IMAGE, "bool", "r = Relu(x) a = Div(x, r) y = IsInf(a)"),
     "affine": (20, "float[2,2,3] x", "float", "y = AffineGrid(x, size)"),

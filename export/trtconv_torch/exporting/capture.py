@@ -116,7 +116,7 @@ class Tracer:
     def _explained(self, error: Exception, recorder: Recorder) -> Exception:
         place, advice = vars(error).get("trtconv_place") or (places.of_error(error), "")
         if isinstance(error, GuardOnDataDependentSymNode):
-            if self.followed:
+            if self.followed or re.search(r"Size-like symbols: u", str(error)):
                 return Error(
                     f"the model branches on a size that depends on a tensor's values, which an engine cannot do.{place}"
                     "\nKeep the size fixed with torch.where or topk, or export the part of the model before this line."

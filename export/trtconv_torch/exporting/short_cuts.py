@@ -23,6 +23,7 @@ _FUNCTIONS = {
     "mmdet.models.layers.bbox_nms": ("multiclass_nms",),
     "mmdet.models.roi_heads.bbox_heads.bbox_head": ("_predict_by_feat_single",),
     "mmdet.models.roi_heads.cascade_roi_head": ("predict_bbox", "predict_mask", "_refine_roi"),
+    "mmdet.models.roi_heads.htc_roi_head": ("predict_mask",),
     "mmdet.models.roi_heads.mask_heads.fcn_mask_head": ("predict_by_feat",),
     "mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor": ("forward",),
     "mmdet.models.roi_heads.standard_roi_head": ("predict_bbox", "predict_mask"),

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
-from trtconv.graph.lowering import norms, rewrites, rtx, sampling, tensorrt8, uint8
+from trtconv.graph.lowering import antialiasing, norms, rewrites, rtx, sampling, tensorrt8, uint8
 from trtconv.graph.lowering.site import Site
 from trtconv.graph.precision.rules import FLOAT, HALF
 
@@ -107,6 +107,8 @@ QUIRKS = (
           _has("reduction", "none"), lambda node, _: node.attributes.pop("reduction")),
     Quirk(("Pow",), _ALL, "Up to 10.7, an integer exponent is refused.",
           rewrites.has_integer_exponent, rewrites.cast_exponent),
+    Quirk(("Resize",), _ALL, "Antialiasing is refused.",
+          antialiasing.has_fixed_weights, antialiasing.resize_by_products),
     Quirk(("Resize",), _ALL, "8 ignores `axes`, and 10.0 refuses them with computed scales.",
           _is_plain_resize, rewrites.resize_every_axis),
     Quirk(("ReduceMax", "ReduceMin"), _ALL, "Booleans are refused.",
@@ -159,7 +161,7 @@ QUIRKS = (
     Quirk(("TopK",), _SEEN, f"it with k above {_LARGEST_K}", _has_large_k,
           way_out=f"Select fewer, or {CUT}."),
     Quirk(("Resize",), _SEEN, "it with antialiasing", _has("antialias", 1),
-          way_out="Resize with antialias=False, or before the engine."),
+          way_out="Resize with antialias=False, or before the engine. PyTorch's builds between fixed sizes."),
     Quirk(("AveragePool", "LpPool", "MaxPool"), _SEEN, "a dilated pool",
           lambda node, _: bool(set(node.attributes.get_ints("dilations", ())) - {1}),
           way_out="Pool over strided slices instead."),

@@ -1,0 +1,59 @@
+"""An antialiased Resize between fixed sizes is a product with one matrix along each axis."""
+
+import numpy as np
+import onnx_ir as ir
+
+from trtconv.arrays import Array
+from trtconv.graph import edit
+from trtconv.graph.lowering.site import Site
+
+
+def _resized_axes(node: ir.Node) -> dict[int, tuple[int, int]] | None:
+    """With their sizes before and after. None if one of those is dynamic."""
+    before, after = edit.shape_of(node.inputs[0]), edit.shape_of(node.outputs[0])
+    if before is None or after is None:
+        return None
+    axes = {}
+    for axis, (old, new) in enumerate(zip(before, after, strict=True)):
+        if not edit.same_shape((old,), (new,)):
+            if not (isinstance(old, int) and isinstance(new, int)):
+                return None
+            axes[axis] = old, new
+    return axes
+
+
+def has_fixed_weights(node: ir.Node, _: Site) -> bool:
+    """Only in the form that PyTorch writes."""
+    stated = edit.attributes_of(node)
+    return (
+        stated.get("antialias") == stated.get("exclude_outside") == 1
+        and stated.get("mode") in ("linear", "cubic")
+        and stated.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
+        and stated.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and edit.input_at(node, 3) is not None
+        and (edit.inputs_of(node)[0].dtype or ir.DataType.UINT8).is_floating_point()
+        and bool(_resized_axes(node))
+    )
+
+
+def _weights(node: ir.Node, old: int, new: int) -> Array:
+    """The filter widens by the factor by which the axis shrinks."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    gaps = np.abs(np.arange(old)[:, None] - centres) * min(new / old, 1)
+    weights = np.maximum(1 - gaps, 0)
+    if node.attributes.get_string("mode") == "cubic":
+        a = node.attributes.get_float("cubic_coeff_a", -0.75)
+        weights = np.select(
+            [gaps <= 1, gaps < 2], [np.polyval([a + 2, -a - 3, 0, 1], gaps), a * np.polyval([1, -5, 8, -4], gaps)]
+        )
+    return np.asarray(weights / weights.sum(0))
+
+
+def resize_by_products(node: ir.Node, emit: Site) -> None:
+    x = source = edit.inputs_of(node)[0]
+    for axis, sizes in (_resized_axes(node) or {}).items():
+        order = list(range(len(source.shape or ())))
+        order[axis], order[-1] = order[-1], order[axis]
+        product = emit("MatMul", emit("Transpose", x, perm=order), emit.constant(_weights(node, *sizes), source.dtype))
+        x = emit("Transpose", product, perm=order)
+    edit.substitute(node.outputs[0], x)
