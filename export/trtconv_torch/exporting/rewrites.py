@@ -119,9 +119,9 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: An
 def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
     if not _is_symbolic(size):
         return NotImplemented
-    inputs, attributes = (theta, torch.tensor(list(size))), {"align_corners": int(bool(align_corners))}
-    shape = (size[0], *size[2:], len(size) - 2)
-    return torch.onnx.ops.symbolic("AffineGrid", inputs, attributes, dtype=theta.dtype, shape=shape)
+    inputs, shape = (theta, torch.tensor(list(size))), (size[0], *size[2:], len(size) - 2)
+    corners = int(bool(align_corners))
+    return torch.onnx.ops.symbolic("AffineGrid", inputs, {"align_corners": corners}, dtype=theta.dtype, shape=shape)
 
 
 def _isin(elements: Any, test_elements: Any, *, invert: bool = False, **_: Any) -> Any:

@@ -120,7 +120,7 @@ def dilate_weight(node: ir.Node, emit: Site) -> None:
     assert weight is not None
     kernel = [(taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilations, strict=True)]
     spread = np.zeros((*weight.shape[:2], *kernel), weight.dtype)
-    spread[(..., *(slice(None, None, gap) for gap in dilations))] = weight
+    spread[tuple(slice(None, None, gap) for gap in (1, 1, *dilations))] = weight
     node.replace_input_with(1, emit.constant(spread))
     edit.set_attributes(node, kernel_shape=kernel)
 
