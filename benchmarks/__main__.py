@@ -21,6 +21,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "masked_by_share": masked.by_share,
     "conv3d": volumetric.convolution,
     "points": points.clouds,
+    "knn": points.neighbours,
     "deformable_steps": training.deformable_steps,
     "other_steps": training.other_steps,
     "tile_rule": tile_rule.against_the_best,

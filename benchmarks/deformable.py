@@ -82,11 +82,17 @@ def _measure_sampling(name: str, batch: int, height: int, width: int, channels: 
     ]
     ours = Prepared(lambda: ops.deform_sample(tensors[0], tensors[1], tensors[2], 3, padding=1, groups=groups))
     first, offset, mask = (tensor[:2].double() for tensor in tensors)
+    joined = torch.cat([tensor.unflatten(3, (groups, -1)) for tensor in tensors[1:]], 4).flatten(3)
+    joined = torch.nn.functional.pad(joined, (0, -joined.shape[3] % 8))
+    packed = Prepared(lambda: ops.deform_sample(tensors[0], joined, None, 3, padding=1, groups=groups))
+    want = ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups)
     return {
         "name": name,
         "ours": ours.time(),
+        "packed": packed.time(),
+        "packed_error": packed.error(want),
         "dcnv4_recorded": float(recorded),
-        "error": ours.error(ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups)),
+        "error": ours.error(want),
     }
 
 

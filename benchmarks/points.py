@@ -141,3 +141,18 @@ def clouds() -> Rows:
     yield _centerpoint("centerpoint", 10, int8=True) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
     yield _centerpoint("centerpoint-capacity-8", 10, capacity=8)
     yield _centerpoint("centerpoint-x10", 10, 10)
+
+
+def neighbours() -> Rows:
+    """The 16 nearest. The error is the share of a sample's neighbours that are not those of a full sort."""
+    lidar = torch.from_numpy(scene.points(sweeps=40)).float()
+    for size in (2**13, 2**17, 10 * 2**17):
+        for name, cloud in (("uniform", torch.rand(size, 3)), ("lidar", lidar[torch.randperm(len(lidar))[:size]])):
+            yield _nearest(f"{name}-{len(cloud) // 1024}k", cloud.T[None].contiguous().cuda())
+
+
+def _nearest(name: str, positions: Tensor) -> Row:
+    ours = Prepared(lambda: ops.knn(positions, 16))
+    distances = sum((axis[:64, None] - axis).square() for axis in positions[0])
+    wrong = ours.result[0, :, :64] != torch.as_tensor(distances).argsort(dim=1, stable=True)[:, :16].T
+    return {"name": name, "ours": ours.time(), "error": float(wrong.float().mean())}

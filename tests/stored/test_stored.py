@@ -45,6 +45,7 @@ def test_weights_are_packed_as_the_engines_of_that_release_hold_them(model, tmp_
     trtconv.convert(model, tmp_path / "now.onnx", precision="fp16", conv3d="keep")
     ((attributes, weights),) = nodes_of(tmp_path / "now.onnx")
     ((old_attributes, old_weights),) = nodes_of(model.with_suffix(".fp16.onnx"))
+    assert old_attributes.pop("version").i <= attributes["version"].i  # It rises with a new workspace.
     assert old_attributes.items() <= attributes.items()
     assert old_weights == weights
 
