@@ -34,9 +34,12 @@ Device current_device() {
   check_cuda(cudaDriverGetVersion(&driver), "describe the driver");
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   const bool hopper = TRTCONV_HAS_SM90A && capability == 90 && !portable_only && shared_bytes <= most_shared_bytes;
-  return {attribute(cudaDevAttrMultiProcessorCount), capability,
+  return {attribute(cudaDevAttrMultiProcessorCount),
+          capability,
           static_cast<size_t>(std::min(shared_bytes, most_shared_bytes)),
-          static_cast<size_t>(attribute(cudaDevAttrReservedSharedMemoryPerBlock)), hopper, hopper && driver >= 12030};
+          static_cast<size_t>(attribute(cudaDevAttrReservedSharedMemoryPerBlock)),
+          hopper,
+          hopper && driver >= 12030};
 }
 
 }  // namespace trtconv

@@ -78,7 +78,9 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
   void choose() {
     int widest = kWidest, widest_sharing = 0;
     if constexpr (!kHopper) {
-      const auto blocks = [&](int columns) { return device_.blocks_that_fit(2 * (kRowTileBytes + columns * kStepBytes)); };
+      const auto blocks = [&](int columns) {
+        return device_.blocks_that_fit(2 * (kRowTileBytes + columns * kStepBytes));
+      };
       while (widest > kNarrowest && blocks(widest) < 1) widest /= 2;
       for (widest_sharing = kWidestSharingTile<Loader>; widest_sharing > 0 && blocks(widest_sharing) < 2;)
         widest_sharing /= 2;

@@ -1,5 +1,5 @@
-// The portable multiply policy: eight warps on the tensor cores, or on FMA for true FP32. They lie in a 4 x 2 grid, or for
-// 256 columns in a 2 x 4 grid, whose square parts read a third less from shared memory for each product.
+// The portable multiply policy: eight warps on the tensor cores, or on FMA for true FP32. They lie in a 4 x 2 grid, or
+// for 256 columns in a 2 x 4 grid, whose square parts read a third less from shared memory for each product.
 #pragma once
 
 #include "kernels/gemm/tile.cuh"
@@ -38,7 +38,7 @@ class WarpMultiply {
 
  private:
   static constexpr int kWarpsAcross = kColumns == 256 ? 4 : 2;
-  static constexpr int kRowBlocks = kWarpsAcross;  // Of 16 rows.
+  static constexpr int kRowBlocks = kWarpsAcross;                    // Of 16 rows.
   static constexpr int kColumnBlocks = kColumns / kWarpsAcross / 8;  // Of 8 columns.
 
   __device__ static int lane() { return threadIdx.x % 32; }

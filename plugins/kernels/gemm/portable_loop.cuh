@@ -19,7 +19,6 @@ struct PortablePipeline {
   static constexpr int kSlabColumns = kColumns < 64 ? kColumns : 64;
   static constexpr int kSlabPitch = kSlabColumns + 8;
   static_assert(kTileRows * kSlabPitch * sizeof(float) <= 2 * kStageBytes);
-
 };
 
 // Two blocks on an SM gain more than a third stage. A loader that computes reads through L1, which is whatever the
