@@ -75,6 +75,7 @@ def test_direct_max_pool_backward(device):
         (3, 20, 3, 11, 67),
         (40, 130, 2, 3, 70),
         (8, 8, 3, 2, 1),
+        (40, 50, 2, 19, 300),
     ],
 )
 def test_flex_conv_matches_the_formula(channels, columns, axes, k, size, transposed, arithmetic):
