@@ -7,7 +7,7 @@
 namespace trtconv {
 namespace {
 
-constexpr int kThreads = 512, kRows = 2, kColumns = 64, kMostAxes = 3, kNeighbours = 2 * gemm::kQuadLanes;
+constexpr int kThreads = 384, kRows = 2, kColumns = 64, kMostAxes = 3, kNeighbours = 2 * gemm::kQuadLanes;
 constexpr uint32_t kNone = ~0u;
 
 template <class T>
