@@ -1,5 +1,6 @@
 // Sparse convolution of any kind, which the neighbour map decides.
-#include "kernels/sparse_gemm.cuh"
+#include "kernels/gemm/launch.cuh"
+#include "kernels/neighbour_loader.cuh"
 
 namespace trtconv {
 namespace {
@@ -33,8 +34,9 @@ class SparseConv final : public Operator {
     const int rows = static_cast<int>(in[kMap].size(1));
     dispatch_dtype(SparseConvTypes{}, features.type, [&](auto element) {
       using T = decltype(element);
-      launch_sparse_gemm<T>(features, in[kMap], in[kCount], gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
-                            {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
+      gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]),
+                   gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
+                   {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
     });
   }
 
