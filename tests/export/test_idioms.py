@@ -101,3 +101,11 @@ def test_following_the_example_is_not_advised_for_a_size_that_depends_on_values(
     with pytest.raises(trtconv.Error, match="a size that depends") as refusal:
         export(model, torch.randn(9), tmp_path / "model.onnx")
     assert "follow" not in str(refusal.value).splitlines()[-1]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_indices_of_a_smaller_mask_reach_only_its_rows(rows, tmp_path):
+    model, path = Program(lambda _, x: assigned(x, torch.where(x[:rows] > 0), 9.0)), tmp_path / "model.onnx"
+    export(model, torch.randn(3, 8), path, input_names=["x"], check=False)
+    other = torch.randn(3, 8).abs()
+    assert_same(onnx_runtime(path, {"x": other.numpy()}), zoo.outputs(model, other))

@@ -256,6 +256,14 @@ def test_axes_of_one_name_may_differ_in_an_engine(inputs, tmp_path):
     assert (tmp_path / "m.engine").stat().st_size
 
 
+def test_an_antialiased_resize_does_not_trust_the_name_of_an_axis(tmp_path):
+    text = """g (float[2,4,h,6] x, float[2,4,k,3] z) => (float[2,4,h,3] y) {
+        s = Shape(z) y = Resize<mode="linear", antialias=1, exclude_outside=1>(x, , , s) }"""
+    model = converter.load_converted(graphs.write(tmp_path / "m.onnx", text, 18))
+    quirks.mend(model, quirks.RTX)
+    assert "antialiasing" in quirks.obstacles(model, quirks.RTX)[0]
+
+
 def test_a_file_for_tensorrt_keeps_only_the_names_that_inputs_share(tmp_path):
     path = write(tmp_path, 18, "float[n,size,size] x, float[n,1,1] z", "float", "y = Add(x, z)")
     trtconv.convert(path, tmp_path / "out.onnx", precision="fp16")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.overrides import TorchFunctionMode
 
 _LISTING = (torch.where, torch.nonzero, Tensor.nonzero)
@@ -24,18 +25,19 @@ class MaskedAssignment(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.__setitem__ and _assign(args[0], self._entries(args[1]), args[2]):
+        if func is Tensor.__setitem__ and _assign(args[0], self._entries(*args[:2]), args[2]):
             return None
         result = func(*args, **(kwargs or {}))
         if func in _LISTING and isinstance(result, tuple) and args and args[0].dim():
             self._listed.append((result, args[0].to(torch.bool, copy=True)))
         return result
 
-    def _entries(self, index: Any) -> tuple[Any, ...]:
+    def _entries(self, target: Tensor, index: Any) -> tuple[Any, ...]:
         entries = index if isinstance(index, tuple) else (index,)
         for indices, mask in self._listed:
             if list(map(id, indices)) == list(map(id, entries)) and not any(each._version for each in indices):
-                return (mask,)
+                fits = statically_known_true(sym_eq(tuple(mask.shape), tuple(target.shape[: mask.dim()])))
+                return (mask,) if fits else entries
         return entries
 
 

@@ -9,15 +9,16 @@ from trtconv.graph.lowering.site import Site
 
 
 def _resized_axes(node: ir.Node) -> dict[int, tuple[int, int]] | None:
-    """With their sizes before and after. None if one of those is dynamic."""
+    """With their sizes before and after. None if more than the batch is dynamic, since axis names prove nothing."""
     before, after = edit.shape_of(node.inputs[0]), edit.shape_of(node.outputs[0])
     if before is None or after is None:
         return None
     axes = {}
     for axis, (old, new) in enumerate(zip(before, after, strict=True)):
-        if not edit.same_shape((old,), (new,)):
-            if not (isinstance(old, int) and isinstance(new, int)):
+        if not (isinstance(old, int) and isinstance(new, int)):
+            if axis > 0 or not edit.same_shape((old,), (new,)):
                 return None
+        elif old != new:
             axes[axis] = old, new
     return axes
 
