@@ -9,25 +9,28 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, deformable, engines, masked, models, points, tile_rule, training, volumetric
+from benchmarks import attention, deformable, engines, masked, models, points, sweeps, tile_rule, training, volumetric
 from benchmarks.timing import Row, Rows
 from trtconv.files import write_json
 
 SUITES: dict[str, Callable[[], Rows]] = {
     "deform_conv": deformable.convolution,
+    "deform_irregular": deformable.irregular,
     "deform_sample": deformable.sampling,
     "deform_attention": attention.attention,
     "masked_conv": masked.convolution,
     "masked_by_share": masked.by_share,
     "conv3d": volumetric.convolution,
     "points": points.clouds,
+    "knn": points.neighbours,
     "deformable_steps": training.deformable_steps,
     "other_steps": training.other_steps,
     "tile_rule": tile_rule.against_the_best,
+    **{name: partial(sweeps.sweep, name) for name in sweeps.SWEEPS},
     **{name: partial(engines.measure, name) for name in models.SUITES},
 }
 # They build many more engines, which takes TensorRT minutes.
-ON_REQUEST = ("precisions", "native_3d")
+ON_REQUEST = ("precisions", "int8", "native_3d")
 
 
 def is_right(row: Row) -> bool:

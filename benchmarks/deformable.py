@@ -23,16 +23,54 @@ WORKLOADS = {
 }
 
 
+# The same, and then groups, the offsets' deviation in pixels, and the stride.
+IRREGULAR = {
+    "resnext": (1, 256, 256, 100, 168, 3, 1, 32, 2, 1),
+    "depthwise-k7": (8, 192, 192, 28, 28, 7, 1, 192, 2, 1),
+    "large-flow": (1, 128, 64, 180, 320, 3, 16, 1, 10, 1),
+    "offset-per-channel": (1, 7, 64, 540, 960, 3, 7, 1, 2, 1),
+    "four-a-group": (1, 32, 32, 270, 480, 3, 8, 1, 2, 1),
+    "narrow-32": (1, 32, 64, 60, 80, 3, 1, 1, 2, 1),
+    "width-96": (1, 96, 96, 80, 80, 3, 1, 1, 2, 1),
+}
+
+
 def arguments(
-    batch: int, channels: int, columns: int, height: int, width: int, kernel: int, groups: int
+    batch: int,
+    channels: int,
+    columns: int,
+    height: int,
+    width: int,
+    kernel: int,
+    offset_groups: int,
+    groups: int = 1,
+    deviation: int = 2,
+    stride: int = 1,
 ) -> dict[str, Any]:
-    samples = groups * kernel**2
+    samples, size = offset_groups * kernel**2, (-(-height // stride), -(-width // stride))
     return {
         "input": features(batch, channels, height, width),
-        "offset": features(batch, 2 * samples, height, width, scale=2),
-        "weight": features(columns, channels, kernel, kernel, scale=0.05),
-        "mask": features(batch, samples, height, width).sigmoid(),
+        "offset": features(batch, 2 * samples, *size, scale=deviation),
+        "weight": features(columns, channels // groups, kernel, kernel, scale=0.05),
+        "mask": features(batch, samples, *size).sigmoid(),
     }
+
+
+def beside_torchvision(name: str, shape: tuple[int, ...]) -> Row:
+    """In FP16 alone. The first image is checked."""
+    tensors, window = arguments(*shape), dict[str, Any](padding=shape[5] // 2, stride=shape[9])
+    linear = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    first = {key: (tensor if key == "weight" else tensor[:1]).double() for key, tensor in linear.items()}
+    ours = Prepared(lambda: ops.deform_conv(**tensors, **window))
+    error = ours.error(torchvision.ops.deform_conv2d(**first, **window))
+    torchvision.ops.deform_conv2d(**linear, **window)
+    theirs = queued(lambda: torchvision.ops.deform_conv2d(**linear, **window), runs=3)
+    return {"name": name, "ours": ours.time(budget=1000), "torchvision": theirs, "error": error}
+
+
+def irregular() -> Rows:
+    for name, shape in IRREGULAR.items():
+        yield beside_torchvision(name, shape)
 
 
 def _measure(name: str, shape: tuple[int, ...]) -> Row:
@@ -82,11 +120,17 @@ def _measure_sampling(name: str, batch: int, height: int, width: int, channels: 
     ]
     ours = Prepared(lambda: ops.deform_sample(tensors[0], tensors[1], tensors[2], 3, padding=1, groups=groups))
     first, offset, mask = (tensor[:2].double() for tensor in tensors)
+    joined = torch.cat([tensor.unflatten(3, (groups, -1)) for tensor in tensors[1:]], 4).flatten(3)
+    joined = torch.nn.functional.pad(joined, (0, -joined.shape[3] % 8))
+    packed = Prepared(lambda: ops.deform_sample(tensors[0], joined, None, 3, padding=1, groups=groups))
+    want = ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups)
     return {
         "name": name,
         "ours": ours.time(),
+        "packed": packed.time(),
+        "packed_error": packed.error(want),
         "dcnv4_recorded": float(recorded),
-        "error": ours.error(ops.deform_sample(first, offset, mask, 3, padding=1, groups=groups)),
+        "error": ours.error(want),
     }
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import trtconv
 from benchmarks.models import MODELS, SUITES, TIMED, Build
 from benchmarks.timing import Row, Rows, queued
 from samples import engines
@@ -38,15 +39,18 @@ class Export(NamedTuple):
 def _export(build: Build) -> Export:
     sample = MODELS[build.model]()
     model = sample.export(FOLDER / build.precision)
+    if build.precision == "int8":
+        floats = model.rename(model.with_suffix(".floats.onnx"))
+        trtconv.quantize(floats, {key: tensor.numpy() for key, tensor in sample.inputs.items()}, model, cpu=True)
     torch.save(sample, model.with_suffix(".pt"))
     engine, arguments = engines.build_command(model, build.precision, sample.profiles, *sample.build_options)
     save_arrays(engine.with_suffix(".npz"), {key: tensor.numpy() for key, tensor in sample.inputs.items()})
     return Export(model, engine, [*arguments, "--timing-cache", str(FOLDER / f"{build.family}.cache")])
 
 
-def _simulate(export: Export) -> Path:
+def _simulate(export: Export, precision: str) -> Path:
     inputs, path = dict(np.load(export.engine.with_suffix(".npz"))), export.engine.with_suffix(".simulated.npz")
-    save_arrays(path, Simulator().run(load_converted(export.model), "fp16", (), [inputs]).outputs[0])
+    save_arrays(path, Simulator().run(load_converted(export.model), precision, (), [inputs]).outputs[0])
     return path
 
 
@@ -92,7 +96,11 @@ def measure(suite: str) -> Rows:
     workers = min(len(builds), os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         exports = dict(zip(builds, pool.map(_export, builds), strict=True))
-        simulations = {row: pool.submit(_simulate, exports[row.fp32]) for row in rows if row.fp32}
+        simulations = {
+            row: pool.submit(_simulate, exports[build], "int8" if row.int8 else "fp16")
+            for row in rows
+            if (build := row.int8 or row.fp32)
+        }
         _build(exports)
     tensorrt, times = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
     microseconds = dict(zip(exports, times, strict=True))
@@ -101,8 +109,10 @@ def measure(suite: str) -> Rows:
         for role, build in row.builds.items():
             result[role] = microseconds[build]
             result |= _judge(exports[build], role, exports[build].engine.with_suffix(".out.npz"))
-        if row.fp32:
-            result |= _judge(exports[row.fp32], "simulated", simulations[row].result())
+        if simulated := row.int8 or row.fp32:
+            result |= _judge(exports[simulated], "simulated", simulations[row].result())
+        if row.int8:  # It is right if it costs what its pairs do.
+            result |= dict.fromkeys(("int8_tolerance", "simulated_tolerance"), 1.25 * result["simulated_error"])
         if row.pytorch:
             result["pytorch"] = _in_pytorch(exports[row.ours].sample())
         yield result | {"tolerance": TOLERANCES["fp16"], "fp32_tolerance": TOLERANCES["fp32"]}

@@ -98,6 +98,7 @@ class Comparison(NamedTuple):
     ours: Build
     twin: Build | None = None
     fp32: Build | None = None  # With it, FP16 is simulated too.
+    int8: Build | None = None  # Calibrated on the sample's input, and simulated too.
     pytorch: bool = False  # Whether PyTorch is a baseline, which suits a model that needs none of our operators.
 
     @property
@@ -118,6 +119,7 @@ SUITES = {
         Comparison(Build(model), fp32=Build(model, "fp32"))
         for model in ("mednext-plugin", "centernet", "ceasc", "centerpoint", "flexconv")
     ],
+    "int8": [Comparison(Build(model), int8=Build(model, "int8")) for model in ("centernet", "centerpoint")],
     "native_3d": [
         Comparison(Build("mednext-plugin"), Build("mednext-native")),
         Comparison(Build("dynunet"), Build("dynunet-native")),

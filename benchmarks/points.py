@@ -38,10 +38,14 @@ def _max_pool(name: str, rows: int, outputs: int) -> Row:
     }
 
 
-def _flex(name: str, size: int) -> Row:
-    values, theta, beta = features(1, 64, size), features(3, 64, 64, scale=0.05), features(64, 64, scale=0.05)
+def flex(name: str, size: int, channels: int = 64, columns: int = 64, count: int = 8) -> Row:
+    values, theta, beta = (
+        features(1, channels, size),
+        features(3, channels, columns, scale=0.05),
+        features(channels, columns, scale=0.05),
+    )
     positions = torch.randn(1, 3, size, device="cuda")
-    neighbours = (torch.arange(size, device="cuda") + torch.randint(-64, 65, (1, 8, size), device="cuda")).clamp(
+    neighbours = (torch.arange(size, device="cuda") + torch.randint(-64, 65, (1, count, size), device="cuda")).clamp(
         0, size - 1
     )
     ours = Prepared(lambda: ops.flex_conv(values, theta, beta, neighbours, positions))
@@ -131,13 +135,45 @@ def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2, int
     return row | {"error": ours.error(want, 1e-2), "tolerance": 1e-2, "mib": _mebibytes(ours)}
 
 
+def submanifold(name: str, channels: int, columns: int, sweeps: int = 10, layers: int = 1) -> Row:
+    """With their map, beside a dense product of the size that the real taps have."""
+    indices = torch.from_numpy(scene.voxels(sweeps=sweeps)).cuda()
+    values = features(len(indices), channels)
+    weight = torch.randn(columns, 3, 3, 3, channels, device="cuda").half() * (9 * channels) ** -0.5
+
+    def run(dtype: torch.dtype, count: int) -> Tensor:
+        x = SparseTensor(values.to(dtype), indices, scene.GRID, 1)
+        return [ops.submanifold_conv(x, weight.to(dtype)).features for _ in range(count)][-1]
+
+    ours = Prepared(lambda: run(torch.float16, layers))
+    gathered, matrix = features(int((ours.launches[0].outputs[0] >= 0).sum()), channels), features(channels, columns)
+    products = layers * replayed(lambda: gathered @ matrix)
+    return {"name": name, "ours": ours.time(), "products": products, "error": ours.error(run(torch.float64, 1))}
+
+
 def clouds() -> Rows:
     yield _max_pool("maxpool-100k", 100_000, 30_000)
     yield _max_pool("maxpool-200k", 200_000, 50_000)
     yield _max_pool("maxpool-2m", 2_000_000, 500_000)
-    yield _flex("flex-32k", 2**15)
-    yield _flex("flex-105k", 2**20 // 10)
-    yield _flex("flex-1m", 2**20)
+    yield flex("flex-32k", 2**15)
+    yield flex("flex-105k", 2**20 // 10)
+    yield flex("flex-1m", 2**20)
     yield _centerpoint("centerpoint", 10, int8=True) | {"spconv_triton_recorded": SPCONV_TRITON_RECORDED}
     yield _centerpoint("centerpoint-capacity-8", 10, capacity=8)
     yield _centerpoint("centerpoint-x10", 10, 10)
+    yield submanifold("wide-256", 256, 256, layers=4)
+
+
+def neighbours() -> Rows:
+    """The 16 nearest. The error is the share of a sample's neighbours that are not those of a full sort."""
+    lidar = torch.from_numpy(scene.points(sweeps=40)).float()
+    for size in (2**13, 2**17, 10 * 2**17):
+        for name, cloud in (("uniform", torch.rand(size, 3)), ("lidar", lidar[torch.randperm(len(lidar))[:size]])):
+            yield _nearest(f"{name}-{len(cloud) // 1024}k", cloud.T[None].contiguous().cuda())
+
+
+def _nearest(name: str, positions: Tensor) -> Row:
+    ours = Prepared(lambda: ops.knn(positions, 16))
+    distances = sum((axis[:64, None] - axis).square() for axis in positions[0])
+    wrong = ours.result[0, :, :64] != torch.as_tensor(distances).argsort(dim=1, stable=True)[:, :16].T
+    return {"name": name, "ours": ours.time(), "error": float(wrong.float().mean())}

@@ -81,6 +81,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "spconv-triton (recorded)": "spconv_triton_recorded",
         "Speed-up": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
     },
+    "knn": {"trtconv": "ours"},
     "engines": {
         "trtconv": "ours",
         "Dense twin": "twin",

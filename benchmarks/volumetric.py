@@ -21,10 +21,13 @@ WORKLOADS = {
     "mednext-up-depthwise": ("depthwise transposed", 1, 64, 64, (64, 64, 64), 3, None),
     "psmnet-up": ("transposed", 1, 64, 32, (24, 48, 156), 3, 165),
     "nnunet-up": ("transposed", 1, 64, 32, (64, 64, 64), 2, 150),
+    "video-decoder-out": ("thin", 1, 96, 3, (4, 480, 832), 3, None),
+    "i3d-stem": ("thin strided", 4, 3, 64, (32, 224, 224), 7, None),
+    "nnunet-down": ("strided", 2, 32, 64, (128, 128, 128), 3, None),
 }
 
 
-def _measure(
+def measure(
     name: str,
     kind: str,
     batch: int,
@@ -37,7 +40,7 @@ def _measure(
     groups = channels if "depthwise" in kind else 1
     ours: Any
     theirs: Any
-    window: dict[str, Any] = {"padding": (kernel - 1) // 2, "groups": groups}
+    window: dict[str, Any] = {"padding": (kernel - 1) // 2, "groups": groups, "stride": 1 + ("strided" in kind)}
     ours, theirs, shape = ops.conv3d, functional.conv3d, (columns, channels // groups)
     if "transposed" in kind:
         window |= {"stride": 2, "output_padding": kernel % 2}
@@ -55,10 +58,10 @@ def _measure(
         linear = input.contiguous(), weight.contiguous()
         theirs(*linear, **window)
         row["pytorch"] = queued(lambda: theirs(*linear, **window), runs=3, wait_cycles=400_000)
-        want = theirs(input[:1, :, :8].double(), weight.double(), **window)[:, :, :5]
+        want = theirs(input[:1, :, :12].double(), weight.double(), **window)[:, :, :4]
     return row | {"error": prepared.error(want)}
 
 
 def convolution() -> Rows:
     for name, layer in WORKLOADS.items():
-        yield _measure(name, *layer)
+        yield measure(name, *layer)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trtconv import native
 from trtconv.errors import located
-from trtconv.operators.packing import CHANNEL_ALIGNMENT, Ints, Packing
+from trtconv.operators.packing import Ints, Packing
 from trtconv.operators.spec import Operator, Port, Role
 from trtconv.precisions import PRECISIONS
 from trtconv_torch.calls import Call, channels_last_format
@@ -105,8 +105,7 @@ class Launch:
 def _arranging(port: Port, tensor: Tensor, call: Call) -> Callable[[Tensor], Tensor]:
     """For tensors like this one. Most weights are packed by one strided copy."""
     packing = call.resolved.packing
-    is_plain = packing and packing.picks is None and not packing.shape[-1] % CHANNEL_ALIGNMENT
-    if port.role == Role.WEIGHTS and packing and is_plain and tensor.is_contiguous():
+    if port.role == Role.WEIGHTS and packing and packing.is_one_copy and tensor.is_contiguous():
         moved = tensor.view(packing.view).permute(packing.order)
         shape, strides = tuple(moved.shape), moved.stride()
         return lambda weight: aligned(weight.as_strided(shape, strides).contiguous())

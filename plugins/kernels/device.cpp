@@ -1,5 +1,7 @@
 #include "kernels/device.h"
 
+#include <algorithm>
+#include <climits>
 #include <cstdlib>
 #include <string_view>
 
@@ -12,6 +14,13 @@ Device current_device() {
     const char* value = std::getenv("TRTCONV_PORTABLE");
     return value != nullptr && std::string_view(value) == "1";
   }();
+  static const int most_shared_bytes = [] {
+    const char* value = std::getenv("TRTCONV_SHARED_KIB");
+    if (value == nullptr) return INT_MAX;
+    const int kib = std::atoi(value);
+    require(kib >= 64 && kib <= 1024, "TRTCONV_SHARED_KIB is '", value, "', but must be a number from 64 up");
+    return kib << 10;
+  }();
   int ordinal = 0;
   check_cuda(cudaGetDevice(&ordinal), "find a GPU");
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -23,9 +32,14 @@ Device current_device() {
       10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
   int driver = 0;
   check_cuda(cudaDriverGetVersion(&driver), "describe the driver");
-  const bool hopper = TRTCONV_HAS_SM90A && capability == 90 && !portable_only;
-  return {attribute(cudaDevAttrMultiProcessorCount), capability,
-          static_cast<size_t>(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)), hopper, hopper && driver >= 12030};
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  const bool hopper = TRTCONV_HAS_SM90A && capability == 90 && !portable_only && shared_bytes <= most_shared_bytes;
+  return {attribute(cudaDevAttrMultiProcessorCount),
+          capability,
+          static_cast<size_t>(std::min(shared_bytes, most_shared_bytes)),
+          static_cast<size_t>(attribute(cudaDevAttrReservedSharedMemoryPerBlock)),
+          hopper,
+          hopper && driver >= 12030};
 }
 
 }  // namespace trtconv

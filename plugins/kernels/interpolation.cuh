@@ -86,6 +86,10 @@ class Sample {
       corners[corner] = map.corners[corner].load(first_vector_ + vector);
   }
 
+  __device__ const T* corner(const Map& map, int which, int vector) const {
+    return map.corners[which].address(first_vector_ + vector);
+  }
+
   __device__ Vector<T> blend(const Vector<T> (&corners)[kCorners]) const {
     Vector<T> result = {};
 #pragma unroll
@@ -119,5 +123,18 @@ class Sample {
   uint32_t first_vector_;
   Vector<T> weights_[kWeightVectors];
 };
+
+// Between a cell's four corners, which lie in row-major order.
+template <class T>
+__device__ Vector<T> blend_bilinear(const Vector<T> (&corners)[4], float y_fraction, float x_fraction, float factor) {
+  const float lower = factor * y_fraction, upper = factor - lower;
+  const float upper_right = upper * x_fraction, lower_right = lower * x_fraction;
+  const float all[8] = {upper - upper_right, upper_right, lower - lower_right, lower_right};
+  const Vector<T> weights = Vector<T>::from_floats(all);
+  Vector<T> result = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) result.add_scaled(weights.element(i), corners[i]);
+  return result;
+}
 
 }  // namespace trtconv

@@ -41,6 +41,7 @@ void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
                    const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   const Device device = current_device();
+  require(grid.shared_bytes <= device.shared_bytes, "a kernel needs more shared memory than this GPU has");
   if (grid.shared_bytes > 48 * 1024) {
     // The GPU's limit and not this launch's need, since another thread may launch the same kernel with more.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

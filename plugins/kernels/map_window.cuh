@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "kernels/feature_map.cuh"
 #include "kernels/gemm/instructions.cuh"
+#include "kernels/interpolation.cuh"
 
 namespace trtconv {
 
@@ -78,17 +78,11 @@ class MapWindow {
   }
 
   __device__ Vector<T> read(const Place& place, float factor) const {
-    const float lower = factor * place.y_fraction, upper = factor - lower;
-    const float upper_right = upper * place.x_fraction, lower_right = lower * place.x_fraction;
-    const float all[8] = {upper - upper_right, upper_right, lower - lower_right, lower_right};
-    const Vector<T> weights = Vector<T>::from_floats(all);
-    Vector<T> result = {};
+    Vector<T> corners[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t address = place.address + (i / 2 * shape_.width.value() + i % 2) * kWindowPixelBytes;
-      result.add_scaled(weights.element(i), gemm::load_shared<T>(address));
-    }
-    return result;
+    for (int i = 0; i < 4; ++i)
+      corners[i] = gemm::load_shared<T>(place.address + (i / 2 * shape_.width.value() + i % 2) * kWindowPixelBytes);
+    return blend_bilinear(corners, place.y_fraction, place.x_fraction, factor);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include "core/rows.h"
 #include "kernels/feature_map.cuh"
 #include "kernels/gemm/loader.cuh"
+#include "kernels/row_order.h"
 #include "kernels/sites.cuh"
 
 namespace trtconv {
@@ -11,7 +12,8 @@ namespace trtconv {
 template <class T>
 struct NeighbourLoader : gemm::LoaderBase<T> {
   static constexpr bool kRowsOnDevice = true;
-  static constexpr int kWidestTile = 128;
+  static constexpr bool kSkipsTaps = true;
+  static constexpr int kWidestTile = sizeof(T) == 2 ? 256 : 128;
 
   NeighbourLoader(const Tensor& features, const Tensor& map, const Tensor& count)
       : input(features),
@@ -21,7 +23,9 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
         input_rows(static_cast<uint32_t>(features.size(0))) {}
 
   __device__ int rows() const { return count(); }
-  __device__ int output_pixel(int row) const { return row; }
+  __device__ bool is_sorted() const { return order.rows && count() >= order.least_rows; }
+  __device__ int output_pixel(int row) const { return is_sorted() ? order.rows[row] : row; }
+  __device__ uint32_t taps_of(int row) const { return is_sorted() ? order.tile_taps[row / gemm::kTileRows] : 0; }
 
   class Cursor {
    public:
@@ -29,14 +33,22 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
         : loader_(loader) {
       const int last = loader.rows() - 1;
 #pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
+      for (int i = 0; i < gemm::kRowsPerThread; ++i)
+        rows_[i] = loader.output_pixel(min(work.first_row + gemm::thread_row(i), last));
       // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
       // The compiler would drop loads that nothing uses, so they are masked with a zero that it cannot see.
       constexpr int kSectors = gemm::kTileRows / 8;
       uint32_t seen = 0;
+      if (loader.is_sorted()) {
+#pragma unroll 4
+        for (int tap = gemm::load_lane(); tap < loader.taps; tap += gemm::kLoadGroupLanes) {
+#pragma unroll
+          for (uint32_t row : rows_) seen |= loader.entry(tap, row);
+        }
+      } else {
 #pragma unroll 2
-      for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads) {
-        seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
+        for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads)
+          seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
       }
       limit_ = loader.input_rows | (seen & loader.zero);
       prefetch(first);
@@ -70,6 +82,7 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
   RowCount count;
   int taps;
   uint32_t input_rows, zero = 0;
+  RowOrder order;
 };
 
 inline void check_gather(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& weight) {

@@ -41,6 +41,7 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
     case cudaDevAttrComputeCapabilityMinor: return *value = capability % 10, cudaSuccess;
     case cudaDevAttrMultiProcessorCount: return *value = multiprocessors, cudaSuccess;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return *value = shared_bytes, cudaSuccess;
+    case cudaDevAttrReservedSharedMemoryPerBlock: return *value = capability >= 80 ? 1024 : 0, cudaSuccess;
     default: return cudaErrorNotSupported;
   }
 }

@@ -54,6 +54,18 @@ LAYERS = {
     ),
     "one output": dict(channels=32, columns=1, size=(5, 13, 19), kernel=(3, 3, 3), padding=1),
     "three outputs": dict(channels=44, columns=3, size=(5, 9, 10), kernel=(3, 5, 5), padding=(0, 2, 1)),
+    "few outputs": dict(channels=96, columns=3, size=(3, 17, 35), kernel=(3, 3, 3), padding=1),
+    "few outputs, dilated": dict(
+        channels=21,
+        columns=7,
+        size=(5, 19, 33),
+        kernel=(2, 3, 3),
+        stride=(2, 1, 1),
+        padding=(1, 0, 3),
+        dilation=(2, 2, 3),
+    ),
+    "stem": dict(channels=3, columns=64, size=(12, 70, 85), kernel=(7, 7, 7), stride=2, padding=3),
+    "wide stem": dict(channels=4, columns=90, size=(5, 90, 90), kernel=(3, 5, 4), stride=(1, 2, 2), padding=(1, 2, 1)),
     "patches of 32": dict(channels=32, columns=32, size=(22, 39, 47), kernel=(3, 3, 3), padding=1),
     "patches of 64": dict(
         channels=27, columns=52, size=(30, 41, 42), kernel=(2, 3, 3), padding=(1, 0, 1), dilation=(1, 1, 2)

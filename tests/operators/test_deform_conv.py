@@ -155,6 +155,44 @@ def test_kernel_matches_torchvision(case, arithmetic):
     check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
 
 
+def narrow_case(seed, dtype):
+    """Few channels in a group or an offset group, and offsets that are small or that leave any window."""
+    pick = random.Random(seed)
+    channels = pick.choice([3, 6, 7, 12, 16, 24, 32, 40, 72, 96])
+    divisors = [count for count in range(1, channels + 1) if channels % count == 0]
+    groups = pick.choice([1, 1, channels, pick.choice(divisors)])
+    columns = groups * pick.choice([1, 1, 1, 2] if groups == channels else [1, 4, 9] if groups > 1 else [5, 32, 80])
+    kernel, stride, dilation = (tuple(pick.choice(some) for _ in "hw") for some in ([1, 3, 3, 5], [1, 1, 2], [1, 1, 3]))
+    size, offset_groups = (pick.randint(13, 24), pick.randint(13, 36)), pick.choice([1, *divisors])
+    options = dict(masked=pick.random() < 0.7, dtype=dtype, sigma=pick.choice([1, 3, 10]))
+    return make(
+        pick.choice([1, 2]), channels, columns, size, kernel, stride, 1, dilation, groups, offset_groups, **options
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_narrow_groups_match_torchvision(seed):
+    arithmetic = ("fp16", "bf16", "fp16", "fp32")[seed % 4]
+    arguments = narrow_case(seed, DTYPES[arithmetic])
+    check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_merged_groups_have_the_same_convolution(seed):
+    arguments = narrow_case(seed, torch.float64)
+    x, weight, groups = (
+        arguments["input"],
+        arguments["weight"],
+        arguments["input"].shape[1] // arguments["weight"].shape[1],
+    )
+    offset = (len(x), 2 * weight[0, 0].numel(), *torch.conv2d(x, weight, groups=groups).shape[2:])
+    resolved = DEFORM_CONV.resolve([tuple(x.shape), offset, tuple(weight.shape)], {"group": groups})
+    merged = resolved.derived.get("group", groups)
+    packed = resolved.packing.apply(weight, kernels._TorchOps())[..., : x.shape[1] // merged].movedim(-1, 1)
+    assert_close(torch.conv2d(x, packed, groups=merged), torch.conv2d(x, weight, groups=groups), 1e-12)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
 @pytest.mark.parametrize("seed", range(8))
@@ -192,6 +230,8 @@ def test_wild_offsets_contribute_zero(wild, channels, offset_groups, device):
     if device == "cuda":
         check_kernel(ops.deform_conv, arguments, want, "fp32")
         check_kernel(ops.deform_conv, arguments, want, "tf32")
+        halves = {name: arguments[name].half() for name in ("input", "weight")}
+        check_kernel(ops.deform_conv, arguments | halves, want, "fp16")
     else:
         assert_close(ops.deform_conv(**arguments), want, 1e-5)
 

@@ -3,9 +3,11 @@ import math
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic
+from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, launched_as
 from tests.support.outside import flex_by_loop
+from trtconv.operators.points import KNN
 from trtconv_torch import compat, ops
+from trtconv_torch.calls import Call
 
 
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
@@ -73,6 +75,7 @@ def test_direct_max_pool_backward(device):
         (3, 20, 3, 11, 67),
         (40, 130, 2, 3, 70),
         (8, 8, 3, 2, 1),
+        (40, 50, 2, 19, 300),
     ],
 )
 def test_flex_conv_matches_the_formula(channels, columns, axes, k, size, transposed, arithmetic):
@@ -135,3 +138,29 @@ def test_knn_is_exact(size, axes, k, device):
 def test_knn_with_nan_positions(device):
     positions = torch.tensor([[[0, math.nan, 1, math.inf]]], device=device)
     assert ops.knn(positions, 4)[0].T.tolist() == [[0, 2, 3, 1], [1, 0, 2, 3], [2, 0, 3, 1], [3, 0, 2, 1]]
+
+
+def large_clouds(kind, shape):
+    points = torch.randn(shape)
+    if kind == "lattice":  # Ties, and repeated points.
+        points = (points * 3).round()
+    elif kind == "clusters":
+        points = points * 1e-3 + torch.randn(*shape[:2], 9)[..., torch.randint(9, shape[2:])] * 100
+        points[..., 7] = 3e9
+    elif kind == "padded":
+        points[..., shape[2] // 2 :] = 0
+    elif kind == "wild":
+        points[:, 0, 5:40], points[:, -1, 100:103], points[:, 0, 200] = torch.nan, torch.inf, -3e38
+    return points.cuda()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["normal", "lattice", "clusters", "padded", "wild"])
+@pytest.mark.parametrize(
+    ("shape", "k"), [((1, 3, 33_001), 16), ((3, 2, 4097), 1), ((2, 3, 5000), 70), ((2, 1, 4096), 32)]
+)
+def test_knn_in_large_clouds(kind, shape, k):
+    points = large_clouds(kind, shape)
+    with launched_as():
+        found = ops.knn(points, k)
+    assert torch.equal(found, Call(KNN, [points], {"k": k}).reference()[0])

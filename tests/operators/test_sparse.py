@@ -67,6 +67,29 @@ def test_strided_matches_a_dense_convolution(seed, arithmetic):
     check(ours, a, sums * (held > 0.5), arithmetic)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "columns", "taps", "arithmetic"),
+    [(64, 40, 27, "fp16"), (128, 256, 27, "bf16"), (32, 32, 8, "fp32"), (64, 72, 32, "tf32"), (24, 50, 27, "fp16")],
+)
+def test_rows_that_lack_most_taps_keep_their_places(channels, columns, taps, arithmetic):
+    """There are enough of them to be sorted, and the last rows before the count have no neighbour."""
+    rows = 300 * torch.cuda.get_device_properties(0).multi_processor_count + 4200
+    kinds = torch.rand(taps, 7) < torch.linspace(0, 0.8, 7)
+    neighbours = torch.where(kinds[:, torch.randint(7, (rows,))], torch.randint(500, (taps, rows)), -1).int()
+    neighbours[:, -300:-100] = -1
+    features, weight, residual = (
+        torch.randn(500, channels),
+        torch.randn(columns, taps, channels),
+        torch.randn(rows, columns),
+    )
+    a = dict(features=features, weight=weight / channels**0.5, residual=residual)
+    a = {name: x.to(DTYPES[arithmetic]) for name, x in a.items()}
+    a |= dict(map=neighbours, count=torch.tensor([rows - 100], dtype=torch.int32))
+    ours = lambda **a: torch.ops.trtconv.sparse_conv(**a)[:-100]
+    check(ours, a, exactly(ours, a), arithmetic)
+
+
 @every_arithmetic
 @pytest.mark.parametrize(("channels", "columns"), [(5, 16), (64, 64)])
 def test_more_rows_than_the_gpu_takes_at_once(channels, columns, arithmetic):

@@ -43,7 +43,7 @@ def test_only_silu_needs_version_2(name):
     call = example_call(name)
     for activation in ("none", *ACTIVATIONS):
         plugin = as_plugin(Call(call.operator, call.inputs, call.resolved.attributes | {"activation": activation}))
-        assert plugin["attributes"]["version"] == (2 if activation == "silu" else 1)
+        assert plugin["attributes"]["version"] == max(2 if activation == "silu" else 1, call.operator.plugin_version)
     with pytest.raises(Error, match="'activation' has the unknown value 'mish'"):
         native.Layer(plugin["type"], plugin["attributes"] | {"activation": "mish"})
 

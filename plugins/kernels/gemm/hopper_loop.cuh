@@ -49,8 +49,8 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
   int turns_to_wait = kProducerGroups == 1 ? 0 : hopper::warp_number() / 8 - 1;
   if constexpr (Loader::kSharedBytes == 0) pipeline.advance(turns_to_wait);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = schedule.work(block);
-    KSlice slice = problem.k_order.slice<Loader::kWholeSteps>(work.first_step + turns_to_wait);
+    const WorkTile work = work_of(loader, problem, schedule, block);
+    KSlice slice = slice_of<Loader>(problem, work, work.first_step + turns_to_wait);
     typename Loader::Cursor cursor(loader, work, slice);
     const auto fetch = [&](int step) {
       const uint32_t stage = shared + pipeline.stage() * Pipe::kStageBytes;
@@ -63,7 +63,7 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
                       0);
       }
       __syncwarp();
-      const KSlice next = problem.k_order.slice<Loader::kWholeSteps>(step + kProducerGroups);
+      const KSlice next = slice_of<Loader>(problem, work, step + kProducerGroups);
       cursor.template fetch<Pipe::kLoadsInFlight>(slice, next,
                                                   StageWriter<std::is_same_v<typename Loader::Operand, float>>(stage));
       Loader::kCopies ? pipeline.mark_full_after_copies() : pipeline.mark_full();
@@ -73,7 +73,7 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
     if constexpr (Loader::kSharedBytes > 0) {
 #pragma unroll 1
       for (int step = work.first_step; step < end; ++step, pipeline.advance()) {
-        cursor.enter(problem.k_order.slice<Loader::kWholeSteps>(step), shared + Pipe::kLoaderAt,
+        cursor.enter(slice_of<Loader>(problem, work, step), shared + Pipe::kLoaderAt,
                      Producers<kProducerGroups * kThreads>());
         if (kProducerGroups == 1 || (turns_to_wait ^= 1)) fetch(step);
       }
@@ -101,7 +101,7 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
   const Schedule schedule(problem, loader);
 
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = schedule.work(block);
+    const WorkTile work = work_of(loader, problem, schedule, block);
     Accumulator<typename Loader::Operand> accumulators[kColumns / 2] = {};
     int previous = 0;
 #pragma unroll 1

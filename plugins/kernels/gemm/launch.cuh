@@ -41,6 +41,8 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
     problem_.padded_channels = static_cast<int>(weight.size(weight.shape.rank() - 1));
     problem_.taps = static_cast<int>(weight.volume(1) / problem_.padded_channels);
     problem_.k_order = KOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
+    if constexpr (Loader::kHasSpans)
+      problem_.k_order = KOrder::by_spans(problem_.taps, request.channels, loader.span, Vector<T>::kSize);
     problem_.weights = weight.data;
     problem_.partials = Scratch(request.scratch).take<float>(0);
     problem_.whole_runs = epilogue.has_whole_runs() && problem_.columns % kRunWidth == 0;
@@ -63,7 +65,7 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
           return launch_portable<WarpMultiply<float, 64, false>>();
         }
       }
-      run<false, std::min(Loader::kWidestTile, 128)>();
+      run<false, std::min(Loader::kWidestTile, kFloat ? 128 : 256)>();
     } else {
       fail("this layer's kernel needs a Hopper GPU");
     }
@@ -74,8 +76,17 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
 
   template <bool kHopper, int kNarrowest, int kWidest>
   void choose() {
-    choose_tile(problem_, {kNarrowest, kWidest, kHopper ? 0 : kWidestSharingTile<Loader>, kHopper, Loader::kStepCycles,
-                           request_.rows, request_.rows_vary, request_.scratch.left(), request_.call.tactic});
+    int widest = kWidest, widest_sharing = 0;
+    if constexpr (!kHopper) {
+      const auto blocks = [&](int columns) {
+        return device_.blocks_that_fit(2 * (kRowTileBytes + columns * kStepBytes));
+      };
+      while (widest > kNarrowest && blocks(widest) < 1) widest /= 2;
+      for (widest_sharing = kWidestSharingTile<Loader>; widest_sharing > 0 && blocks(widest_sharing) < 2;)
+        widest_sharing /= 2;
+    }
+    choose_tile(problem_, {kNarrowest, widest, widest_sharing, kHopper, Loader::kStepCycles, request_.rows,
+                           request_.rows_vary, request_.scratch.left(), request_.call.tactic});
   }
 
   template <bool kHopper, int kWidest>
@@ -115,7 +126,8 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
   void launch_portable() {
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
     const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_plan.blocks();
-    const size_t bytes = size_t{Pipe::kStageBytes} * Pipe::stages(device_.compute_capability);
+    problem_.stages = portable_stages(device_, Multiply::kColumns, Loader::kCopies, Pipe::kResidentBlocks == 2);
+    const size_t bytes = size_t{Pipe::kStageBytes} * problem_.stages;
     launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
                   epilogue_, problem_);
     finish();

@@ -18,6 +18,12 @@ struct LoaderBase {
   static constexpr bool kWholeSteps = false;
   // True if fetching one step also gives the next ones, which wait in registers. The same threads then fetch all steps.
   static constexpr bool kKeepsSteps = false;
+  // True if it has a `span` of channels that no step may cross, for KOrder::by_spans.
+  static constexpr bool kHasSpans = false;
+  // True if `taps_of(first row)` gives a mask of the taps that a tile needs, or zero for all.
+  static constexpr bool kSkipsTaps = false;
+  // True if `fetch` calls its writer's `meanwhile`.
+  static constexpr bool kOverlaps = false;
   // About how many cycles an SM spends on one step of A.
   static constexpr int kStepCycles = 410;
   // The tiles and the loops that are worth compiling.
@@ -28,5 +34,24 @@ struct LoaderBase {
   // Shared memory of the loader's own, in the Hopper loop. Its cursor then needs `enter`.
   static constexpr int kSharedBytes = 0;
 };
+
+template <class Loader>
+__device__ WorkTile work_of(const Loader& loader, const Problem& problem, const Schedule& schedule, int block) {
+  WorkTile work = schedule.work(block);
+  if constexpr (Loader::kSkipsTaps) {
+    work.taps = work.partial < 0 ? loader.taps_of(work.first_row) : 0;
+    if (work.taps) work.steps = problem.k_order.steps_among(work.taps);
+  }
+  return work;
+}
+
+template <class Loader>
+__device__ KSlice slice_of(const Problem& problem, const WorkTile& work, int step) {
+  if constexpr (Loader::kHasSpans) return problem.k_order.slice_of_span(step);
+  if constexpr (Loader::kSkipsTaps) {
+    if (work.taps) return problem.k_order.slice_among(work.taps, step);
+  }
+  return problem.k_order.slice<Loader::kWholeSteps>(step);
+}
 
 }  // namespace trtconv::gemm

@@ -1,4 +1,5 @@
-// The portable multiply policy: eight warps in a 4 x 2 grid, on the tensor cores, or on FMA for true FP32.
+// The portable multiply policy: eight warps on the tensor cores, or on FMA for true FP32. They lie in a 4 x 2 grid, or
+// for 256 columns in a 2 x 4 grid, whose square parts read a third less from shared memory for each product.
 #pragma once
 
 #include "kernels/gemm/tile.cuh"
@@ -36,12 +37,13 @@ class WarpMultiply {
   }
 
  private:
-  static constexpr int kRowBlocks = 2;                 // Of 16 rows.
-  static constexpr int kColumnBlocks = kColumns / 16;  // Of 8 columns.
+  static constexpr int kWarpsAcross = kColumns == 256 ? 4 : 2;
+  static constexpr int kRowBlocks = kWarpsAcross;                    // Of 16 rows.
+  static constexpr int kColumnBlocks = kColumns / kWarpsAcross / 8;  // Of 8 columns.
 
   __device__ static int lane() { return threadIdx.x % 32; }
-  __device__ static int first_row() { return threadIdx.x / 64 * 32; }
-  __device__ static int first_column() { return threadIdx.x / 32 % 2 * (kColumns / 2); }
+  __device__ static int first_row() { return threadIdx.x / (32 * kWarpsAcross) * (16 * kRowBlocks); }
+  __device__ static int first_column() { return threadIdx.x / 32 % kWarpsAcross * (8 * kColumnBlocks); }
 
   __device__ static void load_operand(uint32_t (&words)[4], uint32_t address) {
     load_matrices(words, address);

@@ -19,35 +19,53 @@ struct PortablePipeline {
   static constexpr int kSlabColumns = kColumns < 64 ? kColumns : 64;
   static constexpr int kSlabPitch = kSlabColumns + 8;
   static_assert(kTileRows * kSlabPitch * sizeof(float) <= 2 * kStageBytes);
+};
 
-  // A loader that computes reads through L1, which is whatever the stages leave of shared memory.
-  __host__ __device__ static constexpr int stages(int compute_capability) {
-    return Loader::kCopies && compute_capability >= 80 ? 3 : 2;
-  }
+// Two blocks on an SM gain more than a third stage. A loader that computes reads through L1, which is whatever the
+// stages leave of shared memory.
+inline int portable_stages(const Device& device, int columns, bool copies, bool may_share) {
+  const auto blocks = [&](int stages) {
+    return std::min(device.blocks_that_fit(stages * (kRowTileBytes + columns * kStepBytes)), may_share ? 2 : 1);
+  };
+  return copies && device.compute_capability >= 80 && blocks(3) == blocks(2) ? 3 : 2;
+}
+
+// Lets the products of one step run while a loader waits for the next one's loads.
+template <class Body>
+struct OverlappingWriter : StageWriter<> {
+  __device__ OverlappingWriter(uint32_t tile, Body body) : StageWriter<>(tile), meanwhile(body) {}
+
+  Body meanwhile;
 };
 
 template <class Loader, class Multiply>
 __device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, uint32_t shared,
                            Multiply& multiply) {
-#ifdef __CUDA_ARCH__
   using T = typename Loader::Operand;
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-  constexpr int kStages = Pipe::stages(__CUDA_ARCH__ / 10), kLead = kStages - 1;
+  constexpr int kLoads = Pipe::kResidentBlocks == 1 && Multiply::kColumns < 256 ? 16 : 8;
+  const int stages = Loader::kCopies ? problem.stages : 2, lead = stages - 1;
 
   const int depth = problem.taps * problem.padded_channels;
   const T* weights = static_cast<const T*>(problem.weights) + work.group * problem.columns * depth;
-  KSlice slice = problem.k_order.slice<Loader::kWholeSteps>(work.first_step);
+  KSlice slice = slice_of<Loader>(problem, work, work.first_step);
   typename Loader::Cursor cursor(loader, work, slice);
 
   // The first turns only fetch, and the last ones only multiply.
   int fetch_stage = 0, multiply_stage = 0;
 #pragma unroll 1
-  for (int step = -kLead; step < work.steps; ++step) {
+  for (int step = -lead; step < work.steps; ++step) {
     if (step >= 0) {
-      wait_for_copies<kLead - 1>();
+      lead == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
       __syncthreads();
     }
-    if (step + kLead < work.steps) {
+    const auto multiply_step = [&] {
+      if (step < 0) return;
+      multiply.add_step(shared + multiply_stage * Pipe::kStageBytes);
+      multiply_stage = multiply_stage + 1 == stages ? 0 : multiply_stage + 1;
+    };
+    const bool fetches = step + lead < work.steps;
+    if (fetches) {
       const uint32_t stage = shared + fetch_stage * Pipe::kStageBytes;
       const StageWriter<> weight_writer(stage + kRowTileBytes);
       const int k = slice.tap * problem.padded_channels + slice.channel;
@@ -56,18 +74,14 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
         const int column = min(work.first_column + thread_row(i), problem.columns - 1);
         weight_writer.copy<Cache::kL2Only>(i, weights + (column * depth + k), slice.channels ? kVectorBytes : 0);
       }
-      const KSlice next = problem.k_order.slice<Loader::kWholeSteps>(work.first_step + step + kLead + 1);
-      cursor.template fetch<Pipe::kResidentBlocks == 1 ? 16 : 8>(slice, next, StageWriter<>(stage));
+      const KSlice next = slice_of<Loader>(problem, work, work.first_step + step + lead + 1);
+      cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_step));
       slice = next;
-      fetch_stage = fetch_stage + 1 == kStages ? 0 : fetch_stage + 1;
+      fetch_stage = fetch_stage + 1 == stages ? 0 : fetch_stage + 1;
     }
     commit_copies();
-    if (step >= 0) {
-      multiply.add_step(shared + multiply_stage * Pipe::kStageBytes);
-      multiply_stage = multiply_stage + 1 == kStages ? 0 : multiply_stage + 1;
-    }
+    if (!(Loader::kOverlaps && fetches)) multiply_step();
   }
-#endif
 }
 
 // Reads rows of accumulators from a slab in shared memory.
@@ -119,7 +133,7 @@ __launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResid
   const int rows = loader.rows();
   const Schedule schedule(problem, loader);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = schedule.work(block);
+    const WorkTile work = work_of(loader, problem, schedule, block);
     Multiply multiply;
     accumulate(loader, problem, work, shared_address(shared), multiply);
     write_accumulators(loader, epilogue, problem, work, rows, shared, multiply);

@@ -37,6 +37,7 @@ struct Problem {
   int split_blocks;  // The most there may be.
   int most_splits;
   SplitKPlan known_plan;  // Of all the rows there can be.
+  int stages;             // Of the portable loop.
 
   __device__ float* partial_tile(int index) const { return partials + int64_t{index} * kTileRows * tile_columns; }
 
@@ -55,7 +56,8 @@ struct Problem {
 
 struct WorkTile {
   int first_row, first_column, group, first_step, steps;
-  int partial;  // Its number among the split blocks, or -1 if it has all of K.
+  int partial;        // Its number among the split blocks, or -1 if it has all of K.
+  uint32_t taps = 0;  // A mask of those that its steps go through, or zero for all.
 };
 
 class Schedule : public SplitKPlan {

@@ -42,6 +42,8 @@ class StageWriter {
     }
     store_shared(address(i), vector.words);
   }
+  // A loader with `kOverlaps` calls this once a step, when its first loads are on their way.
+  __device__ void meanwhile() const {}
   // Copies `bytes` bytes, from 0 to 16, and fills up with zeros.
   template <Cache kCache>
   __device__ void copy(int i, const void* source, int bytes) const {
@@ -89,6 +91,34 @@ class KOrder {
     run_ = Divisor(tap_vectors % kLoadGroupLanes == 0 ? kLoadGroupLanes : tap_vectors);
     pass_ = Divisor(int64_t{run_.value()} * taps);
   }
+
+  // Each `span` channels take whole steps of their own for each tap, and what they leave of the last one is empty.
+  static KOrder by_spans(int taps, int channels, int span, int vector_size) {
+    KOrder order(taps, span, vector_size, vector_size);
+    order.run_ = Divisor(ceil_div(span, kLoadGroupLanes * vector_size));
+    order.vectors_ = channels / span * order.run_.value() * taps * kLoadGroupLanes;
+    return order;
+  }
+
+  __device__ KSlice slice_of_span(int step) const {
+    const auto [pass, tap] = taps_.divide(min(step, steps() - 1));
+    const auto [span, part] = run_.divide(pass);
+    const int in_span = (part * kLoadGroupLanes + load_lane()) * vector_size_;
+    const int channels = max(0, min(vector_size_, channels_ - in_span));
+    const int channel = span * channels_ + (channels ? in_span : 0);
+    return {tap, channel, channels, channel >> (__ffs(vector_size_) - 1)};
+  }
+
+  // Of the taps in a mask alone, where the channels fill whole steps. For the whole warp.
+  __device__ KSlice slice_among(uint32_t taps, int step) const {
+    const int count = __popc(taps), passes = taps_.divide(steps()).quotient;
+    step = min(step, passes * count - 1);
+    const int pass = __fdividef(step + 0.5f, count), rank = step - pass * count;  // Exact for such small ones.
+    const int tap = __popc(__ballot_sync(~0u, __popc(taps << (31 - threadIdx.x % 32)) <= rank));
+    const int in_tap = pass * kLoadGroupLanes + load_lane();
+    return {tap, in_tap * vector_size_, vector_size_, in_tap};
+  }
+  __device__ int steps_among(uint32_t taps) const { return taps_.divide(steps()).quotient * __popc(taps); }
 
   __host__ __device__ int steps() const { return ceil_div<unsigned>(vectors_, kLoadGroupLanes); }
 

@@ -34,8 +34,8 @@ class Conv final : public Operator {
                                groups(),   convolution_.input_channels() / groups()};
     if (convolution_.depthwise()) {
       if (!try_depthwise_strips(launch)) launch_depthwise(launch, false);
-    } else if (!launch.allows_own_kernel() ||
-               !(try_thin_input(launch) || try_patches(launch) || try_thin_output(launch))) {
+    } else if (!launch.allows_own_kernel() || !(try_thin_input(launch) || try_stem(launch) || try_few_outputs(launch) ||
+                                                try_patches(launch) || try_thin_output(launch))) {
       launch_dense(launch);
     }
   }

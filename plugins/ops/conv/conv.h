@@ -25,6 +25,8 @@ struct ConvLaunch {
 bool try_depthwise_strips(const ConvLaunch& launch);
 bool try_thin_output(const ConvLaunch& launch);
 bool try_thin_input(const ConvLaunch& launch);
+bool try_few_outputs(const ConvLaunch& launch);
+bool try_stem(const ConvLaunch& launch);
 bool try_patches(const ConvLaunch& launch);
 
 // These take every layer of their kind.

@@ -3,20 +3,14 @@
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/instructions.cuh"
 #include "kernels/launching.cuh"
-#include "kernels/pixel_order.cuh"
-#include "ops/conv/conv.h"
+#include "ops/conv/thin_window.cuh"
 
 namespace trtconv {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kColumns = 32, kMostInputs = 4;
-constexpr int kAxisBits = 10;  // A mask has a bit for each of a kernel's planes, lines and columns.
-constexpr uint32_t kNever = 1u << 31;
+using namespace thin;
 
-// One element of K: where it lies from the window's start, and the bits that a pixel's mask must have for it.
-struct Element {
-  uint32_t offset, needs;
-};
+constexpr int kThreads = 256, kWarps = kThreads / 32, kColumns = 32;
 
 struct Layer {
   const uint16_t *input, *weights;
@@ -36,13 +30,7 @@ __device__ void prepare(const Layer& layer, Element* elements, uint16_t* fragmen
   const int taps = g.kernel[0] * g.kernel[1] * g.kernel[2];
   for (int k = threadIdx.x; k < 16 * layer.steps; k += kThreads) {
     const auto [tap, channel] = layer.channels.divide(k);
-    const TapOrder::Tap place = layer.taps(tap);
-    Element element = {0, 0};
-    for (int axis = 0; axis < 3; ++axis) {
-      element.offset = element.offset * g.input[axis] + place.at[axis] * g.dilation[axis];
-      element.needs |= 1u << ((axis * kAxisBits + place.at[axis]) % 32);
-    }
-    elements[k] = {element.offset * kChannelAlignment + channel, tap < taps ? element.needs : kNever};
+    elements[k] = Element::at(g, layer.taps, tap, channel);
   }
   for (int i = threadIdx.x; i < 16 * layer.steps * kColumns; i += kThreads) {
     const int lane = i / 8 % 32, block = i / 256 % 2 * 2 + i % 8 / 4;
@@ -52,37 +40,6 @@ __device__ void prepare(const Layer& layer, Element* elements, uint16_t* fragmen
         tap < taps && column < layer.columns ? layer.weights[(column * taps + tap) * kChannelAlignment + channel] : 0;
   }
 }
-
-struct Window {
-  __device__ Window(const Layer& layer, int row) {
-    const WindowGeometry& g = layer.g;
-    const Pixel pixel = layer.pixels(min(row, layer.rows - 1));
-    start = pixel.image;
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      const int origin = pixel.at[axis] * g.stride[axis] - g.pad[axis];
-      start = start * g.input[axis] + origin;
-      const int first = min(max(-origin, 0), kAxisBits), end = min(max(g.input[axis] - origin, 0), kAxisBits);
-      inside |= (((1u << end) - 1) >> first << first) << (axis * kAxisBits);
-    }
-    start *= kChannelAlignment;
-  }
-
-  __device__ Window from_lane(int lane) const {
-    Window other = *this;
-    other.start = __shfl_sync(~0u, start, lane), other.inside = __shfl_sync(~0u, inside, lane);
-    return other;
-  }
-  // Both loads are always made, so that no branch stands between them and the next.
-  __device__ uint32_t read_pair(const uint16_t* input, uint4 pair) const {
-    const bool low = (pair.y & ~inside) == 0, high = (pair.w & ~inside) == 0;
-    const uint32_t first = __ldg(input + (low ? start + pair.x : 0)),
-                   second = __ldg(input + (high ? start + pair.z : 0));
-    return __byte_perm(first, second, (low ? 0x10 : 0x22) | (high ? 0x5400 : 0x2200));
-  }
-
-  uint32_t start, inside = 0;
-};
 
 // A warp takes 32 pixels at a time.
 template <class T>
@@ -98,9 +55,9 @@ __global__ __launch_bounds__(kThreads, 2) void thin_input(const __grid_constant_
   const int count = min(kRunWidth, layer.columns - channel);
   for (int64_t first = (blockIdx.x * kWarps + threadIdx.x / 32) * 32; first < layer.rows;
        first += gridDim.x * kThreads) {
-    const Window own(layer, first + lane);
-    const Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16),
-                               own.from_lane(lane / 4 + 24)};
+    const thin::Window own(layer.g, layer.pixels(min(static_cast<int>(first) + lane, layer.rows - 1)));
+    const thin::Window windows[4] = {own.from_lane(lane / 4), own.from_lane(lane / 4 + 8), own.from_lane(lane / 4 + 16),
+                                     own.from_lane(lane / 4 + 24)};
     float accumulators[2][4][4] = {};
 #pragma unroll 2
     for (int step = 0; step < layer.steps; ++step) {
@@ -136,14 +93,7 @@ bool try_thin_input(const ConvLaunch& launch) {
   const WindowGeometry& g = launch.window;
   const Tensor& output = launch.output();
   const Device device = current_device();
-  const bool narrow =
-      HalfTypes::contains(launch.input.type) && device.compute_capability >= launch.call.precision.compute_capability;
-  if (!narrow || launch.group_channels > kMostInputs ||
-      launch.input.size(0) * launch.input.volume(2) > UINT32_MAX / kChannelAlignment)
-    return false;
-  for (int axis = 0; axis < 3; ++axis) {
-    if (g.kernel[axis] > kAxisBits || g.dilation[axis] != 1) return false;
-  }
+  if (!suits(launch)) return false;
   const Layer layer = {launch.input.as<uint16_t>(),
                        launch.weight.as<uint16_t>(),
                        g,

@@ -47,7 +47,9 @@ class DeformConv final : public Operator {
                                      offset_groups_,
                                      modulation_};
     const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
-    if (!try_windowed_loader(launch) && !try_stepwise(launch)) launch_vectorwise_loader(launch);
+    if (!(try_depthwise_kernel(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
+          try_partial_steps(launch) || try_narrow_kernel(launch)))
+      launch_vectorwise_loader(launch);
   }
 
   bool has_tactics() const override { return true; }
@@ -65,7 +67,7 @@ class DeformConv final : public Operator {
 
 OperatorSpec deform_conv_spec() {
   return {"TrtconvDeformConv",
-          /*version=*/2,  // 2 added SiLU.
+          /*version=*/3,  // 2 added SiLU. From 3 on, narrow groups arrive merged.
           DeformConvTypes::all(),
           with_fusion({{"input", Role::kFeatures},
                        {"offset", Role::kPositions},

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numeric>
+
 #include "core/convolution.h"
 #include "kernels/workspace.h"
 
@@ -28,13 +30,25 @@ struct DeformConvLaunch {
   Modulation modulation;
 
   int rank() const { return input.shape.rank() - 2; }
+  int channels() const { return static_cast<int>(input.size(1)); }
+  // How many channels in a row are in the same group and the same offset group.
+  int span() const { return std::gcd(channels() / groups, channels() / offset_groups); }
+  bool spans_start_vectors() const { return span() == channels() || span() % kChannelAlignment == 0; }
+  // A tactic that names a tile or split-K asks for the main loop.
+  bool allows_own_kernel() const { return call.tactic.tile_columns == 0 && call.tactic.splits == 0; }
 };
 
+// Kernels of their own, which launch only if they suit the layer.
+bool try_depthwise_kernel(const DeformConvLaunch& launch);
+bool try_narrow_kernel(const DeformConvLaunch& launch);
+
 // A(row, tap) is the input interpolated at the tap's position plus its offset. The loaders differ in how many channels
-// are sampled at one position, which the two kinds of groups decide. The first two launch only if they suit the layer.
+// are sampled at one position, which the two kinds of groups decide. All but the last launch only if they suit the
+// layer.
 bool try_windowed_loader(const DeformConvLaunch& launch);
 template <int kRank>
 bool try_stepwise_loader(const DeformConvLaunch& launch);
+bool try_partial_steps(const DeformConvLaunch& launch);
 void launch_vectorwise_loader(const DeformConvLaunch& launch);
 
 }  // namespace trtconv

@@ -31,6 +31,7 @@ struct DeformSampler : gemm::LoaderBase<T> {
         taps(launch.window.taps()),
         row_count(static_cast<int>(launch.offset.size(0) * launch.offset.volume(2))),
         group_channels(static_cast<int>(launch.input.size(1) / launch.groups)),
+        span(launch.span()),
         first_mask_channel(launch.modulation.joint ? kRank * launch.offset_groups * taps : 0),
         offset_group_channels(launch.input.size(1) / launch.offset_groups) {}
 
@@ -90,7 +91,7 @@ struct DeformSampler : gemm::LoaderBase<T> {
   WindowGeometry window;
   StripOrder pixels;
   TapOrder tap_order;
-  int taps, row_count, group_channels, first_mask_channel;
+  int taps, row_count, group_channels, span, first_mask_channel;
   Divisor offset_group_channels;
 };
 

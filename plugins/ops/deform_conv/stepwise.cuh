@@ -1,5 +1,5 @@
-// The deformable loader for layers whose groups and offset groups both fill whole steps of K. It is slow to compile, so
-// each rank has a file of its own.
+// The deformable loader for layers in which enough channels share a position to take a step of K by themselves. It is
+// slow to compile, so each rank has a file of its own.
 #pragma once
 
 #include "ops/deform_conv/sampler.cuh"
@@ -7,12 +7,13 @@
 namespace trtconv {
 
 // A load group's eight vectors share a position. Each lane works out one row's sample, and they exchange them.
-template <class T, int kRank>
+// With `kPartial`, some steps end in empty vectors.
+template <class T, int kRank, bool kPartial>
 struct StepwiseDeformLoader : DeformSampler<T, kRank> {
   using DeformSampler<T, kRank>::DeformSampler;
-  static constexpr bool kWholeSteps = true;
+  static constexpr bool kWholeSteps = !kPartial, kHasSpans = kPartial, kOverlaps = true;
   static constexpr int kStepCycles = 650 << (kRank - 1);
-  static constexpr int kWidestTile = kRank == 2 ? 256 : 128;
+  static constexpr int kWidestTile = kRank == 2 && !kPartial ? 256 : 128;
 
   class Cursor {
    public:
@@ -40,9 +41,14 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
           points[i] = own.from_lane(first + i, gemm::kLoadGroupLanes);
           points[i].load_corners(loader_.input, vector, corners[i]);
         }
+        if (first == 0) writer.meanwhile();
         if (first + kBatch == gemm::kRowsPerThread) own_ = loader_.locate(pixel_, next, stored);
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) writer.store(first + i, points[i].blend(corners[i]));
+        for (int i = 0; i < kBatch; ++i) {
+          Vector<T> blended = points[i].blend(corners[i]);
+          if constexpr (kPartial) blended.keep_first(slice.channels);
+          writer.store(first + i, blended);
+        }
       }
     }
 
@@ -64,10 +70,9 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
 
 template <int kRank>
 bool try_stepwise_loader(const DeformConvLaunch& launch) {
-  const int step_channels = gemm::kStepBytes / size_of(launch.input.type);
-  if (!fills(launch, launch.groups, step_channels) || !fills(launch, launch.offset_groups, step_channels)) return false;
+  if (launch.span() * size_of(launch.input.type) % gemm::kStepBytes != 0) return false;
   dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
-    run_deform_loader(launch, StepwiseDeformLoader<decltype(element), kRank>(launch));
+    run_deform_loader(launch, StepwiseDeformLoader<decltype(element), kRank, false>(launch));
   });
   return true;
 }

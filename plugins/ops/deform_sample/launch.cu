@@ -18,7 +18,7 @@ struct SampleTaps {
         taps(window.taps() - options.remove_center) {
     offset_pitch = static_cast<uint32_t>(call.inputs[1].size(3));
     mask_pitch = options.packed ? offset_pitch : options.groups * taps;
-    paired = offset.narrow() && mask.narrow() && !options.packed;
+    paired = offset.narrow() && mask.narrow();
     for (int axis = 0; axis < 2; ++axis) {
       centre[axis] = g.dilation[axis + 1] * (g.kernel[axis + 1] - 1) / 2;
       first_step[axis] = -centre[axis] * options.offset_scale;
@@ -42,10 +42,22 @@ struct SampleTaps {
     if constexpr (kUsual) {
       Vector<T> pairs[9];
       float factors[9];
+      const uint32_t* words = reinterpret_cast<const uint32_t*>(offset.data) + offsets / 2;
+      if (options.packed) {  // A group's 27 numbers start in either half of a word.
+        uint32_t held[15] = {};
 #pragma unroll
-      for (int tap = 0; tap < 9; ++tap) {
-        pairs[tap].words[0] = __ldg(reinterpret_cast<const uint32_t*>(offset.data) + offsets / 2 + tap);
-        factors[tap] = Vector<T>{{__ldg(reinterpret_cast<const uint16_t*>(mask.data) + masks + tap)}}[0];
+        for (int i = 0; i < 14; ++i) held[i] = __ldg(words + i);
+#pragma unroll
+        for (int i = 0; i < 14; ++i) held[i] = __funnelshift_r(held[i], held[i + 1], offsets % 2 * 16);
+#pragma unroll
+        for (int tap = 0; tap < 9; ++tap)
+          pairs[tap].words[0] = held[tap], factors[tap] = Vector<T>{{held[9 + tap / 2]}}[tap % 2];
+      } else {
+#pragma unroll
+        for (int tap = 0; tap < 9; ++tap) {
+          pairs[tap].words[0] = __ldg(words + tap);
+          factors[tap] = Vector<T>{{__ldg(reinterpret_cast<const uint16_t*>(mask.data) + masks + tap)}}[0];
+        }
       }
       if (options.softmax) {
         const Softmax softmax(9, [&](int tap) { return factors[tap]; });

@@ -160,6 +160,7 @@ void launch_flex_conv(const Call& call, const Fusion& fusion, bool transposed) {
                                   : FlexSources{neighbours.as<int>(), nullptr, static_cast<int>(neighbours.size(1)),
                                                 Divisor(neighbours.size(2))};
   const Tensor features = stage_input(call.inputs[kFlexFeatures], scratch, call.stream);
+  if (!transposed && try_resident_flex(call, features, fusion)) return;
   dispatch_dtype(FlexConvTypes{}, features.type, [&](auto element) {
     using T = decltype(element);
     const int channels = static_cast<int>(features.size(1));

@@ -1,6 +1,5 @@
 // Sparse convolution of any kind, which the neighbour map decides.
-#include "kernels/gemm/launch.cuh"
-#include "kernels/neighbour_loader.cuh"
+#include "kernels/sparse_gemm.cuh"
 
 namespace trtconv {
 namespace {
@@ -34,9 +33,8 @@ class SparseConv final : public Operator {
     const int rows = static_cast<int>(in[kMap].size(1));
     dispatch_dtype(SparseConvTypes{}, features.type, [&](auto element) {
       using T = decltype(element);
-      gemm::launch(NeighbourLoader<T>(features, in[kMap], in[kCount]),
-                   gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
-                   {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
+      launch_sparse_gemm<T>(features, in[kMap], in[kCount], gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
+                            {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
     });
   }
 

@@ -1,6 +1,5 @@
 // Sparse convolution of INT8 rows and weights, with sums in int32.
-#include "kernels/gemm/launch.cuh"
-#include "kernels/neighbour_loader.cuh"
+#include "kernels/sparse_gemm.cuh"
 #include "ops/sparse_conv_int8/epilogue.cuh"
 
 namespace trtconv {
@@ -52,8 +51,8 @@ class SparseConvInt8 final : public Operator {
         output_step_ > 0 ? PackedRows(call.outputs[1], output_step_) : PackedRows(), static_cast<int>(weight.size(0)));
     Call products = call;
     products.precision = kInt8Products;
-    gemm::launch(
-        NeighbourLoader<int8_t>(as_int8(in[kFeatures]), in[kMap], in[kCount]), epilogue,
+    launch_sparse_gemm<int8_t>(
+        as_int8(in[kFeatures]), in[kMap], in[kCount], epilogue,
         {products, weight, 1, static_cast<int>(weight.size(2)), rows, Scratch(call), static_cast<bool>(in[kCount])});
   }
 

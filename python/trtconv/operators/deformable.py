@@ -3,9 +3,11 @@
 import math
 
 from trtconv.operators import convolution
-from trtconv.operators.packing import CHANNEL_ALIGNMENT
+from trtconv.operators.packing import CHANNEL_ALIGNMENT, block_diagonal
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, with_channels
 from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
+
+_TILE_COLUMNS, _STEP_CHANNELS = 128, 64
 
 
 def _resolve_deform_conv(a: Arguments) -> Resolution:
@@ -17,7 +19,26 @@ def _resolve_deform_conv(a: Arguments) -> Resolution:
     require_shape("offset", a.offset, with_channels(output, samples * (len(kernel) + bool(a.joint_mask))))
     require_shape("mask", a.mask, with_channels(output, samples))
     convolution.check_fusion(a, output)
+    if (merged := _groups_to_merge(packing.view, a.group, a.offset_group)) > 1:
+        return [output], derived | {"group": a.group // merged}, block_diagonal(packing.view, a.group, merged)
     return [output], derived, packing
+
+
+def _groups_to_merge(weight: tuple[int, ...], groups: int, offset_groups: int) -> int:
+    """Narrow groups fill a tile and a step together. The products with zeros cost less than sampling them apart."""
+    columns, channels = weight[0] // groups, weight[1]
+    span = groups * channels // offset_groups
+    if columns == channels == 1 and len(weight) == 4 and (offset_groups == 1 or span % CHANNEL_ALIGNMENT == 0):
+        return 1  # It has a kernel without a GEMM.
+
+    def steps(merged: int) -> float:
+        """For one tap, and many times as many where vectors would cross groups."""
+        is_aligned = merged == groups or merged * channels % CHANNEL_ALIGNMENT == 0
+        tiles = -(-merged * columns // _TILE_COLUMNS) * groups // merged
+        return tiles * -(-merged * channels // _STEP_CHANNELS) * (1 if is_aligned else CHANNEL_ALIGNMENT)
+
+    counts = range(1, min(groups, _TILE_COLUMNS) + 1)
+    return min((count for count in counts if groups % count == 0), key=steps)
 
 
 DEFORM_CONV = Operator(
@@ -43,6 +64,7 @@ DEFORM_CONV = Operator(
     arguments="input offset weight mask scale bias residual strides pads dilations group offset_group joint_mask "
     "mask_sigmoid mask_gain activation alpha",
     additions=(convolution.SILU,),
+    plugin_version=3,
 )
 
 

@@ -86,4 +86,5 @@ KNN = Operator(
     {"k": 1},
     _resolve_knn,
     arguments="positions k",
+    plugin_version=2,  # It has a workspace for its tree.
 )
