@@ -20,6 +20,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "deform_attention": attention.attention,
     "masked_conv": masked.convolution,
     "masked_by_share": masked.by_share,
+    "pyramids": masked.pyramids,
     "conv3d": volumetric.convolution,
     "points": points.clouds,
     "knn": points.neighbours,

@@ -1,16 +1,20 @@
 """Point-cloud operators beside PyTorch. Each comes at two sizes, which shows how time and memory grow."""
 
 import itertools
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from benchmarks.timing import Prepared, Row, Rows, features, replayed
+from benchmarks.timing import GroupLaunch, Prepared, Row, Rows, features, replayed
 from samples.centerpoint import scene
 from trtconv.operators.int8 import SPARSE_CONV_INT8
+from trtconv.operators.sparse import SPARSE_CONV, SPARSE_MAP, SPARSE_ORDER, SPARSE_SITES, order_pays
+from trtconv.operators.spec import Operator
 from trtconv_torch import SparseTensor, kernels, ops, sparse_tensor
 from trtconv_torch.calls import Call
+from trtconv_torch.sparse_tensor import Geometry
 
 SPCONV_TRITON_RECORDED = 2726.0  # On an H200. Its first call tunes for minutes.
 
@@ -70,13 +74,29 @@ def flex(name: str, size: int, channels: int = 64, columns: int = 64, count: int
 
 
 def _backbone(x: SparseTensor, weights: list[Tensor]) -> Tensor:
-    for weight in weights:
-        x = (
-            ops.submanifold_conv(x, weight)
-            if weight.shape[0] == weight.shape[-1]
-            else ops.sparse_conv(x, weight, stride=2, padding=1)
-        )
+    """Layers that keep their width are submanifold ones. Their maps are sorted where `build` would sort them."""
+    for (columns, *_, channels), stage in itertools.groupby(weights, key=lambda weight: weight.shape):
+        layers, geometry = list(stage), Geometry((3,) * 3, (1 + (columns != channels),) * 3, (1,) * 3, (1,) * 3)
+        sites = x.sites if columns == channels else x.sites.strided(geometry)
+        neighbours = sites.map_from(x.sites, geometry)
+        sorts = order_pays(27, [(columns, channels * x.features.element_size())] * len(layers))
+        order = torch.ops.trtconv.sparse_order(neighbours, sites.count) if sorts else None
+        for weight in layers:
+            output = torch.ops.trtconv.sparse_conv(
+                x.features, neighbours, weight.flatten(1, 3), sites.count, order=order
+            )
+            x = x.replace_feature(output, sites)
     return x.features
+
+
+def _with_shared_tables(launches: list[kernels.Launch]) -> list[Any]:
+    """As `build` groups them."""
+
+    def of(operator: Operator) -> list[kernels.Launch]:
+        return [launch for launch in launches if launch._call.operator is operator]
+
+    levels = itertools.groupby(of(SPARSE_MAP), key=lambda launch: launch.inputs[0].data_ptr())
+    return [*of(SPARSE_SITES), *(GroupLaunch(list(level)) for _, level in levels), *of(SPARSE_ORDER)]
 
 
 def _in_int8(layers: list[kernels.Launch]) -> Row:
@@ -91,7 +111,10 @@ def _in_int8(layers: list[kernels.Launch]) -> Row:
         assert values is not None and neighbours is not None and weight is not None
         packed = words(len(values), values.shape[1] // 4), neighbours, words(*weight.shape[:2], weight.shape[2] // 4)
         scale = torch.full(weight.shape[:1], weight[0].numel() ** -0.5 / 128, device="cuda")
-        call = Call(SPARSE_CONV_INT8, [*packed, count, None, None, scale], {"output_step": 1.0, "float_output": 0})
+        order = layer._call.inputs[-1]
+        call = Call(
+            SPARSE_CONV_INT8, [*packed, count, None, None, scale, None, order], {"output_step": 1.0, "float_output": 0}
+        )
         twins.append(kernels.Launch(call))
         with torch.no_grad():
             rows = None if count is None else int(count)
@@ -122,15 +145,16 @@ def _centerpoint(name: str, sweeps: int, copies: int = 1, capacity: int = 2, int
     want = _backbone(
         SparseTensor(values[: len(one)].double(), one, scene.GRID), [weight.double() for weight in weights]
     )
-    maps = [launch for launch in ours.launches if launch.attributes["arithmetic"] != "fp16"]
+    maps = _with_shared_tables(ours.launches)
+    layers = [launch for launch in ours.launches if launch._call.operator is SPARSE_CONV]
     row = {
         "name": name,
         "rows": len(indices),
-        "ours": ours.time(),
+        "ours": replayed(lambda: [launch() for launch in maps + layers]),
         "of_which_maps": replayed(lambda: [launch() for launch in maps]),
     }
     if int8:
-        row |= _in_int8([launch for launch in ours.launches if launch not in maps])
+        row |= _in_int8(layers)
     # The tolerance is that of a whole model.
     return row | {"error": ours.error(want, 1e-2), "tolerance": 1e-2, "mib": _mebibytes(ours)}
 
@@ -166,7 +190,7 @@ def clouds() -> Rows:
 
 def neighbours() -> Rows:
     """The 16 nearest. The error is the share of a sample's neighbours that are not those of a full sort."""
-    lidar = torch.from_numpy(scene.points(sweeps=40)).float()
+    lidar = torch.from_numpy(scene.points(sweeps=40).copy()).float()
     for size in (2**13, 2**17, 10 * 2**17):
         for name, cloud in (("uniform", torch.rand(size, 3)), ("lidar", lidar[torch.randperm(len(lidar))[:size]])):
             yield _nearest(f"{name}-{len(cloud) // 1024}k", cloud.T[None].contiguous().cuda())

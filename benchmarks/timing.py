@@ -1,13 +1,14 @@
 """How times are taken: in microseconds, on random data that stays in place, as the median of many runs."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trtconv import native
+from trtconv.operators.groups import GROUP, group_attributes
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 
@@ -65,6 +66,22 @@ class EngineLaunch(kernels.Launch):
                     (self.inputs, index) if index < len(self.inputs) else (self.outputs, index - len(self.inputs))
                 )
                 held[position] = padded[..., : tensor.shape[1]].movedim(-1, 1)
+
+
+class GroupLaunch:
+    """Several launches of one operator as the plugin that `build` makes of them."""
+
+    def __init__(self, members: Sequence[kernels.Launch]) -> None:
+        node_type = members[0]._call.operator.node_type
+        self.members = members
+        self.layer = native.Layer(GROUP, group_attributes(node_type, [member.attributes for member in members]))
+        inputs = [tensor for member in members for tensor in member.tensors[: len(member.inputs)]]
+        outputs = [tensor for member in members for tensor in member.tensors[len(member.inputs) :]]
+        self.tensors = (native.Tensor * (len(inputs) + len(outputs)))(*inputs, *outputs)
+        self.workspace = torch.empty(self.layer.workspace_bytes(self.tensors), dtype=torch.uint8, device="cuda")
+
+    def __call__(self, tactic: native.Tactic | None = None) -> None:
+        self.layer.launch(self.tensors, self.workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, tactic)
 
 
 class Prepared:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks import attention, deformable
 from benchmarks.grid_attention import attention_by_grid, locations_from
-from benchmarks.timing import Prepared, Row, Rows, features
+from benchmarks.timing import Prepared, Row, Rows, features, queued
 from samples.centerpoint import scene
 from trtconv_torch import ops
 
@@ -81,7 +81,9 @@ def _attention(name: str, workload: tuple[Any, ...]) -> Row:
 
 
 def _other(name: str, forward: Callable[[], Tensor], leaves: list[Tensor]) -> Row:
-    return {"name": name, "forward": Prepared(forward).time(), "step": _step(forward, leaves)[0]}
+    row = {"name": name, "forward": Prepared(forward).time(), "step": _step(forward, leaves)[0]}
+    upstream = torch.randn_like(forward())
+    return row | {"step_on_gpu": queued(lambda: torch.autograd.grad(forward(), leaves, upstream), 3, 10_000_000)}
 
 
 def _sparse(channels: int, neighbours: Tensor) -> Row:

@@ -118,6 +118,7 @@ extern "C" TRTCONV_API int trtconv_launch_gradients(const char* kernel, const Tr
         {"max_pool", {max_pool_gradients, 3}},
         {"sampling", {sampling_gradients, 8}},
         {"sparse_conv", {sparse_conv_gradients, 5}},
+        {"transpose", {transpose_images, 2}},
         {"invert_map", {invert_sparse_map, 3}},
         {"repeated_sites", {repeated_site_gradients, 6}},
         {"sparse_weight", {sparse_weight_gradient, 5}}};

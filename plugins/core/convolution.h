@@ -7,6 +7,9 @@
 
 namespace trtconv {
 
+// Of a masked layer that reads its inactive pixels from another tensor.
+constexpr int kMostBackgroundTaps = 16;
+
 // `activation(sum * scale + bias + residual)`. Each tensor may be absent.
 struct Fusion {
   const Tensor& scale;

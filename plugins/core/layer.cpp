@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/group.h"
+
 namespace trtconv {
 namespace {
 
@@ -10,6 +12,13 @@ const OperatorSpec& find_spec(std::string_view name) {
     if (name == spec.name) return spec;
   }
   fail("this trtconv has no operator '", name, "'");
+}
+
+int32_t checked_version(const OperatorSpec& spec, const Attributes& attributes) {
+  const int32_t version = attributes.integer("version", 1);
+  require(version <= spec.version, "the node has version ", version, ", and this trtconv reads ", spec.name,
+          " up to version ", spec.version, ". Upgrade trtconv");
+  return version;
 }
 
 const Precision& find_precision(const Attributes& attributes) {
@@ -66,20 +75,36 @@ void require_within_limits(const Tensor& tensor) {
 }  // namespace
 
 Layer::Layer(std::string_view operator_name, Attributes attributes)
-    : Layer(find_spec(operator_name), std::move(attributes)) {}
+    : Layer(operator_name == group_spec().name ? group_spec() : find_spec(operator_name), std::move(attributes)) {}
 
 Layer::Layer(const OperatorSpec& spec, Attributes attributes)
-    : spec_(spec), attributes_(std::move(attributes)), version_(attributes_.integer("version", 1)) {
-  require(version_ <= spec_.version, "the node has version ", version_, ", and this trtconv reads ", spec_.name,
-          " up to version ", spec_.version, ". Upgrade trtconv");
+    : spec_(spec), attributes_(std::move(attributes)), member_spec_(&spec) {
+  checked_version(spec, attributes_);
   precision_ = find_precision(attributes_);
-  require(spec_.types.empty() || std::count(spec_.types.begin(), spec_.types.end(), precision_.type) != 0, spec_.name,
+  if (&spec == &group_spec()) {
+    member_spec_ = &find_spec(attributes_.text("operator"));
+    for (const Attributes& member : member_attributes(attributes_)) add_member(member);
+  } else {
+    add_member(attributes_);
+  }
+  input_count_ = static_cast<int>(bindings_.size());
+  for (int member = 0; member < static_cast<int>(members_.size()); ++member) {
+    int index = 0;
+    for (const Port& port : member_spec_->outputs)
+      bindings_.push_back({&port, member, index++, usual_type(port.role, precision_)});
+  }
+}
+
+void Layer::add_member(const Attributes& attributes) {
+  const OperatorSpec& spec = *member_spec_;
+  const int32_t version = checked_version(spec, attributes);
+  require(spec.types.empty() || std::count(spec.types.begin(), spec.types.end(), precision_.type) != 0, spec.name,
           " has no kernel for ", name_of(precision_.type), ". Keep the layer in FP32, or use another precision");
 
-  const Attributes::Ints& types = attributes_.integers("input_types", 0);
-  require(types.size() <= spec_.inputs.size(), "the node has more inputs than ", spec_.name, " takes");
-  for (size_t i = 0; i < spec_.inputs.size(); ++i) {
-    const Port& port = spec_.inputs[i];
+  const Attributes::Ints& types = attributes.integers("input_types", 0);
+  require(types.size() <= spec.inputs.size(), "the node has more inputs than ", spec.name, " takes");
+  for (size_t i = 0; i < spec.inputs.size(); ++i) {
+    const Port& port = spec.inputs[i];
     const auto type = i < types.size() ? static_cast<DataType>(types[i]) : DataType::kAbsent;
     if (type == DataType::kAbsent) {
       require(port.optional, "the input '", port.name, "' is missing");
@@ -87,13 +112,9 @@ Layer::Layer(const OperatorSpec& spec, Attributes attributes)
     }
     require(type == usual_type(port.role, precision_) || (port.role == Role::kPositions && type == DataType::kFloat),
             "the input '", port.name, "' cannot have ONNX type ", types[i], " with this arithmetic");
-    bindings_.push_back({&port, static_cast<int>(i), type});
+    bindings_.push_back({&port, static_cast<int>(members_.size()), static_cast<int>(i), type});
   }
-  input_count_ = static_cast<int>(bindings_.size());
-  for (const Port& port : spec_.outputs) {
-    bindings_.push_back({&port, output_count(), usual_type(port.role, precision_)});
-  }
-  operator_ = spec_.create(with_defaults(spec_, attributes_));
+  members_.push_back({spec.create(with_defaults(spec, attributes)), version});
 }
 
 std::vector<const char*> Layer::attribute_names(const OperatorSpec& spec) {
@@ -108,32 +129,40 @@ Layout Layer::preferred_layout(int position, int rank) const {
   return image_or_volume && size_of(binding.type) == 2 ? Layout::kChannelsLast : Layout::kLinear;
 }
 
-Call Layer::bind(const std::vector<Tensor>& tensors) const {
-  Call call{version_, precision_, Tensors(spec_.inputs.size()), Tensors(spec_.outputs.size())};
+Members Layer::bind(const std::vector<Tensor>& tensors) const {
+  Members members;
+  for (const OwnedMember& member : members_) {
+    members.push_back({member.op.get(), {member.version, precision_, Tensors(member_spec_->inputs.size()), Tensors(member_spec_->outputs.size())}});
+    members.back().call.branch = static_cast<int>(members.size() - 1) % branches();
+  }
   for (int position = 0; position < static_cast<int>(tensors.size()); ++position) {
     const Binding& binding = bindings_.at(position);
+    Call& call = members[binding.member].call;
     Tensor& tensor = (position < input_count_ ? call.inputs : call.outputs).at(binding.index);
     tensor = tensors[position];
     tensor.name = binding.port->name;
     tensor.type = binding.type;
     require_within_limits(tensor);
   }
-  return call;
+  return members;
 }
 
 std::vector<Shape> Layer::output_shapes(const std::vector<Tensor>& inputs) const {
   require(static_cast<int>(inputs.size()) == input_count_, "got ", inputs.size(), " inputs instead of ", input_count_);
-  const Call call = bind(inputs);
-  for (const Tensor& input : call.inputs) {
-    for (int axis = 0; axis < input.shape.rank(); ++axis) {
-      require(!input.shape[axis].known() || input.size(axis) >= 0, input.name, " has the impossible shape ",
-              input.shape);
+  std::vector<Shape> shapes;
+  for (const auto& [op, call] : bind(inputs)) {
+    for (const Tensor& input : call.inputs) {
+      for (int axis = 0; axis < input.shape.rank(); ++axis) {
+        require(!input.shape[axis].known() || input.size(axis) >= 0, input.name, " has the impossible shape ",
+                input.shape);
+      }
     }
+    for (const Shape& shape : op->output_shapes(call.inputs)) shapes.push_back(shape);
   }
-  return operator_->output_shapes(call.inputs);
+  return shapes;
 }
 
-Call Layer::checked_call(const std::vector<Tensor>& tensors) const {
+Members Layer::checked_calls(const std::vector<Tensor>& tensors) const {
   require(tensors.size() == bindings_.size(), "got ", tensors.size(), " tensors instead of ", bindings_.size());
   for (size_t position = 0; position < tensors.size(); ++position) {
     const Tensor& tensor = tensors[position];
@@ -145,21 +174,32 @@ Call Layer::checked_call(const std::vector<Tensor>& tensors) const {
       require(tensor.size(axis) >= 0, port.name, " has the impossible shape ", tensor.shape);
     }
   }
-  Call call = bind(tensors);
-  const std::vector<Shape> shapes = operator_->output_shapes(call.inputs);
-  for (size_t i = 0; i < shapes.size(); ++i) call.outputs[i].require_shape(shapes[i]);
-  return call;
+  Members members = bind(tensors);
+  for (const auto& [op, call] : members) {
+    const std::vector<Shape> shapes = op->output_shapes(call.inputs);
+    for (size_t i = 0; i < shapes.size(); ++i) call.outputs[i].require_shape(shapes[i]);
+  }
+  return members;
 }
 
-void Layer::check(const std::vector<Tensor>& tensors) const { checked_call(tensors); }
+void Layer::check(const std::vector<Tensor>& tensors) const { checked_calls(tensors); }
+
+int Layer::branches() const { return std::min<int>(members_.size(), members_.front().op->group_branches()); }
+
+size_t Layer::branch_bytes(const Members& members) {
+  constexpr size_t kAlignment = 256;
+  size_t most = 0;
+  for (const auto& [op, call] : members) most = std::max(most, op->workspace_bytes(call));
+  return members.size() == 1 ? most : (most + kAlignment - 1) / kAlignment * kAlignment;
+}
 
 size_t Layer::workspace_bytes(const std::vector<Tensor>& tensors) const {
   require(tensors.size() == bindings_.size(), "got ", tensors.size(), " tensors instead of ", bindings_.size());
-  return operator_->workspace_bytes(bind(tensors));
+  return branches() * branch_bytes(bind(tensors));
 }
 
 void Layer::launch(const std::vector<Tensor>& tensors, void* workspace, cudaStream_t stream, Tactic tactic) const {
-  Call call = checked_call(tensors);
+  Members members = checked_calls(tensors);
   const auto empty = [](const Tensor& tensor) { return tensor.volume() == 0; };
   if (std::all_of(tensors.begin() + input_count_, tensors.end(), empty)) return;
 
@@ -168,14 +208,18 @@ void Layer::launch(const std::vector<Tensor>& tensors, void* workspace, cudaStre
     require(empty(tensors[position]) || aligned(tensors[position].data), bindings_[position].port->name,
             " must have an address that is a multiple of 16");
   }
-  call.workspace = workspace;
   // No more than the host asked for, since the size follows the node's version and does not shrink as shapes grow.
-  call.workspace_bytes = operator_->workspace_bytes(call);
-  require(call.workspace_bytes == 0 || aligned(workspace),
-          "the workspace must have an address that is a multiple of 16");
-  call.stream = stream;
-  call.tactic = tactic;
-  operator_->launch(call);
+  const size_t bytes = branch_bytes(members);
+  require(bytes == 0 || aligned(workspace), "the workspace must have an address that is a multiple of 16");
+  Members busy;
+  for (auto& [op, call] : members) {
+    call.workspace = static_cast<char*>(workspace) + call.branch * bytes;
+    call.workspace_bytes = bytes;
+    call.stream = stream;
+    call.tactic = tactic;
+    if (!std::all_of(call.outputs.begin(), call.outputs.end(), empty)) busy.push_back({op, std::move(call)});
+  }
+  busy.size() == 1 ? busy.front().op->launch(busy.front().call) : busy.front().op->launch_group(busy);
 }
 
 }  // namespace trtconv

@@ -7,10 +7,10 @@
 
 namespace trtconv {
 
-// An operator with its attributes, arithmetic and input types: what an adapter wraps.
+// An operator with its attributes, arithmetic and input types: what an adapter wraps. Or a group of those.
 //
 // Hosts have no optional inputs, so a layer's tensors are numbered as a host sees them: the inputs that are present,
-// then the outputs. The attribute `input_types` says which are present.
+// then the outputs. The attribute `input_types` says which are present. A group has all its members' inputs first.
 class TRTCONV_EXPORT Layer {
  public:
   Layer(std::string_view operator_name, Attributes attributes);
@@ -25,7 +25,7 @@ class TRTCONV_EXPORT Layer {
   int input_count() const { return input_count_; }
   int output_count() const { return static_cast<int>(bindings_.size()) - input_count_; }
   DataType type(int position) const { return bindings_.at(position).type; }
-  bool has_tactics() const { return operator_->has_tactics(); }
+  bool has_tactics() const { return members_.front().op->has_tactics(); }
   // The layout to ask of an engine for a tensor of this rank.
   Layout preferred_layout(int position, int rank) const;
 
@@ -40,20 +40,29 @@ class TRTCONV_EXPORT Layer {
  private:
   struct Binding {
     const Port* port;
+    int member;
     int index;  // Among the declared inputs or outputs.
     DataType type;
   };
+  struct OwnedMember {
+    std::unique_ptr<Operator> op;
+    int32_t version;
+  };
 
-  Call bind(const std::vector<Tensor>& tensors) const;
-  Call checked_call(const std::vector<Tensor>& tensors) const;
+  void add_member(const Attributes& attributes);
+  Members bind(const std::vector<Tensor>& tensors) const;
+  Members checked_calls(const std::vector<Tensor>& tensors) const;
+  // From one branch's workspace to the next.
+  static size_t branch_bytes(const Members& members);
+  int branches() const;
 
   const OperatorSpec& spec_;
   Attributes attributes_;
-  int32_t version_;
+  const OperatorSpec* member_spec_;
   Precision precision_;
   std::vector<Binding> bindings_;
   int input_count_;
-  std::unique_ptr<Operator> operator_;
+  std::vector<OwnedMember> members_;
 };
 
 }  // namespace trtconv

@@ -43,7 +43,17 @@ struct Call {
   size_t workspace_bytes = 0;
   cudaStream_t stream = nullptr;
   Tactic tactic;
+  int branch = 0;  // In a group. Calls of one branch share their workspace.
 };
+
+class Operator;
+
+// One of the layers of a group, none of which depends on another. They have the same operator and arithmetic.
+struct Member {
+  const Operator* op;
+  Call call;
+};
+using Members = std::vector<Member>;
 
 // Immutable, and shared between threads. Its constructor takes the attributes and checks them.
 class Operator {
@@ -60,6 +70,11 @@ class Operator {
   virtual bool has_tactics() const { return false; }
   // Only launches: no allocation, no synchronisation, no copy to the host. Not called if every output is empty.
   virtual void launch(const Call& call) const = 0;
+
+  // A group's members take turns at this many workspaces, each as large as any of them needs. It cannot change either.
+  virtual int group_branches() const { return 4; }
+  // Called on the first member. While a CUDA graph is captured, the members become parallel branches of it.
+  virtual void launch_group(const Members& members) const;
 };
 
 // Without a default it is required. One that a later version adds needs the default that keeps older nodes as they
@@ -88,6 +103,9 @@ template <class Op>
 std::unique_ptr<Operator> make_operator(const Attributes& attributes) {
   return std::make_unique<Op>(attributes);
 }
+
+// The plugin that stands for several layers of one operator (core/group.cpp).
+TRTCONV_EXPORT const OperatorSpec& group_spec();
 
 // Every operator of the library (ops/registry.cpp).
 TRTCONV_EXPORT const std::vector<OperatorSpec>& operator_specs();

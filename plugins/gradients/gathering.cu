@@ -41,41 +41,44 @@ void launch_flex_gradients(int first_row, const Tensors& t, cudaStream_t stream)
   const int* neighbours = t[2].as<int>();
   T* columns = t[3].as<T>();
   float *sums = t[4].as<float>(), *of_positions = t[5].as<float>();
-  const int64_t size = t[0].size(1), channels = t[0].size(2), axes = t[1].size(1), edges = t[2].size(1);
+  const int size = t[0].size(1), axes = t[1].size(1), edges = t[2].size(1);
+  const int64_t channels = t[0].size(2);
   const Divisor runs(channels / Run::kSize), points(size);
   require(t[3].volume() <= INT32_MAX, "the chunk is too large for one launch");
   for_each(t[3].size(1) * runs.value(), stream, [=] __device__(int64_t index) {
     const Divisor::Result run = runs.divide(index), point = points.divide(first_row + run.quotient);
-    const int64_t cloud = point.quotient, own = point.remainder,
-                  start = cloud * size * channels + run.remainder * Run::kSize;
+    const int cloud = point.quotient, own = point.remainder;  // The positions and the neighbours have 32-bit indices.
+    const int64_t start = cloud * size * channels + run.remainder * Run::kSize;
     T* column = columns + run.quotient * (axes + 1) * channels + run.remainder * Run::kSize;
-    const auto place = [&](int axis, int64_t of) { return (cloud * axes + axis) * size + of; };
+    const auto place = [&](int axis, int of) { return (cloud * axes + axis) * size + of; };
     const auto factor = [&](int axis, int other) {
-      return axis < axes ? positions[place(axis, other)] - positions[place(axis, own)] : 1.f;
+      return axis < axes ? __ldg(positions + place(axis, other)) - __ldg(positions + place(axis, own)) : 1.f;
     };
-    const auto for_each_neighbour = [&](auto body) {
+    // The usual three axes and the plain sum take one turn.
+    constexpr int kAtOnce = 4;
+    for (int first = 0; first <= axes; first += kAtOnce) {
+      Run gradients[kAtOnce], totals[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce && first + i <= axes; ++i) gradients[i] = Run(column + (first + i) * channels);
       for (int edge = 0; edge < edges; ++edge) {
         const int other = neighbours[(cloud * edges + edge) * size + own];
-        if (other >= 0 && other < size) body(other, start + other * channels);
-      }
-    };
-    for_each_neighbour([&](int other, int64_t at) {
-      Run total;
-      for (int axis = 0; axis <= axes; ++axis) {
-        const Run gradient(column + axis * channels);
-        total.add(factor(axis, other), gradient);
-        if (of_positions && axis < axes && other != own) {
-          const float product = gradient.dot(Run(features + at));
-          atomicAdd(of_positions + place(axis, other), product);
-          atomicAdd(of_positions + place(axis, own), -product);
+        if (other < 0 || other >= size) continue;
+        const Run feature(features + start + other * channels);
+        Run total;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const float distance = factor(first + i, other);
+          total.add(distance, gradients[i]), totals[i].add(distance, feature);
+          if (of_positions && first + i < axes && other != own) {
+            const float product = gradients[i].dot(feature);
+            atomicAdd(of_positions + place(first + i, other), product);
+            atomicAdd(of_positions + place(first + i, own), -product);
+          }
         }
+        if (sums) total.add_to(sums + start + other * channels);
       }
-      if (sums) total.add_to(sums + at);
-    });
-    for (int axis = 0; axis <= axes; ++axis) {
-      Run total;
-      for_each_neighbour([&](int other, int64_t at) { total.add(factor(axis, other), Run(features + at)); });
-      total.store(column + axis * channels);
+#pragma unroll
+      for (int i = 0; i < kAtOnce && first + i <= axes; ++i) totals[i].store(column + (first + i) * channels);
     }
   });
 }

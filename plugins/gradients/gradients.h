@@ -37,4 +37,7 @@ void sampling_gradients(const Attributes& attributes, const Tensors& tensors, cu
 // The output's gradient and argmax [rows, C], and the features' gradient.
 void max_pool_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
 
+// The memory of each image of the first tensor is a matrix with `rows`. The second gets its transpose, in its own type.
+void transpose_images(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+
 }  // namespace trtconv

@@ -124,6 +124,18 @@ class Sample {
   Vector<T> weights_[kWeightVectors];
 };
 
+// The cell at or before base + offset. Adding 1.5 * 2^23 leaves the offset's floor in the low bits. An offset of 2^22
+// or more, or NaN, gives a cell as far off.
+__device__ inline uint32_t split_offset(int base, float offset, float& fraction) {
+  constexpr float kShift = 12582912.f;
+  const float shifted = __fadd_rd(offset, kShift);
+  fraction = __saturatef(offset - (shifted - kShift));
+  return __float_as_uint(shifted) - __float_as_uint(kShift) + base;
+}
+
+// The largest size of an image that `split_offset` serves.
+constexpr int kLargestSplitSide = 1 << 20;
+
 // Between a cell's four corners, which lie in row-major order.
 template <class T>
 __device__ Vector<T> blend_bilinear(const Vector<T> (&corners)[4], float y_fraction, float x_fraction, float factor) {

@@ -90,22 +90,14 @@ class MapWindow {
     return max(-WindowShape::kBorder, min(first - shape_.margin, image_size + WindowShape::kBorder - size));
   }
 
-  // The cell at or before base + offset. Adding 1.5 * 2^23 leaves the offset's floor in the low bits. An offset of
-  // 2^22 or more, or NaN, gives a cell as far off, and every cell outside the image is moved onto its border.
+  // Every cell outside the image is moved onto its border.
   __device__ static int split(int base, float offset, int size, float& fraction) {
-    constexpr float kShift = 12582912.f;
-    const float shifted = __fadd_rd(offset, kShift);
-    fraction = __saturatef(offset - (shifted - kShift));
-    const int cell = static_cast<int>(__float_as_uint(shifted) - __float_as_uint(kShift) + base);
-    return max(-WindowShape::kBorder, min(cell, size));
+    return max(-WindowShape::kBorder, min(static_cast<int>(split_offset(base, offset, fraction)), size));
   }
 
   const WindowShape& shape_;
   int top_, left_;
   uint32_t address_ = 0;
 };
-
-// The largest size of an image that `MapWindow::split` serves.
-constexpr int kLargestWindowedSide = 1 << 20;
 
 }  // namespace trtconv

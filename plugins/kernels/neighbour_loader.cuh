@@ -23,9 +23,9 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
         input_rows(static_cast<uint32_t>(features.size(0))) {}
 
   __device__ int rows() const { return count(); }
-  __device__ bool is_sorted() const { return order.rows && count() >= order.least_rows; }
-  __device__ int output_pixel(int row) const { return is_sorted() ? order.rows[row] : row; }
-  __device__ uint32_t taps_of(int row) const { return is_sorted() ? order.tile_taps[row / gemm::kTileRows] : 0; }
+  // An order is a tensor of the graph, so it is not trusted.
+  __device__ int output_pixel(int row) const { return is_sorted ? min(static_cast<uint32_t>(entry(taps, row)), count.capacity - 1u) : row; }
+  __device__ uint32_t taps_of(int row) const { return is_sorted ? entry(taps + 1, row) & (1u << taps) - 1 : 0; }
 
   class Cursor {
    public:
@@ -34,22 +34,14 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
       const int last = loader.rows() - 1;
 #pragma unroll
       for (int i = 0; i < gemm::kRowsPerThread; ++i)
-        rows_[i] = loader.output_pixel(min(work.first_row + gemm::thread_row(i), last));
+        rows_[i] = min(work.first_row + gemm::thread_row(i), last);
       // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
       // The compiler would drop loads that nothing uses, so they are masked with a zero that it cannot see.
       constexpr int kSectors = gemm::kTileRows / 8;
       uint32_t seen = 0;
-      if (loader.is_sorted()) {
-#pragma unroll 4
-        for (int tap = gemm::load_lane(); tap < loader.taps; tap += gemm::kLoadGroupLanes) {
-#pragma unroll
-          for (uint32_t row : rows_) seen |= loader.entry(tap, row);
-        }
-      } else {
 #pragma unroll 2
-        for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads)
-          seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
-      }
+      for (int i = threadIdx.x % gemm::kThreads; i < min(loader.taps, 64) * kSectors; i += gemm::kThreads)
+        seen |= loader.entry(i / kSectors, min(work.first_row + i % kSectors * 8, last));
       limit_ = loader.input_rows | (seen & loader.zero);
       prefetch(first);
     }
@@ -82,16 +74,19 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
   RowCount count;
   int taps;
   uint32_t input_rows, zero = 0;
-  RowOrder order;
+  bool is_sorted = false;  // Whether `map` is an order, as `order_rows` writes it.
 };
 
-inline void check_gather(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& weight) {
+inline void check_gather(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& weight, const Tensor& order) {
   check_rows(features, count);
   map.require_rank(2);
   weight.require_rank(3);
   const Dim entries = map.shape.volume();
   require(weight.volume() > 0 && weight.volume() <= INT32_MAX && (!entries.known() || entries.value() <= INT32_MAX),
           "weight is empty, or it or the map has 2^31 elements or more");
+  if (!order) return;
+  order.require_shape(map.shape.with(0, map.shape[0] + 2));
+  require(weight.size(1) <= kMostSortedTaps && (!entries.known() || order.shape.volume().value() <= INT32_MAX), "the map is too large for an order");
 }
 
 }  // namespace trtconv

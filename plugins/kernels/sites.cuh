@@ -39,6 +39,10 @@ struct Sites {
     }
   }
 
+  bool is_same(const Sites& other) const {
+    return data == other.data && flat == other.flat && count.count == other.count.count && count.capacity == other.count.capacity;
+  }
+
   int* data;
   bool flat;
   RowCount count;

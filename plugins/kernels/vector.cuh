@@ -27,7 +27,14 @@ struct alignas(kVectorBytes) Vector {
     *reinterpret_cast<uint4*>(destination) = make_uint4(words[0], words[1], words[2], words[3]);
   }
 
-  // Without a branch.
+  // Zeros unless `wanted`. These two take no branch.
+  static __device__ Vector load_if(bool wanted, const T* source) {
+    Vector v = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(v.words[0]), "+r"(v.words[1]), "+r"(v.words[2]), "+r"(v.words[3])
+                 : "r"(int{wanted}), "l"(source));
+    return v;
+  }
   __device__ void store_if(bool wanted, T* destination) const {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),

@@ -18,6 +18,7 @@ namespace trtconv {
   X(voxelize_spec)           \
   X(sparse_sites_spec)       \
   X(sparse_map_spec)         \
+  X(sparse_order_spec)       \
   X(sparse_conv_spec)        \
   X(quantize_rows_spec)      \
   X(sparse_conv_int8_spec)   \

@@ -12,14 +12,16 @@ namespace {
 const std::vector<Creator*>& creators() {
   static const auto* all = [] {
     auto* list = new std::vector<Creator*>;
-    for (const OperatorSpec& spec : operator_specs()) {
+    const auto add = [&](const OperatorSpec& spec) {
 #if TRTCONV_PLUGIN_V3
       list->push_back(make_v3_creator(spec).release());
 #endif
 #if TRTCONV_PLUGIN_V2
       list->push_back(make_v2_creator(spec).release());
 #endif
-    }
+    };
+    for (const OperatorSpec& spec : operator_specs()) add(spec);
+    add(group_spec());
     return list;
   }();
   return *all;

@@ -15,6 +15,7 @@ from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
 from trtconv.graph.importing import axes
+from trtconv.graph.lowering.grouping import group_layers
 from trtconv.graph.precision.rules import check_precision
 from trtconv.graph.rows import capacities
 from trtconv.precisions import PRECISIONS, float_precision
@@ -100,4 +101,5 @@ def compile_model(
             print(line, file=sys.stderr)
     converter.prepare(prepared, precision, keep_fp32, target=backend.target)
     axes.unname_unequal_axes(prepared, profiles)
+    group_layers(prepared)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

@@ -70,6 +70,19 @@ LAYERS = {
     "patches of 64": dict(
         channels=27, columns=52, size=(30, 41, 42), kernel=(2, 3, 3), padding=(1, 0, 1), dilation=(1, 1, 2)
     ),
+    "strided patches": dict(channels=24, columns=64, size=(45, 78, 93), kernel=(3, 3, 3), padding=1, stride=2),
+    "patches with some strides": dict(
+        channels=16,
+        columns=20,
+        size=(23, 41, 95),
+        kernel=(2, 2, 4),
+        stride=(1, 1, 2),
+        padding=(0, 1, 2),
+        dilation=(2, 1, 1),
+    ),
+    "bands of 3": dict(channels=61, columns=61, groups=61, size=(30, 62, 63), kernel=(3, 3, 3), padding=1),
+    "bands of 5": dict(channels=21, columns=21, groups=21, size=(23, 49, 47), kernel=(5, 5, 5), padding=(2, 0, 3)),
+    "bands of 7": dict(channels=13, columns=13, groups=13, size=(19, 31, 45), kernel=(7, 7, 7), padding=3),
     "wide": dict(channels=128, columns=256, size=(6, 30, 50), kernel=(3, 3, 3), padding=1),
 }
 
@@ -77,6 +90,8 @@ LAYERS = {
 @every_arithmetic
 @pytest.mark.parametrize("case", [*range(16), *LAYERS])
 def test_conv3d_matches_pytorch(case, arithmetic):
+    if arithmetic == "reference" and str(case).startswith(("bands", "strided patches")):
+        pytest.skip("only a kernel needs so large a volume")
     arguments = (
         random_case(case, DTYPES[arithmetic], False)
         if isinstance(case, int)

@@ -73,6 +73,26 @@ def test_a_mask_too_large_to_list_in_one_launch():
     check(ops.masked_conv2d, arguments, exactly(masked_dense, arguments), "fp16")
 
 
+@every_arithmetic
+@pytest.mark.parametrize("seed", range(6))
+def test_a_background_stands_for_the_pixels_that_were_not_filled(seed, arithmetic):
+    pick, dtype = random.Random(seed), DTYPES[arithmetic]
+    channels, kernel, groups = pick.choice([(64, (3, 3), 1), (27, (4, 4), 3), (136, (1, 5), 1), (20, (3, 3), 1)])
+    window = {"stride": pick.choice([1, 2]), "padding": 1, "dilation": pick.choice([1, 2])}
+    a = make(dtype, "different", 2, channels, 72, (19, 30), kernel, groups, **window)
+    written = masks(pick.choice(["shared", "different"]), 2, 19, 30)
+
+    def ours(input, mask, weight, bias, fill, norm, stride, padding, dilation):
+        is_set = written.to(input.device)
+        apart = dict(input_mask=is_set.int(), background=input.where(~is_set, torch.nan))
+        listed = torch.ops.trtconv.active_pixels(mask.int())
+        window = dict(strides=[stride] * 2, pads=[padding] * 4, dilations=[dilation] * 2, group=groups)
+        layer = dict(weight=weight, bias=bias, fills=0, **window, **apart)
+        return torch.ops.trtconv.masked_conv(input.where(is_set, torch.nan), *listed, **layer).where(mask, fill)
+
+    check(ours, a, exactly(masked_dense, a), arithmetic)
+
+
 def test_batch_of_zero(device):
     arguments = make(torch.float32, "empty", batch=0)
     arguments = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}

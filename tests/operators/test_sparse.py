@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import trtconv
-from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, exactly
+from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, exactly, launched_as, on_gpu
 from tests.support.outside import cloud, filled
 from trtconv_torch import SparseTensor, nn, ops
 
@@ -87,7 +87,27 @@ def test_rows_that_lack_most_taps_keep_their_places(channels, columns, taps, ari
     a = {name: x.to(DTYPES[arithmetic]) for name, x in a.items()}
     a |= dict(map=neighbours, count=torch.tensor([rows - 100], dtype=torch.int32))
     ours = lambda **a: torch.ops.trtconv.sparse_conv(**a)[:-100]
-    check(ours, a, exactly(ours, a), arithmetic)
+    want = exactly(ours, a)
+    check(ours, a, want, arithmetic)
+    if taps < 32:
+        order = torch.ops.trtconv.sparse_order(a["map"].cuda(), a["count"].cuda())
+        assert torch.equal(order[:, :-100].cpu(), torch.ops.trtconv.sparse_order(a["map"], a["count"])[:, :-100])
+        check(ours, a | {"order": order}, want, arithmetic)
+        for wild in (torch.randint_like(order, -(2**31), 2**31 - 1), torch.zeros_like(order)):
+            with launched_as():
+                ours(**on_gpu(a), order=wild)
+    del a["count"]  # Without one, a wide layer sorts by itself.
+    check(ours, a, want, arithmetic)
+
+
+@pytest.mark.parametrize(("taps", "count"), [(27, 9000), (8, 130), (31, 1), (27, 0)])
+def test_an_order_holds_each_row_once_and_the_taps_of_its_tile(taps, count, device):
+    neighbours = torch.where(torch.rand(taps, 9100) < 0.02, torch.randint(50, (taps, 9100)), -1).int().to(device)
+    order = torch.ops.trtconv.sparse_order(neighbours, neighbours.new_tensor([count]))[:, :count].cpu()
+    assert sorted(order[-2].tolist()) == list(range(count))
+    assert torch.equal(order[:-2], neighbours.cpu()[:, order[-2].long()])
+    for tile in order.split(128, 1) if count else ():
+        assert set(tile[-1].tolist()) == {sum(1 << tap for tap in range(taps) if (tile[tap] >= 0).any())}
 
 
 @every_arithmetic

@@ -119,6 +119,7 @@ def _arguments(randn, integers):
             "weight": randn(12, 9, 5),
             **fused(140, 12),
         },
+        "sparse_order": {"map": integers(-90, 55, 9, 300)},
         "sparse_pool": {"features": randn(50, 12), "map": integers(-90, 55, 4, 140)},
         "to_dense": {
             "features": randn(200, 12),

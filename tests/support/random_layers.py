@@ -148,6 +148,9 @@ class Layers:
     def sparse_pool(self):
         return {"features": [self._rows(), self._channels()], "map": [self.pick(1, 8, 27), self._rows()]}, {}
 
+    def sparse_order(self):
+        return {"map": self.sparse_pool()[0]["map"]}, {}
+
     def sparse_conv(self):
         shapes = self.sparse_pool()[0]
         return shapes | {"weight": [self._channels(), shapes["map"][0], shapes["features"][1]]}, {}

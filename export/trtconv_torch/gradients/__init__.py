@@ -12,7 +12,7 @@ from trtconv.operators.spec import Arguments, Operator
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 from trtconv_torch.gradients import convolutions, sampling
-from trtconv_torch.gradients.launching import Gradients
+from trtconv_torch.gradients.launching import Gradients, copy_into
 
 PLAIN = (Tensor, torch.nn.Parameter)  # Not traced, and no subclass.
 # Each takes the arguments, the output's gradient and the names of the inputs whose gradients are wanted.
@@ -28,7 +28,7 @@ _BACKWARDS: dict[str, Callable[[Arguments, Tensor, Sequence[str]], Gradients]] =
     "sparse_conv": convolutions.sparse_conv,
 }
 # What folds give a node. The backward passes leave these to the reference.
-_FOLDED = ("scale", "residual", "mean", "joint_mask", "mask_sigmoid")
+_FOLDED = ("scale", "residual", "mean", "background", "joint_mask", "mask_sigmoid")
 
 
 def pull_back(
@@ -88,7 +88,7 @@ def _on_kernels(operator: Operator, a: Arguments, gradient: Tensor, wanted: list
         like, result = getattr(a, name), found.pop(name)
         assert result is not None
         same = (result.dtype, result.stride()) == (like.dtype, like.stride())
-        results.append(result if same else torch.empty_like(like).copy_(result))
+        results.append(result if same else copy_into(torch.empty_like(like), result))
     return results
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from trtconv.operators.sparse import SPARSE_CONV
 from trtconv.operators.spec import Arguments
 from trtconv_torch import kernels
-from trtconv_torch.gradients.launching import Gradients, dense, launch, sums_like
+from trtconv_torch.gradients.launching import Gradients, channels_last, dense, launch, sums_like
 from trtconv_torch.reference.masked import is_active
 
 # The columns are held a third at a time, but within these bounds. Each chunk costs the host three launches.
-COLUMN_BYTES = 32 * 2**20, 128 * 2**20
+COLUMN_BYTES = 16 * 2**20, 128 * 2**20
 
 
 def _through_columns(
@@ -55,7 +55,7 @@ def _positions(maps: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
-    input, weight = dense(a.input.movedim(1, -1)), a.weight.movedim(1, -1)
+    input, weight = channels_last(a.input), a.weight.movedim(1, -1)
     offset, mask = (_positions(maps, input.dtype) for maps in (a.offset, a.mask))
     sums = sums_like(input, "input" in wanted)
     found = {name: torch.empty_like(maps) for name, maps in (("offset", offset), ("mask", mask)) if name in wanted}  # type: ignore[arg-type]
@@ -72,7 +72,7 @@ def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradie
             first_row=first,
         )
 
-    rows = gradient.movedim(1, -1).flatten(0, -2)
+    rows = channels_last(gradient).flatten(0, -2)
     total = _through_columns(rows, weight.reshape(a.group, len(weight) // a.group, -1), exchange, "weight" in wanted)
     return {
         "input": None if sums is None else sums.movedim(-1, 1),
@@ -116,7 +116,7 @@ def _sparse_without_columns(
 def flex_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
     """The transposed layer's gradient gathers as the plain layer does, so there the two sides change places."""
     sides = (gradient, a.features) if a.transposed else (a.features, gradient)
-    source, rows = dense(sides[0].mT), sides[1].mT.flatten(0, 1)
+    source, rows = channels_last(sides[0]), channels_last(sides[1]).flatten(0, 1)
     weight = a.weight.transpose(0, 2) if a.transposed else a.weight
     matrix, positions, neighbours = weight.flatten(1), a.positions.float().contiguous(), a.neighbours.contiguous()
     sums = sums_like(source, "features" in wanted and not a.transposed)

@@ -23,6 +23,8 @@ def is_active(a: Arguments) -> Tensor:
 
 
 def masked_conv(a: Arguments) -> Tensor:
+    if a.background is not None:
+        a = Arguments(**vars(a) | {"input": torch.where(a.input_mask != 0, a.input, a.background)})
     z = scale_and_shift(convolve(a), a.scale, a.bias)
     if a.mean is not None:
         grouped = z.unflatten(1, (a.mean.shape[1], -1))

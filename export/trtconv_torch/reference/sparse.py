@@ -145,6 +145,21 @@ def sparse_map(a: Arguments) -> Tensor:
     return result.int()
 
 
+def sparse_order(a: Arguments) -> Tensor:
+    """Within chunks of 4,096 rows, by which planes through a cubic window hold a neighbour, or else by folded taps."""
+    entries = _real(a.map.T, a.count)
+    has, (rows, taps) = entries >= 0, entries.shape
+    tap, place = (torch.arange(count, device=has.device) for count in (taps, rows))
+    planes = [tap // step % 3 == i for step in (9, 3, 1) for i in range(3)][::-1]
+    bits = planes if taps == 27 else [tap % 9 == i for i in range(9)]
+    key = sum(((has & bit).any(1).long() << i for i, bit in enumerate(bits)), place // 4096 * 512)
+    order = key.argsort(stable=True)
+    tiles = torch.nn.functional.pad(has[order], (0, 0, 0, -rows % 128)).unflatten(0, (-1, 128)).any(1)
+    masks = (tiles.long() << tap).sum(1)[place // 128]
+    result = torch.cat([entries[order].T, order[None], masks[None]]).int()
+    return torch.nn.functional.pad(result, (0, a.map.shape[1] - rows))
+
+
 def _neighbours(a: Arguments, absent: float) -> tuple[Tensor, Tensor, Tensor]:
     """The features with one more row for absent neighbours, the map into those, and which entries are real."""
     exists = (a.map >= 0) & (a.map < a.features.shape[0]) & _is_real(a.map.shape[1], a.count, a.map.device)

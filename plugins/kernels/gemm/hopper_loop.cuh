@@ -40,18 +40,20 @@ struct Producers {
   __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory"); }
 };
 
-template <int kColumns, class Loader>
-__device__ void produce(const Loader& loader, const Problem& problem, const CUtensorMap& weights, uint32_t shared,
+template <int kColumns, class Loaders>
+__device__ void produce(const Loaders& loaders, const Problem& problem, const TensorMaps<Loaders>& maps, uint32_t shared,
                         hopper::MbarrierPipeline pipeline) {
+  using Loader = Single<Loaders>;
   using Pipe = HopperPipeline<Loader, kColumns>;
   constexpr int kProducerGroups = Pipe::kProducerGroups;
-  const Schedule schedule(problem, loader);
+  const Tiles schedule(problem, loaders);
   int turns_to_wait = kProducerGroups == 1 ? 0 : hopper::warp_number() / 8 - 1;
   if constexpr (Loader::kSharedBytes == 0) pipeline.advance(turns_to_wait);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = work_of(loader, problem, schedule, block);
+    const WorkTile work = schedule.work(block);
     KSlice slice = slice_of<Loader>(problem, work, work.first_step + turns_to_wait);
-    typename Loader::Cursor cursor(loader, work, slice);
+    typename Loader::Cursor cursor(member(loaders, work.member), work, slice);
+    const CUtensorMap& weights = maps[schedule.weights(work)];
     const auto fetch = [&](int step) {
       const uint32_t stage = shared + pipeline.stage() * Pipe::kStageBytes;
       pipeline.wait_until_free();
@@ -91,17 +93,18 @@ __device__ void produce(const Loader& loader, const Problem& problem, const CUte
   if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }
 
-template <int kColumns, class Loader, class Epilogue>
-__device__ void consume(const Loader& loader, const Epilogue& epilogue, const Problem& problem, char* shared,
+template <int kColumns, class Loaders, class Epilogues>
+__device__ void consume(const Loaders& loaders, const Epilogues& epilogues, const Problem& problem, char* shared,
                         hopper::MbarrierPipeline pipeline) {
+  using Loader = Single<Loaders>;
   using Pipe = HopperPipeline<Loader, kColumns>;
   // Behind a loader that copies, the tensor cores are the limit, so a step starts before the last has ended.
   constexpr int kStepsInFlight = Loader::kCopies ? 1 : 0;
-  const int rows = loader.rows(), warp = hopper::warp_number();
-  const Schedule schedule(problem, loader);
+  const int warp = hopper::warp_number();
+  const Tiles schedule(problem, loaders);
 
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = work_of(loader, problem, schedule, block);
+    const WorkTile work = schedule.work(block);
     Accumulator<typename Loader::Operand> accumulators[kColumns / 2] = {};
     int previous = 0;
 #pragma unroll 1
@@ -125,6 +128,9 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
     hopper::pin(accumulators);
     if constexpr (kStepsInFlight) pipeline.mark_free(previous);
 
+    const Loader& loader = member(loaders, work.member);
+    const auto& epilogue = member(epilogues, work.member);
+    const int rows = schedule.rows(work);
     float converted[kColumns / 2];
     const auto& sums = as_floats(accumulators, converted);
     if (work.partial >= 0 && problem.cluster > 1)  // It is the block's last work, so the stages are free.
@@ -134,18 +140,18 @@ __device__ void consume(const Loader& loader, const Epilogue& epilogue, const Pr
   if (adds_in_cluster(problem, schedule)) stand_by_in_cluster();
 }
 
-template <class Loader, int kColumns, class Epilogue>
-__global__ __launch_bounds__(HopperPipeline<Loader, kColumns>::kBlockThreads,
-                             1) void hopper_gemm(const __grid_constant__ Loader loader,
-                                                 const __grid_constant__ Epilogue epilogue,
-                                                 const __grid_constant__ Problem problem,
-                                                 const __grid_constant__ CUtensorMap weights) {
+template <class Loaders, int kColumns, class Epilogues>
+__global__ __launch_bounds__(HopperPipeline<Single<Loaders>, kColumns>::kBlockThreads,
+                             1) void hopper_gemm(const __grid_constant__ TensorMaps<Loaders> weights, const __grid_constant__ Loaders loader,
+                                                 const __grid_constant__ Epilogues epilogue,
+                                                 const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Loader = Single<Loaders>;
   using Pipe = HopperPipeline<Loader, kColumns>;
   extern __shared__ __align__(1024) char memory[];
   const hopper::MbarrierPipeline pipeline(shared_address(memory) + Pipe::kBarriersAt, Pipe::kStages);
   if (threadIdx.x == 0) pipeline.initialise(1 + (Loader::kCopies ? kThreads : kThreads / 32), kThreads / 32);
-  if (threadIdx.x == 32) hopper::prefetch_tensor_map(weights);
+  if (threadIdx.x == 32) hopper::prefetch_tensor_map(weights[0]);
   __syncthreads();
   pdl_wait();
   if (hopper::warp_number() < kThreads / 32) {

@@ -9,6 +9,7 @@
 #include "kernels/gemm/portable_loop.cuh"
 #include "kernels/gemm/tile_choice.h"
 #include "kernels/workspace.h"
+#include "kernels/knob.h"
 
 namespace trtconv::gemm {
 
@@ -30,10 +31,29 @@ inline bool uses_hopper_loop(const Call& call, bool loader_copies) {
   return fits && !call.tactic.portable && current_device().hopper;
 }
 
-template <class Loader, class Epilogue>
-class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
+// The distinct weights of a launch, which have the shape of the request's.
+struct WeightSet {
+  // Whether there was room.
+  bool add(int member, const void* data) {
+    const int index = static_cast<int>(std::find(all, all + count, data) - all);
+    if (index == kMostWeights) return false;
+    all[index] = data, count = std::max(count, index + 1), of_members |= static_cast<uint32_t>(index) << 2 * member;
+    return true;
+  }
+
+  const void* all[kMostWeights] = {};
+  int count = 0;
+  uint32_t of_members = 0;
+};
+
+// `Loaders` and `Epilogues` are one of each, or `Several`.
+template <class Loaders, class Epilogues>
+class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilogues>> {
+  using Loader = Single<Loaders>;
+  static_assert(sizeof(TensorMaps<Loaders>) + sizeof(Loaders) + sizeof(Epilogues) + sizeof(Problem) <= 4096);
+
  public:
-  Launcher(const Loader& loader, const Epilogue& epilogue, const Request& request)
+  Launcher(const Loaders& loader, const Epilogues& epilogue, const Request& request, const WeightSet& weights)
       : loader_(loader), epilogue_(epilogue), request_(request), device_(current_device()) {
     const Tensor& weight = request.weight;
     problem_.groups = request.groups;
@@ -42,10 +62,11 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
     problem_.taps = static_cast<int>(weight.volume(1) / problem_.padded_channels);
     problem_.k_order = KOrder(problem_.taps, request.channels, problem_.padded_channels, Vector<T>::kSize);
     if constexpr (Loader::kHasSpans)
-      problem_.k_order = KOrder::by_spans(problem_.taps, request.channels, loader.span, Vector<T>::kSize);
-    problem_.weights = weight.data;
+      problem_.k_order = KOrder::by_spans(problem_.taps, request.channels, member(loader, 0).span, Vector<T>::kSize);
+    std::copy_n(weights.all, kMostWeights, problem_.weights);
+    problem_.member_weights = weights.of_members;
     problem_.partials = Scratch(request.scratch).take<float>(0);
-    problem_.whole_runs = epilogue.has_whole_runs() && problem_.columns % kRunWidth == 0;
+    problem_.whole_runs = member(epilogue, 0).has_whole_runs() && problem_.columns % kRunWidth == 0;
     require(int64_t{ceil_div(request.rows, kTileRows)} * ceil_div(problem_.columns, 32) * request.groups < INT_MAX / 2,
             "the layer is too large for one launch");
     require_element<T>(weight);
@@ -110,15 +131,18 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
   template <int kColumns>
   void launch_hopper() {
     using Pipe = HopperPipeline<Loader, kColumns>;
-    const Tensor& weight = request_.weight;
+    Tensor weight = request_.weight;
     const auto [pair, runs, pairs] = hopper::ColumnOrder(problem_.columns).axes(weight, kColumns);
-    const CUtensorMap weights =
-        hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
+    TensorMaps<Loaders> weights = {};
+    for (size_t i = 0; i < std::size(weights.maps) && problem_.weights[i]; ++i) {
+      weight.data = const_cast<void*>(problem_.weights[i]);
+      weights.maps[i] = hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
+    }
     const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
     const unsigned needed = ceil_div<unsigned>(problem_.known_plan.blocks(), cluster) * cluster;
     const unsigned blocks = Loader::kRowsOnDevice ? resident : std::min(needed, resident);
-    launch_kernel(hopper_gemm<Loader, kColumns, Epilogue>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster},
-                  request_.call.stream, loader_, epilogue_, problem_, weights);
+    launch_kernel(hopper_gemm<Loaders, kColumns, Epilogues>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster},
+                  request_.call.stream, weights, loader_, epilogue_, problem_);
     finish();
   }
 
@@ -127,8 +151,9 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
     const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_plan.blocks();
     problem_.stages = portable_stages(device_, Multiply::kColumns, Loader::kCopies, Pipe::kResidentBlocks == 2);
+    problem_.stagger = knob("K_STAGGER", 1);
     const size_t bytes = size_t{Pipe::kStageBytes} * problem_.stages;
-    launch_kernel(portable_gemm<Loader, Multiply, Epilogue>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
+    launch_kernel(portable_gemm<Loaders, Multiply, Epilogues>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
                   epilogue_, problem_);
     finish();
   }
@@ -139,12 +164,12 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
     const int most = 8 * device_.sm_count;
     const int parts = problem_.known_plan.split_tiles * problem_.tile_columns / kRunWidth;
     const unsigned blocks = Loader::kRowsOnDevice ? most : std::min(parts, most);
-    launch_kernel(reduce_split_k<Loader, Epilogue>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
+    launch_kernel(reduce_split_k<Loaders, Epilogues>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
                   problem_);
   }
 
-  const Loader& loader_;
-  const Epilogue& epilogue_;
+  const Loaders& loader_;
+  const Epilogues& epilogue_;
   const Request& request_;
   Device device_;
   Problem problem_ = {};
@@ -152,7 +177,35 @@ class Launcher : LoaderContract<Loader>, EpilogueContract<Epilogue> {
 
 template <class Loader, class Epilogue>
 void launch(const Loader& loader, const Epilogue& epilogue, const Request& request) {
-  Launcher<Loader, Epilogue>(loader, epilogue, request).launch();
+  Launcher<Loader, Epilogue>(loader, epilogue, request, {{request.weight.data}, 1}).launch();
+}
+
+// Problems that differ only in their rows and their weights' values, in as few launches as hold them. `describe(index,
+// visit)` calls `visit(loader, epilogue, request)` for one. The first one's request stands for all, with their rows.
+template <class Loader, class Epilogue, class Describe>
+void launch_several(size_t count, Describe describe) {
+  constexpr int kCount = kMostMembers<Loader, Epilogue>;
+  for (size_t next = 0; next < count;) {
+    Several<Loader, kCount> loaders;
+    Several<Epilogue, kCount> epilogues;
+    WeightSet weights;
+    std::vector<Request> requests;
+    int64_t rows = 0;
+    for (bool fits = true; fits && next < count && loaders.count < kCount; next += fits) {
+      describe(next, [&](const Loader& loader, const Epilogue& epilogue, const Request& request) {
+        const int64_t more = ceil_div<int64_t>(request.rows, kTileRows) * kTileRows;
+        fits = (rows == 0 || (rows + more <= INT_MAX / 2 && epilogue.has_whole_runs() == epilogues[0].has_whole_runs())) &&
+               weights.add(loaders.count, request.weight.data);
+        if (fits) loaders.add(loader), epilogues.add(epilogue), requests.push_back(request), rows += more;
+      });
+    }
+    Request all = requests.front();
+    all.rows = static_cast<int>(rows);
+    all.beside = [&] {
+      for (const Request& request : requests) request.beside();
+    };
+    Launcher(loaders, epilogues, all, weights).launch();
+  }
 }
 
 }  // namespace trtconv::gemm

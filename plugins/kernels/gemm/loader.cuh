@@ -1,7 +1,7 @@
 // A loader says what A is in out = A * weights. It derives from LoaderBase, and fulfils LoaderContract.
 #pragma once
 
-#include "kernels/gemm/schedule.cuh"
+#include "kernels/gemm/several.cuh"
 
 namespace trtconv::gemm {
 
@@ -34,16 +34,6 @@ struct LoaderBase {
   // Shared memory of the loader's own, in the Hopper loop. Its cursor then needs `enter`.
   static constexpr int kSharedBytes = 0;
 };
-
-template <class Loader>
-__device__ WorkTile work_of(const Loader& loader, const Problem& problem, const Schedule& schedule, int block) {
-  WorkTile work = schedule.work(block);
-  if constexpr (Loader::kSkipsTaps) {
-    work.taps = work.partial < 0 ? loader.taps_of(work.first_row) : 0;
-    if (work.taps) work.steps = problem.k_order.steps_among(work.taps);
-  }
-  return work;
-}
 
 template <class Loader>
 __device__ KSlice slice_of(const Problem& problem, const WorkTile& work, int step) {

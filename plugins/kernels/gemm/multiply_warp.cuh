@@ -11,13 +11,14 @@ class WarpMultiply {
  public:
   static constexpr int kColumns = kTileColumns;
 
-  __device__ void add_step(uint32_t stage) {
+  // Or some of its four quarters.
+  __device__ void add_step(uint32_t stage, int first_quarter = 0, int quarters = 4) {
     const uint32_t a = stage + first_row() * kStepBytes;
     const uint32_t b = stage + kRowTileBytes + first_column() * kStepBytes;
     if constexpr (!kTensorCores) {
-      multiply_scalars(a, b);
+      multiply_scalars(a, b, 2 * first_quarter, 2 * (first_quarter + quarters));
     } else {
-      multiply_matrices(a, b);
+      multiply_matrices(a, b, 2 * first_quarter, 2 * (first_quarter + quarters));
     }
   }
 
@@ -53,9 +54,9 @@ class WarpMultiply {
     }
   }
 
-  __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile) {
+  __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile, int first, int end) {
 #pragma unroll
-    for (int vector = 0; vector < kLoadGroupLanes; vector += 2) {
+    for (int vector = first; vector < end; vector += 2) {
       uint32_t a[kRowBlocks][4];
 #pragma unroll
       for (int m = 0; m < kRowBlocks; ++m) {
@@ -74,9 +75,9 @@ class WarpMultiply {
     }
   }
 
-  __device__ void multiply_scalars(uint32_t a_tile, uint32_t b_tile) {
+  __device__ void multiply_scalars(uint32_t a_tile, uint32_t b_tile, int first, int end) {
 #pragma unroll 2
-    for (int vector = 0; vector < kLoadGroupLanes; ++vector) {
+    for (int vector = first; vector < end; ++vector) {
       Vector<float> a[2 * kRowBlocks];
 #pragma unroll
       for (int i = 0; i < 2 * kRowBlocks; ++i) a[i] = load_shared<float>(a_tile + swizzled(i * 8 + lane() / 4, vector));

@@ -39,7 +39,7 @@ struct OverlappingWriter : StageWriter<> {
 };
 
 template <class Loader, class Multiply>
-__device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, uint32_t shared,
+__device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, const void* all_weights, uint32_t shared,
                            Multiply& multiply) {
   using T = typename Loader::Operand;
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
@@ -47,9 +47,12 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
   const int stages = Loader::kCopies ? problem.stages : 2, lead = stages - 1;
 
   const int depth = problem.taps * problem.padded_channels;
-  const T* weights = static_cast<const T*>(problem.weights) + work.group * problem.columns * depth;
+  const T* weights = static_cast<const T*>(all_weights) + work.group * problem.columns * depth;
   KSlice slice = slice_of<Loader>(problem, work, work.first_step);
   typename Loader::Cursor cursor(loader, work, slice);
+
+  // Of a scheduler's two warps, one then keeps the tensor cores busy while the other works out addresses.
+  const bool multiplies_first = Loader::kCopies && Multiply::kColumns >= 128 && problem.stagger && stages == 3 && threadIdx.x >= kThreads / 2;
 
   // The first turns only fetch, and the last ones only multiply.
   int fetch_stage = 0, multiply_stage = 0;
@@ -59,11 +62,11 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
       lead == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
       __syncthreads();
     }
-    const auto multiply_step = [&] {
-      if (step < 0) return;
-      multiply.add_step(shared + multiply_stage * Pipe::kStageBytes);
-      multiply_stage = multiply_stage + 1 == stages ? 0 : multiply_stage + 1;
+    const auto multiply_quarters = [&](int first, int count) {
+      static_assert(kRowsPerThread == 4, "a loader's rows stand for a step's quarters");
+      if (step >= 0) multiply.add_step(shared + multiply_stage * Pipe::kStageBytes, first, count);
     };
+    if (multiplies_first) multiply_quarters(0, 4);
     const bool fetches = step + lead < work.steps;
     if (fetches) {
       const uint32_t stage = shared + fetch_stage * Pipe::kStageBytes;
@@ -75,12 +78,13 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
         weight_writer.copy<Cache::kL2Only>(i, weights + (column * depth + k), slice.channels ? kVectorBytes : 0);
       }
       const KSlice next = slice_of<Loader>(problem, work, work.first_step + step + lead + 1);
-      cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_step));
+      cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_quarters));
       slice = next;
       fetch_stage = fetch_stage + 1 == stages ? 0 : fetch_stage + 1;
     }
     commit_copies();
-    if (!(Loader::kOverlaps && fetches)) multiply_step();
+    if (!multiplies_first && !(Loader::kOverlaps && fetches)) multiply_quarters(0, 4);
+    if (step >= 0) multiply_stage = multiply_stage + 1 == stages ? 0 : multiply_stage + 1;
   }
 }
 
@@ -123,21 +127,21 @@ __device__ void write_accumulators(const Loader& loader, const Epilogue& epilogu
   }
 }
 
-template <class Loader, class Multiply, class Epilogue>
+template <class Loaders, class Multiply, class Epilogues>
 __global__
-__launch_bounds__(kThreads, PortablePipeline<Loader, Multiply::kColumns>::kResidentBlocks) void portable_gemm(
-    const __grid_constant__ Loader loader, const __grid_constant__ Epilogue epilogue,
+__launch_bounds__(kThreads, PortablePipeline<Single<Loaders>, Multiply::kColumns>::kResidentBlocks) void portable_gemm(
+    const __grid_constant__ Loaders loaders, const __grid_constant__ Epilogues epilogues,
     const __grid_constant__ Problem problem) {
   pdl_wait();
   extern __shared__ __align__(1024) float shared[];
-  const int rows = loader.rows();
-  const Schedule schedule(problem, loader);
+  const Tiles schedule(problem, loaders);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = work_of(loader, problem, schedule, block);
+    const WorkTile work = schedule.work(block);
+    const auto& loader = member(loaders, work.member);
     Multiply multiply;
-    accumulate(loader, problem, work, shared_address(shared), multiply);
-    write_accumulators(loader, epilogue, problem, work, rows, shared, multiply);
-    if constexpr (!Loader::kRowsOnDevice) break;
+    accumulate(loader, problem, work, problem.weights[schedule.weights(work)], shared_address(shared), multiply);
+    write_accumulators(loader, member(epilogues, work.member), problem, work, schedule.rows(work), shared, multiply);
+    if constexpr (!kPlansOnDevice<Loaders>) break;
     __syncthreads();
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/schedule.cuh"
+#include "kernels/gemm/several.cuh"
 #include "kernels/launching.cuh"
 
 namespace trtconv::gemm {
@@ -65,21 +65,22 @@ class RowPair {
 constexpr int kReduceThreads = 128;
 
 // Adds the splits' accumulators in a fixed order, so that every run gives the same bits.
-template <class Loader, class Epilogue>
-__global__ __launch_bounds__(kReduceThreads) void reduce_split_k(const __grid_constant__ Loader loader,
-                                                                 const __grid_constant__ Epilogue epilogue,
+template <class Loaders, class Epilogues>
+__global__ __launch_bounds__(kReduceThreads) void reduce_split_k(const __grid_constant__ Loaders loaders,
+                                                                 const __grid_constant__ Epilogues epilogues,
                                                                  const __grid_constant__ Problem problem) {
   pdl_wait();
-  const int rows = loader.rows(), row_runs = problem.tile_columns / kRunWidth;
-  const Schedule schedule(problem, loader);
+  const int row_runs = problem.tile_columns / kRunWidth;
+  const Tiles schedule(problem, loaders);
   // A tile has as many blocks' worth of runs as a row has runs.
   static_assert(kReduceThreads == kTileRows);
   for (int part = blockIdx.x; part < schedule.split_tiles * row_runs; part += gridDim.x) {
     const int tile = part / row_runs, run = part % row_runs * kReduceThreads + threadIdx.x;
     const WorkTile work = schedule.whole(schedule.whole_tiles + tile);
     const int row = work.first_row + run / row_runs, column = work.first_column + run % row_runs * kRunWidth;
-    if (row >= rows || column >= problem.columns) continue;
-    const typename Epilogue::Place place[1] = {epilogue.place(loader.output_pixel(row))};
+    if (row >= schedule.rows(work) || column >= problem.columns) continue;
+    const auto& epilogue = member(epilogues, work.member);
+    const typename Single<Epilogues>::Place place[1] = {epilogue.place(member(loaders, work.member).output_pixel(row))};
     AccumulatorRun total[1] = {};
 #pragma unroll 8
     for (int split = 0; split < schedule.splits; ++split) {

@@ -7,6 +7,7 @@
 namespace trtconv::gemm {
 
 constexpr int kMaxSplits = 32, kLargestCluster = 8;
+constexpr int kMostWeights = 3;  // That the members of one launch have between them.
 
 // Tiles that fill whole waves of blocks run whole. The rest would leave much of the GPU idle, so they use split-K.
 struct SplitKPlan {
@@ -24,7 +25,8 @@ struct Problem {
   int taps;
   int padded_channels;  // Input channels of a group, as the weights store them.
   KOrder k_order;
-  const void* weights;
+  const void* weights[kMostWeights];
+  uint32_t member_weights;  // Which of those each member has, in two bits.
 
   bool whole_runs;  // Whether the epilogue's `store_whole` serves.
 
@@ -38,6 +40,7 @@ struct Problem {
   int most_splits;
   SplitKPlan known_plan;  // Of all the rows there can be.
   int stages;             // Of the portable loop.
+  bool stagger;
 
   __device__ float* partial_tile(int index) const { return partials + int64_t{index} * kTileRows * tile_columns; }
 
@@ -58,14 +61,12 @@ struct WorkTile {
   int first_row, first_column, group, first_step, steps;
   int partial;        // Its number among the split blocks, or -1 if it has all of K.
   uint32_t taps = 0;  // A mask of those that its steps go through, or zero for all.
+  int member = 0;
 };
 
 class Schedule : public SplitKPlan {
  public:
-  template <class Loader>
-  __device__ Schedule(const Problem& problem, const Loader& loader)
-      : SplitKPlan(Loader::kRowsOnDevice ? problem.plan_split_k(loader.rows()) : problem.known_plan),
-        problem_(problem) {}
+  __device__ Schedule(const Problem& problem, const SplitKPlan& plan) : SplitKPlan(plan), problem_(problem) {}
 
   // Blocks that read the same rows are neighbours, so they meet in L2. So are a tile's splits, which share a cluster.
   __device__ WorkTile work(int block) const {
@@ -85,7 +86,7 @@ class Schedule : public SplitKPlan {
     return {row_tile * kTileRows, column_tile * problem_.tile_columns, group, 0, problem_.k_order.steps(), -1};
   }
 
- private:
+ protected:
   const Problem& problem_;
 };
 

@@ -42,8 +42,8 @@ class StageWriter {
     }
     store_shared(address(i), vector.words);
   }
-  // A loader with `kOverlaps` calls this once a step, when its first loads are on their way.
-  __device__ void meanwhile() const {}
+  // A loader with `kOverlaps` calls this for each batch of the thread's rows, when their loads are on their way.
+  __device__ void meanwhile(int /*first_row*/, int /*rows*/) const {}
   // Copies `bytes` bytes, from 0 to 16, and fills up with zeros.
   template <Cache kCache>
   __device__ void copy(int i, const void* source, int bytes) const {

@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/instructions.cuh"
 #include "kernels/gemm/per_channel.cuh"
+#include "kernels/hopper/wgmma.cuh"
 #include "kernels/integer.cuh"
 
 namespace trtconv::gemm {
@@ -30,20 +31,60 @@ class ResidentWeights {
   __host__ __device__ size_t bytes() const { return size_t{kVectorBytes} * columns_ * pitch_.value(); }
   __device__ int pitch() const { return pitch_.value(); }
 
-  // `source(column, vector)` must give zeros past the last vector. The caller synchronises.
+  // `source(column, vector)` gives a vector or its address. Past the last one it gives zeros or null. For the whole block.
   template <class Source>
   __device__ void fill(uint32_t memory, Source source) const {
-#pragma unroll 4
+#pragma unroll 2
     for (int i = threadIdx.x; i < columns_ * pitch(); i += blockDim.x) {
       const auto [place, vector] = pitch_.divide(i);
-      store_shared(memory + i * kVectorBytes, source(dealt_column(place), vector).words);
+      const auto found = source(dealt_column(place), vector);
+      if constexpr (std::is_pointer_v<decltype(found)>) {
+        copy_async_if<Cache::kL2Only>(found, memory + i * kVectorBytes, found);
+      } else {
+        store_shared(memory + i * kVectorBytes, found.words);
+      }
     }
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
   }
 
  private:
   int columns_;
   Divisor pitch_;
 };
+
+// Eight columns of a step of 64 bytes of K.
+constexpr int kOctetBytes = 32 * kVectorBytes;
+
+// For weights that pass through shared memory in steps, in which each lane chooses its own vectors of K: `count` of
+// them from `first` on, `pitch` elements apart, and then zeros. The caller waits for the copies.
+template <int kColumns, int kMostSteps, bool kWgmma, class T>
+__device__ void fill_steps(uint32_t memory, int steps, const T* first, int count, int pitch, int columns,
+                           int column_pitch) {
+#pragma unroll 1
+  for (int octet = threadIdx.x / 32; octet < kColumns / 8; octet += blockDim.x / 32) {
+    const int column = dealt_column(8 * octet + quad_row(0)), real = column < columns ? count : 0;
+    const T* source = first + column * column_pitch;
+    const auto place = [&](int step) { return memory + (step * kColumns / 8 + octet) * kOctetBytes; };
+    if constexpr (kWgmma) {
+      Vector<T> vectors[kMostSteps];
+#pragma unroll
+      for (int step = 0; step < kMostSteps; ++step) vectors[step] = Vector<T>::load_if(step < real, source + step * pitch);
+      // wgmma takes the same word of the quad's four vectors from one row of a core matrix.
+#pragma unroll
+      for (int i = 0; i < 4 * kMostSteps; ++i) {
+        if (i / 4 < steps) store_shared(place(i / 4) + i % 4 * 128 + threadIdx.x % 32 * 4, vectors[i / 4].words[i % 4]);
+      }
+    } else {
+#pragma unroll
+      for (int step = 0; step < kMostSteps; ++step) {
+        if (step < steps)
+          copy_async_if<Cache::kL2Only>(step < real, place(step) + threadIdx.x % 32 * kVectorBytes, source + step * pitch);
+      }
+    }
+  }
+}
 
 // Of 8 * kRows rows.
 template <class T, int kRows, int kColumns>
@@ -53,17 +94,31 @@ class WarpTile {
 
   // `a` holds this lane's vector of each of its rows. That is the quad's `first` vector of K, or one of the next three.
   __device__ void add(const Vector<T> (&a)[kRows], const ResidentWeights& weights, uint32_t memory, int first) {
-    const uint32_t address = memory + (quad_row(0) * weights.pitch() + first + quad_lane()) * kVectorBytes;
+    multiply(a, memory + (quad_row(0) * weights.pitch() + first + quad_lane()) * kVectorBytes,
+             8 * weights.pitch() * kVectorBytes, kColumns);
+  }
+
+  // With a step of `fill_steps`. For wgmma, four warps call it together.
+  template <bool kWgmma>
+  __device__ void add_step(const Vector<T> (&a)[kRows], uint32_t step, int columns) {
+    if constexpr (kWgmma) {
+      static_assert(kRows == 2);
+      auto& all = reinterpret_cast<float (&)[kColumns / 2]>(accumulators);
+      uint32_t words[2][4];
 #pragma unroll
-    for (int n = 0; n < kColumns / 8; ++n) {
-      const Vector<T> b = load_shared<T>(address + n * 8 * weights.pitch() * kVectorBytes);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const int m = i % (kRows / 2), k = i / (kRows / 2) * 2;
-        const Vector<T>&upper = a[2 * m], &lower = a[2 * m + 1];
-        mma<T>(accumulators[m][n], {upper.words[k], lower.words[k], upper.words[k + 1], lower.words[k + 1]}, b.words[k],
-               b.words[k + 1]);
+      for (int i = 0; i < 8; ++i) {
+        words[i / 4][i % 4] = a[i % 2].words[i / 2];
+        asm volatile("" : "+r"(words[i / 4][i % 4]));
       }
+      hopper::pin(all);
+      hopper::wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 2; ++k) hopper::wgmma<T>(all, words[k], hopper::plain_descriptor(step + 256 * k, kOctetBytes));
+      hopper::wgmma_commit();
+      hopper::wgmma_wait<0>();
+      hopper::pin(all);
+    } else {
+      multiply(a, step + threadIdx.x % 32 * kVectorBytes, kOctetBytes, columns);
     }
   }
 
@@ -91,6 +146,22 @@ class WarpTile {
   }
 
   Accumulator<T> accumulators[kRows / 2][kColumns / 8][4] = {};
+
+ private:
+  __device__ void multiply(const Vector<T> (&a)[kRows], uint32_t address, int octet_bytes, int columns) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+      if (n > 0 && n % 4 == 0 && 8 * n >= columns) break;
+      const Vector<T> b = load_shared<T>(address + n * octet_bytes);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const int m = i % (kRows / 2), k = i / (kRows / 2) * 2;
+        const Vector<T>&upper = a[2 * m], &lower = a[2 * m + 1];
+        mma<T>(accumulators[m][n], {upper.words[k], lower.words[k], upper.words[k + 1], lower.words[k + 1]}, b.words[k],
+               b.words[k + 1]);
+      }
+    }
+  }
 };
 
 }  // namespace trtconv::gemm

@@ -13,6 +13,7 @@ struct Axis {
   int64_t size;
   int64_t stride;  // In elements. That of the first axis is 1.
   int box;         // How much one copy takes.
+  int step = 1;    // It takes every so many.
 };
 
 // The fastest axis comes first, and its box is 32 or 128 bytes, swizzled. What lies outside is read as zero, and FP32

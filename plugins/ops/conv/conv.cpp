@@ -33,9 +33,9 @@ class Conv final : public Operator {
                                fusion(in), convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
                                groups(),   convolution_.input_channels() / groups()};
     if (convolution_.depthwise()) {
-      if (!try_depthwise_strips(launch)) launch_depthwise(launch, false);
+      if (!try_depthwise_bands(launch) && !try_depthwise_strips(launch)) launch_depthwise(launch, false);
     } else if (!launch.allows_own_kernel() || !(try_thin_input(launch) || try_stem(launch) || try_few_outputs(launch) ||
-                                                try_patches(launch) || try_thin_output(launch))) {
+                                                try_patches(launch) || try_thin_output(launch) || try_portable_patches(launch))) {
       launch_dense(launch);
     }
   }

@@ -22,12 +22,14 @@ struct ConvLaunch {
 };
 
 // Each of these launches its kernel if that suits the layer, and says whether it did.
+bool try_depthwise_bands(const ConvLaunch& launch);
 bool try_depthwise_strips(const ConvLaunch& launch);
 bool try_thin_output(const ConvLaunch& launch);
 bool try_thin_input(const ConvLaunch& launch);
 bool try_few_outputs(const ConvLaunch& launch);
 bool try_stem(const ConvLaunch& launch);
 bool try_patches(const ConvLaunch& launch);
+bool try_portable_patches(const ConvLaunch& launch);
 
 // These take every layer of their kind.
 void launch_depthwise(const ConvLaunch& launch, bool transposed);

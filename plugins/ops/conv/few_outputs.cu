@@ -86,9 +86,8 @@ __global__ __launch_bounds__(kThreads, 1) void few_outputs(const __grid_constant
     const Divisor::Result tap = layer.outputs.divide(column), plane = layer.pixel_vectors.divide(index);
     const int entry = (tap.remainder * g.kernel[0] + plane.quotient) * plane_taps + tap.quotient;
     const T* source = layer.weights + (entry * layer.pixel_vectors.value() + plane.remainder) * kRunWidth;
-    return tap.quotient < plane_taps && plane.quotient < g.kernel[0] ? Vector<T>::load(source) : Vector<T>{};
+    return tap.quotient < plane_taps && plane.quotient < g.kernel[0] ? source : nullptr;
   });
-  __syncthreads();
 
   for (int index = blockIdx.x; index < layer.count; index += gridDim.x) {
     const Pixel tile = layer.tiles(index);

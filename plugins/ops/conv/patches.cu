@@ -1,14 +1,15 @@
-// Narrow dense layers of stride 1 on sm_90a, in 16 bits.
+// Narrow dense layers of strides 1 and 2 on sm_90a, in 16 bits.
 //
 // With up to 64 output channels the main loop is bound by fetching each input once for every tap. Here TMA brings a
 // patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are eight rows of
-// A, and the next eight lie one line further.
+// A, and the next eight lie one line further. With a stride along the line, its even and its odd pixels are two patches.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/hopper/column_order.cuh"
 #include "kernels/hopper/pipeline.cuh"
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
+#include "kernels/knob.h"
 
 namespace trtconv {
 namespace {
@@ -21,9 +22,10 @@ constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One 
 struct Layer {
   WindowGeometry g;
   RasterOrder cubes;
-  int cube_count, steps, stages, columns;
+  int cube_count, channels, columns, steps, stages;
   int patch[3];
-  int weights_at, stage_bytes, copied_bytes;
+  int stage_planes;  // How many of the kernel's planes a stage serves: all or one.
+  int odd_at, weights_at, stage_bytes, copied_bytes;
 };
 
 template <class T, int kColumns>
@@ -33,15 +35,17 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
   const WindowGeometry& g = layer.g;
   const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
   const uint64_t patch =
-      hopper::matrix_descriptor<kPixelBytes>(stage, layer.patch[2] * kPixelBytes) + first_plane * plane;
+      hopper::matrix_descriptor<kPixelBytes>(stage, g.stride[1] * layer.patch[2] * kPixelBytes) + first_plane * plane;
+  const int halves = g.stride[2] - 1;
   uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + layer.weights_at);
 #pragma unroll 1
-  for (int u = 0; u < g.kernel[0]; ++u) {
+  for (int u = 0; u < layer.stage_planes; ++u) {
 #pragma unroll 1
     for (int v = 0; v < g.kernel[1]; ++v) {
 #pragma unroll 1
       for (int w = 0; w < g.kernel[2]; ++w, weights += kColumns * kUnit) {
-        const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + w * g.dilation[2] * kUnit);
+        const int x = w * g.dilation[2], in_line = (x >> halves) * kUnit + (x & halves) * (layer.odd_at / kVectorBytes);
+        const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + in_line);
         hopper::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(accumulators[i], a + i * plane, weights);
@@ -105,12 +109,18 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
     hopper::set_registers<168, 56>();
     for (int index = blockIdx.x; index < layer.cube_count && threadIdx.x == 32 * kConsumerWarps; index += gridDim.x) {
       const Pixel cube = layer.cubes(index);
-      const auto origin = [&](int axis) { return kSide * cube.at[axis] - layer.g.pad[axis]; };
-      for (int step = 0; step < layer.steps; ++step, pipeline.advance()) {
-        pipeline.wait_until_free();
-        pipeline.expect(layer.copied_bytes);
-        pipeline.copy(stage(), input, step * kChannels, origin(2), origin(1), origin(0), cube.image);
-        pipeline.copy(stage() + layer.weights_at, weights, step * kChannels, 0, 0, 0, 0);
+      const WindowGeometry& g = layer.g;
+      const auto origin = [&](int axis) { return kSide * cube.at[axis] * g.stride[axis] - g.pad[axis]; };
+      for (int u = 0; u < g.kernel[0]; u += layer.stage_planes) {
+        for (int channel = 0; channel < layer.channels; channel += kChannels, pipeline.advance()) {
+          pipeline.wait_until_free();
+          pipeline.expect(layer.copied_bytes);
+          for (int odd = 0; odd < g.stride[2]; ++odd) {
+            pipeline.copy(stage() + odd * layer.odd_at, input, channel, origin(2) + odd, origin(1),
+                          origin(0) + u * g.dilation[0], cube.image);
+          }
+          pipeline.copy(stage() + layer.weights_at, weights, channel, 0, 0, 0, u * g.kernel[1] * g.kernel[2]);
+        }
       }
     }
     return;
@@ -137,19 +147,23 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   Layer layer = {g,
                  RasterOrder(cubes),
                  static_cast<int>(cube_count),
-                 ceil_div(launch.group_channels, kChannels),
-                 0,
+                 launch.group_channels,
                  static_cast<int>(launch.output().size(1))};
+  layer.stage_planes = g.stride[0] == 1 && g.stride[1] * g.stride[2] == 1 ? g.kernel[0] : 1;
+  layer.steps = ceil_div(layer.channels, kChannels) * g.kernel[0] / layer.stage_planes;
+  const auto reach = [&](int axis, int taps) { return int64_t{taps - 1} * g.dilation[axis]; };
+  const int64_t sides[3] = {kSide + reach(0, layer.stage_planes), (kSide - 1) * int64_t{g.stride[1]} + 1 + reach(1, g.kernel[1]),
+                            kSide + reach(2, g.kernel[2]) / g.stride[2]};
   int patch_bytes = kPixelBytes;
   for (int axis = 0; axis < 3; ++axis) {
-    const int64_t side = kSide + int64_t{g.kernel[axis] - 1} * g.dilation[axis];
-    if (g.stride[axis] != 1 || side > 4 * kSide) return false;
-    patch_bytes *= layer.patch[axis] = static_cast<int>(side);
+    if (g.stride[axis] > knob("K_STRIDED", 2) || sides[axis] > 4 * kSide) return false;
+    patch_bytes *= layer.patch[axis] = static_cast<int>(sides[axis]);
   }
-  const int weight_bytes = g.taps() * kColumns * kPixelBytes;
-  layer.weights_at = ceil_div(patch_bytes, 1024) * 1024;
+  const int stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2], weight_bytes = stage_taps * kColumns * kPixelBytes;
+  layer.odd_at = ceil_div(patch_bytes, 1024) * 1024;
+  layer.weights_at = g.stride[2] * layer.odd_at;
   layer.stage_bytes = layer.weights_at + weight_bytes;
-  layer.copied_bytes = patch_bytes + weight_bytes;
+  layer.copied_bytes = g.stride[2] * patch_bytes + weight_bytes;
   layer.stages = std::min<int>((device.shared_bytes - hopper::MbarrierPipeline::kBytes) / layer.stage_bytes, 4);
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
   const int64_t paid = ceil_div<int64_t>(cube_count, device.sm_count) * device.sm_count * kSide * kSide * kSide;
@@ -157,13 +171,13 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
 
   const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
   const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels},
-                                                                   {g.input[2], pitch, layer.patch[2]},
+                                                                   {g.input[2], pitch, layer.patch[2], g.stride[2]},
                                                                    {g.input[1], line, layer.patch[1]},
-                                                                   {g.input[0], plane, layer.patch[0]},
+                                                                   {g.input[0], plane, layer.patch[0], g.stride[0]},
                                                                    {launch.input.size(0), plane * g.input[0], 1}});
   const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
   const CUtensorMap weights = hopper::make_tensor_map(
-      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, g.taps()}});
+      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, stage_taps}});
   const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.sm_count)), kThreads,
                      static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::MbarrierPipeline::kBytes)};
   launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer,

@@ -32,10 +32,35 @@ class DeformConv final : public Operator {
   }
 
   void launch(const Call& call) const override {
+    const DeformConvLaunch launch = staged(call);
+    const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
+    if (!(try_depthwise_kernel(launch) || try_pieces(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
+          try_partial_steps(launch)))
+      launch_vectorwise_loader(launch);
+  }
+
+  bool has_tactics() const override { return true; }
+
+  int group_branches() const override { return 1; }
+  void launch_group(const Members& members) const override {
+    std::vector<DeformConvLaunch> launches;
+    for (const auto& [op, call] : members) {
+      const Tensor& input = call.inputs[kInput];
+      if (!HalfTypes::contains(input.type) || staged_bytes(input) > 0) return Operator::launch_group(members);
+      launches.push_back(static_cast<const DeformConv*>(op)->staged(call));
+      const DeformConvLaunch &launch = launches.back(), &first = launches.front();
+      if (launch.rank() != 2 || launch.span() % 64 != 0 || launch.groups != first.groups || !launch.weight.shape.may_equal(first.weight.shape))
+        return Operator::launch_group(members);
+    }
+    launch_stepwise_group(launches);
+  }
+
+ private:
+  DeformConvLaunch staged(const Call& call) const {
     const Tensors& in = call.inputs;
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream);
-    const DeformConvLaunch launch = {call,
+    return {call,
                                      input,
                                      scratch,
                                      in[kOffset],
@@ -46,15 +71,8 @@ class DeformConv final : public Operator {
                                      convolution_.groups(),
                                      offset_groups_,
                                      modulation_};
-    const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
-    if (!(try_depthwise_kernel(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
-          try_partial_steps(launch) || try_narrow_kernel(launch)))
-      launch_vectorwise_loader(launch);
   }
 
-  bool has_tactics() const override { return true; }
-
- private:
   Fusion fusion(const Tensors& inputs) const { return {inputs[kScale], inputs[kBias], inputs[kResidual], activation_}; }
 
   Convolution convolution_;

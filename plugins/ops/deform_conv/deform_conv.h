@@ -40,7 +40,7 @@ struct DeformConvLaunch {
 
 // Kernels of their own, which launch only if they suit the layer.
 bool try_depthwise_kernel(const DeformConvLaunch& launch);
-bool try_narrow_kernel(const DeformConvLaunch& launch);
+bool try_pieces(const DeformConvLaunch& launch);
 
 // A(row, tap) is the input interpolated at the tap's position plus its offset. The loaders differ in how many channels
 // are sampled at one position, which the two kinds of groups decide. All but the last launch only if they suit the
@@ -50,5 +50,8 @@ template <int kRank>
 bool try_stepwise_loader(const DeformConvLaunch& launch);
 bool try_partial_steps(const DeformConvLaunch& launch);
 void launch_vectorwise_loader(const DeformConvLaunch& launch);
+
+// Of half types in 2D, with weights of one shape, and spans of whole steps.
+void launch_stepwise_group(const std::vector<DeformConvLaunch>& launches);
 
 }  // namespace trtconv

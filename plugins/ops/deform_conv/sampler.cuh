@@ -95,10 +95,16 @@ struct DeformSampler : gemm::LoaderBase<T> {
   Divisor offset_group_channels;
 };
 
+// Calls `visit(loader, epilogue, request)`.
+template <class Loader, class Visit>
+void describe_deformable(const DeformConvLaunch& launch, const Loader& loader, Visit visit) {
+  visit(loader, gemm::FusedEpilogue<typename Loader::Operand>(launch.fusion, launch.call.outputs[0]),
+        gemm::Request{launch.call, launch.weight, launch.groups, loader.group_channels, loader.rows(), launch.scratch});
+}
+
 template <class Loader>
 void run_deform_loader(const DeformConvLaunch& launch, const Loader& loader) {
-  gemm::launch(loader, gemm::FusedEpilogue<typename Loader::Operand>(launch.fusion, launch.call.outputs[0]),
-               {launch.call, launch.weight, launch.groups, loader.group_channels, loader.rows(), launch.scratch});
+  describe_deformable(launch, loader, gemm::launch<Loader, gemm::FusedEpilogue<typename Loader::Operand>>);
 }
 
 // Whether each of `groups` groups is a whole number of `span` channels.

@@ -41,7 +41,7 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
           points[i] = own.from_lane(first + i, gemm::kLoadGroupLanes);
           points[i].load_corners(loader_.input, vector, corners[i]);
         }
-        if (first == 0) writer.meanwhile();
+        writer.meanwhile(first, kBatch);
         if (first + kBatch == gemm::kRowsPerThread) own_ = loader_.locate(pixel_, next, stored);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {

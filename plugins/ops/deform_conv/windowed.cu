@@ -28,7 +28,7 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   bool suits(const DeformConvLaunch& launch) const {
     const auto narrow = [](const PositionMap<T>& map) { return map.narrow() && map.channels_last; };
     return (!kPaired || (narrow(this->offset) && narrow(this->mask))) && gemm::uses_hopper_loop(launch.call, false) &&
-           shape.useful() && this->taps > 1 && std::max(shape.image[0], shape.image[1]) <= kLargestWindowedSide &&
+           shape.useful() && this->taps > 1 && std::max(shape.image[0], shape.image[1]) <= kLargestSplitSide &&
            fills(launch, launch.groups, kStepChannels) && fills(launch, launch.offset_groups, Vector<T>::kSize) &&
            !fills(launch, launch.offset_groups, kStepChannels);
   }

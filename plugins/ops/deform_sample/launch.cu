@@ -168,7 +168,7 @@ bool try_tiles(const Call& call, const SampleTaps<T>& taps) {
   const Tensor& input = call.inputs[0];
   const WindowGeometry& g = taps.g;
   const int64_t group_channels = input.size(3) / taps.options.groups;
-  if (group_channels % Vector<T>::kSize != 0 || std::max(g.input[1], g.input[2]) > kLargestWindowedSide) return false;
+  if (group_channels % Vector<T>::kSize != 0 || std::max(g.input[1], g.input[2]) > kLargestSplitSide) return false;
 
   // Two blocks share an SM, and leave some of it to L1. Tiles shrink until their windows fit.
   const int bytes = static_cast<int>(std::min<size_t>(current_device().shared_bytes, 96 * 1024));

@@ -14,17 +14,20 @@ struct GivenNorm {
 
 struct MaskedConvLaunch {
   const Call& call;
-  Tensor input;  // Staged.
+  Tensor input, background;  // Staged.
   Scratch scratch;
-  const Tensor &pixels, &count, &weight;
+  const Tensor &pixels, &count, &weight, &input_mask;
   Fusion fusion;
   GivenNorm norm;
   WindowGeometry window;
   int groups, group_channels;
   float fill;
+  bool fills;
 };
 
 void launch_masked_conv(const MaskedConvLaunch& launch);
+// Of half types, with weights of one shape.
+void launch_masked_group(const std::vector<MaskedConvLaunch>& launches);
 void fill_inactive_pixels(const MaskedConvLaunch& launch);
 
 }  // namespace trtconv

@@ -8,7 +8,7 @@ namespace {
 constexpr Precision kInt8Products = {"int8", DataType::kInt8, true, 75};
 constexpr int64_t kMostProducts = INT32_MAX / (128 * 128);
 
-enum Input { kFeatures, kMap, kWeight, kCount, kResidual, kPackedResidual, kScale, kBias };
+enum Input { kFeatures, kMap, kWeight, kCount, kResidual, kPackedResidual, kScale, kBias, kOrder };
 
 class SparseConvInt8 final : public Operator {
  public:
@@ -21,7 +21,7 @@ class SparseConvInt8 final : public Operator {
   }
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_gather(in[kFeatures], in[kMap], in[kCount], in[kWeight]);
+    check_gather(in[kFeatures], in[kMap], in[kCount], in[kWeight], in[kOrder]);
     const Dim words = in[kWeight].shape[2];
     require(words.value() % 4 == 0, "a packed row must have a multiple of 4 words");
     require(4 * in[kWeight].volume(1) <= kMostProducts && in[kWeight].bytes() <= INT32_MAX,
@@ -52,7 +52,7 @@ class SparseConvInt8 final : public Operator {
     Call products = call;
     products.precision = kInt8Products;
     launch_sparse_gemm<int8_t>(
-        as_int8(in[kFeatures]), in[kMap], in[kCount], epilogue,
+        as_int8(in[kFeatures]), in[kMap], in[kCount], in[kOrder], epilogue,
         {products, weight, 1, static_cast<int>(weight.size(2)), rows, Scratch(call), static_cast<bool>(in[kCount])});
   }
 
@@ -68,7 +68,7 @@ class SparseConvInt8 final : public Operator {
 
 OperatorSpec sparse_conv_int8_spec() {
   return {"TrtconvSparseConvInt8",
-          /*version=*/1,
+          /*version=*/2,  // 2 added the order.
           FloatTypes::all(),
           {{"packed_features", Role::kIndices},
            {"map", Role::kIndices},
@@ -77,7 +77,8 @@ OperatorSpec sparse_conv_int8_spec() {
            {"residual", Role::kFeatures, true},
            {"packed_residual", Role::kIndices, true},
            {"scale", Role::kFloats, true},
-           {"bias", Role::kFloats, true}},
+           {"bias", Role::kFloats, true},
+{"order", Role::kIndices, true}},
           {{"output", Role::kFeatures}, {"packed", Role::kIndices}},
           with_activation({{"residual_step", 0.f}, {"output_step", 0.f}, {"float_output", 1}}),
           make_operator<SparseConvInt8>};

@@ -50,7 +50,7 @@ void find_neighbours(const SiteTable& table, const Sites& inputs, const Sites& o
       kSearchBlocks);
 }
 
-void make_map(const Call& call, const Sites& inputs, const Sites& outputs, const WindowGeometry& g, bool transposed) {
+SiteTable make_table(const Call& call, const Sites& inputs) {
   Scratch scratch(call);
   const SiteTable table(scratch, inputs.count, 1);
   for_each_counted(
@@ -59,8 +59,7 @@ void make_map(const Call& call, const Sites& inputs, const Sites& outputs, const
   for_each_counted(
       inputs.count.capacity, call.stream, inputs.count,
       [=] __device__(int row) { table.insert(inputs(row), row, inputs); }, kOneWave);
-  (transposed ? find_neighbours<true> : find_neighbours<false>)(table, inputs, outputs, g, call.outputs[0].as<int>(),
-                                                                call.stream);
+  return table;
 }
 
 namespace {
@@ -88,9 +87,19 @@ class SparseMap final : public Operator {
     return scratch.used();
   }
 
-  void launch(const Call& call) const override {
-    const Tensors& in = call.inputs;
-    make_map(call, {in[kInputs], in[kInputCount]}, {in[kOutputs], in[kOutputCount]}, g_, transposed_);
+  void launch(const Call& call) const override { launch_group({{this, call}}); }
+
+  // Maps from the same sites share their table.
+  int group_branches() const override { return 1; }
+  void launch_group(const Members& members) const override {
+    std::optional<std::pair<Sites, SiteTable>> held;
+    for (const auto& [op, call] : members) {
+      const Tensors& in = call.inputs;
+      const Sites inputs(in[kInputs], in[kInputCount]);
+      if (!held || !held->first.is_same(inputs)) held.emplace(inputs, make_table(call, inputs));
+      const auto& map = static_cast<const SparseMap&>(*op);
+      (map.transposed_ ? find_neighbours<true> : find_neighbours<false>)(held->second, inputs, {in[kOutputs], in[kOutputCount]}, map.g_, call.outputs[0].as<int>(), call.stream);
+    }
   }
 
  private:

@@ -8,7 +8,8 @@ import math
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape
-from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
+from trtconv.operators.sparse import ORDER, check_order
+from trtconv.operators.spec import Addition, Arguments, Operator, Port, Resolution, Role
 
 PACKED_ALIGNMENT = 16
 MOST_PRODUCTS = (2**31 - 1) // 128**2
@@ -46,6 +47,7 @@ def _resolve_sparse_conv_int8(a: Arguments) -> Resolution:
     require_shape("packed_features", a.packed_features, (a.packed_features[0], words))
     require_shape("map", a.map, (taps, a.map[1]))
     require_shape("count", a.count, (1,))
+    check_order(a, taps)
     floats, packed = (a.map[1], columns), (a.map[1], packed_words(columns))
     convolution.check_fusion(a, floats)
     require_shape("packed_residual", a.packed_residual, packed)
@@ -65,10 +67,12 @@ SPARSE_CONV_INT8 = Operator(
         Port("residual", Role.FEATURES, optional=True),
         Port("packed_residual", Role.INDICES, optional=True),
         *convolution.FUSED_INPUTS[:2],
+        ORDER,
     ),
     (*convolution.OUTPUT, _PACKED),
     {**convolution.ACTIVATION, "residual_step": 0.0, "output_step": 0.0, "float_output": 1},
     _resolve_sparse_conv_int8,
     arguments="packed_features map packed_weight count scale bias residual packed_residual activation alpha "
-    "residual_step output_step float_output",
+    "residual_step output_step float_output order",
+    additions=(Addition(2, "order"),),
 )

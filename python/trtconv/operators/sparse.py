@@ -4,7 +4,7 @@ An absent count means all rows. What the other rows of an output hold is not def
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trtconv.errors import quoted
@@ -16,6 +16,7 @@ from trtconv.operators.spec import Addition, Arguments, Operator, Port, Resoluti
 RULES = ("spconv", "minkowski")
 # As a capacity: the CPU sizes each frame exactly, and a build chooses the number.
 OPEN = -1
+MOST_SORTED_TAPS = 31
 _FEATURES, _COORDINATES, _MAP = (
     Port("features", Role.FEATURES),
     Port("coordinates", Role.INDICES),
@@ -166,6 +167,32 @@ SPARSE_MAP = Operator(
 )
 
 
+def _resolve_sparse_order(a: Arguments) -> Resolution:
+    require_rank("map", a.map, 2)
+    require_shape("count", a.count, (1,))
+    taps = fixed("the number of taps", a.map[0])
+    require(1 <= taps <= MOST_SORTED_TAPS, f"a map to sort has 1 to {MOST_SORTED_TAPS} taps")
+    return [(taps + 2, a.map[1])], {}, None
+
+
+# A convolution that is given its map's order skips absent taps, and has the same result. plugins/kernels/row_order.h
+# says what it holds.
+SPARSE_ORDER = Operator(
+    "sparse_order", (_MAP, _COUNT), (Port("order", Role.INDICES),), {}, _resolve_sparse_order, arguments="map count"
+)
+ORDER = Port("order", Role.INDICES, optional=True)
+
+
+def check_order(a: Arguments, taps: int) -> None:
+    require_shape("order", a.order, (taps + 2, a.map[1]))
+    require(a.order is None or taps <= MOST_SORTED_TAPS, "the map is too large for an order")
+
+
+def order_pays(taps: int, layers: Iterable[tuple[int, int]]) -> bool:
+    """For the layers that share a map, each as its output channels and the bytes of a row of its input."""
+    return 4 <= taps <= MOST_SORTED_TAPS and sum(columns * row for columns, row in layers if row % 128 == 0) >= 2**15
+
+
 def _check_gather(a: Arguments) -> None:
     require_rank("features", a.features, 2)
     require_rank("map", a.map, 2)
@@ -177,6 +204,7 @@ def _resolve_sparse_conv(a: Arguments) -> Resolution:
     weight = columns, taps, channels = convolution.fixed_weight(a, 3)
     require_shape("features", a.features, (a.features[0], channels))
     require_shape("map", a.map, (taps, a.map[1]))
+    check_order(a, taps)
     convolution.check_fusion(a, (a.map[1], columns))
     return [(a.map[1], columns)], {"input_channels": channels}, Packing(weight, (0, 1, 2), weight)
 
@@ -184,12 +212,12 @@ def _resolve_sparse_conv(a: Arguments) -> Resolution:
 # `weight` is [output channel, tap, input channel], and `count` is the output's.
 SPARSE_CONV = Operator(
     "sparse_conv",
-    (_FEATURES, _MAP, Port("weight", Role.WEIGHTS), _COUNT, *convolution.FUSED_INPUTS),
+    (_FEATURES, _MAP, Port("weight", Role.WEIGHTS), _COUNT, *convolution.FUSED_INPUTS, ORDER),
     convolution.OUTPUT,
     convolution.ACTIVATION,
     _resolve_sparse_conv,
-    arguments="features map weight count scale bias residual activation alpha",
-    additions=(convolution.SILU,),
+    arguments="features map weight count scale bias residual activation alpha order",
+    additions=(convolution.SILU, Addition(3, "order")),
 )
 
 

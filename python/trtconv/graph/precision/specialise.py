@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, nodes
-from trtconv.graph.fusing import offset_convs, padding
+from trtconv.graph.fusing import offset_convs, padding, sharing
 from trtconv.graph.int8 import arranging, pairs, sparse
 from trtconv.graph.precision import rules
 from trtconv.graph.precision.retype import retype
@@ -32,6 +32,8 @@ def specialise(model: ir.Model, name: str, keep_fp32: Collection[str] = (), tens
     offset_convs.adopt_offset_convolutions(model, in_fp32)
     padding.adopt_padded_sums(model, in_fp32)
     retype(model, rules.STORAGE[name], in_fp32)
+    sharing.sort_maps(model)
+    sharing.fill_once(model)
     packed: dict[tuple[ir.Value, Packing, ir.Graph | None], ir.Value] = {}
     for node, operator in nodes.our_nodes(model):
         resolved = nodes.resolve(node)

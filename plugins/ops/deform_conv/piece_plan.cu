@@ -1,0 +1,82 @@
+// Which layers are blended into registers, and with what blocks, windows and split-K.
+#include "kernels/knob.h"
+#include "ops/deform_conv/pieces.cuh"
+
+namespace trtconv {
+namespace {
+
+using pieces::kCellBytes;
+using pieces::kLinePixels;
+using pieces::Plan;
+
+// Of the group that has the most.
+int count_pieces(const DeformConvLaunch& launch) {
+  const int64_t channels = launch.channels() / launch.groups, span = launch.channels() / launch.offset_groups;
+  int64_t most = 0;
+  for (int64_t first = 0; first < launch.channels(); first += channels) {
+    const auto inside = [&](int64_t step) { return (first + channels - 1) / step - first / step; };
+    most = std::max(most, 1 + inside(kRunWidth) + inside(span) - inside(std::lcm<int64_t>(kRunWidth, span)));
+  }
+  return static_cast<int>(most);
+}
+
+void choose_turns(Plan& plan, int count, int taps, size_t shared_bytes) {
+  constexpr int kStepsForAFill = 3;
+  const auto lane_taps = [&](int slots) { return ceil_div(taps, gemm::kQuadLanes / slots); };
+  const auto cost = [&](int slots) { return int64_t{ceil_div(count, slots)} * (lane_taps(slots) + kStepsForAFill); };
+  plan.slots = std::min({4, 2, 1}, [&](int a, int b) { return cost(a) < cost(b); });
+  plan.lane_taps = lane_taps(plan.slots);
+  plan.rounds = ceil_div(plan.lane_taps, std::min<int>(kLongestRun, shared_bytes / 2 / (plan.columns * kCellBytes)));
+  plan.steps = ceil_div(plan.lane_taps, plan.rounds);
+  plan.turns = ceil_div(count, plan.slots) * plan.rounds;
+}
+
+// The widest margin that fits, unless filling it takes longer than reading the corners from the input.
+void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
+  const auto reach = [&](int axis, int outputs) {
+    return (std::min(outputs, g.output[axis]) - 1) * int64_t{g.stride[axis]} +
+           (g.kernel[axis] - 1) * int64_t{g.dilation[axis]} + 1;
+  };
+  const int64_t most = std::min<int64_t>((shared_bytes - plan.weight_bytes()) / kCellBytes,
+                                         int64_t{knob("K_FILL", 3)} * plan.lines * kLinePixels * plan.lane_taps);
+  for (int margin = knob("K_MARGIN", 7); margin >= 2; --margin) {
+    const int64_t height = reach(1, plan.lines) + 2 * margin, width = (reach(2, kLinePixels) + 1 & -2) + 2 * margin;
+    if (height > most / width) continue;
+    plan.window[0] = static_cast<int>(height), plan.window[1] = static_cast<int>(width);
+    plan.before[0] = plan.before[1] = margin;
+    return;
+  }
+}
+
+}  // namespace
+
+bool try_pieces(const DeformConvLaunch& launch) {
+  const WindowGeometry& g = launch.window;
+  const Device device = current_device();
+  const int columns = static_cast<int>(launch.weight.size(0)) / launch.groups;
+  const int64_t across = int64_t{ceil_div(columns, 64)} * launch.groups;
+  if (!launch.allows_own_kernel() || launch.rank() != 2 || !HalfTypes::contains(launch.input.type) ||
+      device.compute_capability < launch.call.precision.compute_capability ||
+      (launch.groups > 1 && launch.channels() / launch.groups % kRunWidth != 0) || across > UINT16_MAX ||
+      std::max(g.input[1], g.input[2]) > kLargestSplitSide || launch.weight.volume(1) > 1 << 22)
+    return false;
+  if (!knob("K_PIECES", launch.span() % 64 != 0)) return false;
+
+  Plan plan = {columns > 64 ? knob("K_COLUMNS", 128) : 64};
+  plan.lines = std::min(knob("K_LINES", plan.columns == 64 ? 8 : 12), pieces::most_lines(plan.columns));
+  const int sharing = plan.columns == 64 && plan.lines <= 8 && device.blocks_that_fit(80 << 10) >= 2 ? 2 : 1;
+  const size_t shared_bytes = (device.shared_bytes + device.reserved_bytes) / sharing - device.reserved_bytes;
+  choose_turns(plan, count_pieces(launch), g.taps(), shared_bytes);
+  choose_window(plan, g, shared_bytes);
+  const int64_t tiles = int64_t{ceil_div(columns, plan.columns)} * launch.groups;
+  const int64_t blocks =
+      launch.input.size(0) * ceil_div(g.output[1], plan.lines) * ceil_div(g.output[2], kLinePixels) * tiles;
+  const int64_t split_bytes = launch.input.size(0) * g.output[1] * g.output[2] * tiles * plan.columns * sizeof(float);
+  plan.splits = static_cast<int>(std::max<int64_t>(
+      1, std::min<int64_t>({knob("K_SPLITS", sharing * device.sm_count / blocks), plan.turns, gemm::kMaxSplits,
+                            static_cast<int64_t>(launch.scratch.left()) / split_bytes})));
+  dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) { pieces::launch<decltype(element)>(launch, plan); });
+  return true;
+}
+
+}  // namespace trtconv

@@ -1,0 +1,37 @@
+// A neighbour map's rows sorted by their taps, for all the layers that use the map.
+#include "core/rows.h"
+#include "kernels/row_order.h"
+
+namespace trtconv {
+namespace {
+
+enum Input { kMap, kCount };
+
+class SparseOrder final : public Operator {
+ public:
+  explicit SparseOrder(const Attributes&) {}
+
+  std::vector<Shape> output_shapes(const Tensors& in) const override {
+    in[kMap].require_rank(2);
+    in[kCount].require_shape({1});
+    const int64_t taps = in[kMap].size(0);
+    require(taps >= 1 && taps <= kMostSortedTaps, "a map to sort has 1 to ", kMostSortedTaps, " taps");
+    const Shape order = in[kMap].shape.with(0, taps + 2);
+    require(!order.volume().known() || order.volume().value() <= INT32_MAX, "the map is too large to sort");
+    return {order};
+  }
+
+  void launch(const Call& call) const override {
+    order_rows(call.inputs[kMap], call.inputs[kCount], call.outputs[0].as<int>(), call.stream);
+  }
+};
+
+}  // namespace
+
+OperatorSpec sparse_order_spec() {
+  return {"TrtconvSparseOrder", /*version=*/1, /*types=*/{},
+          {{"map", Role::kIndices}, {"count", Role::kIndices, true}},
+          {{"order", Role::kIndices}}, {}, make_operator<SparseOrder>};
+}
+
+}  // namespace trtconv

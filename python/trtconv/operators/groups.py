@@ -1,0 +1,16 @@
+"""The plugin that stands for several independent layers of one operator. plugins/core/group.h has its attributes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+GROUP = "TrtconvGroup"
+MOST_MEMBERS = 16
+
+
+def group_attributes(node_type: str, members: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The members have attributes of the same names and lengths, and the same texts."""
+    joined: dict[str, Any] = {}
+    for name, first in members[0].items():
+        lists = [member[name] if isinstance(first, tuple | list) else [member[name]] for member in members]
+        joined[name] = first if isinstance(first, str) else tuple(item for items in lists for item in items)
+    return joined | {"version": 1, "member_version": joined["version"], "operator": node_type, "members": len(members)}
