@@ -178,6 +178,24 @@ def test_narrow_groups_match_torchvision(seed):
     check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_a_joint_mask_in_narrow_offset_groups(seed):
+    """Its channels start anywhere in a vector. The offsets share a flow, as in a video."""
+    pick, arithmetic = random.Random(seed), ("fp16", "bf16")[seed % 2]
+    channels, groups = pick.choice([(3, 3), (7, 7), (12, 12), (24, 3), (40, 4), (64, 16)])
+    kernel, size = pick.choice([(3, 3), (3, 3), (5, 5), (1, 3)]), (pick.randint(30, 150), pick.randint(30, 150))
+    a = make(2, channels, pick.choice([16, 100]), size, kernel, pick.choice([1, 2]), 1, 1, 1, groups, bias=False)
+    a["offset"] += pick.choice([0, 12])
+    a = {name: x.to(DTYPES[arithmetic]) if torch.is_tensor(x) else x for name, x in a.items()}
+
+    def ours(input, offset, mask, weight, stride, **_):
+        options = dict(strides=[stride] * 2, pads=[1] * 4, offset_group=groups, mask_sigmoid=1, mask_gain=2.0)
+        return torch.ops.trtconv.deform_conv(input, torch.cat([offset, mask], 1), weight, joint_mask=1, **options)
+
+    check_kernel(ours, a, torchvision_result(a | {"mask": 2 * a["mask"].double().sigmoid()}), arithmetic)
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_merged_groups_have_the_same_convolution(seed):
     arguments = narrow_case(seed, torch.float64)
@@ -220,7 +238,7 @@ def test_large_fp32_offsets_with_fp16_features(channels):
     check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), "fp16")
 
 
-@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (16, 1), (64, 1), (64, 8)])
+@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (3, 3), (16, 1), (64, 1), (64, 8)])
 @pytest.mark.parametrize("wild", [math.nan, math.inf, -math.inf, 3e9, -1e30, 2.0**30 - 64])
 def test_wild_offsets_contribute_zero(wild, channels, offset_groups, device):
     arguments = make(2, channels, 8, (6, 7), (3, 3), padding=1, offset_groups=offset_groups, dtype=torch.float32)
@@ -232,6 +250,9 @@ def test_wild_offsets_contribute_zero(wild, channels, offset_groups, device):
         check_kernel(ops.deform_conv, arguments, want, "tf32")
         halves = {name: arguments[name].half() for name in ("input", "weight")}
         check_kernel(ops.deform_conv, arguments | halves, want, "fp16")
+        halves |= {name: arguments[name].half() for name in ("offset", "mask")}
+        tame = {"offset": halves["offset"].masked_fill(spoiled, 1000)}
+        check_kernel(ops.deform_conv, arguments | halves, torchvision_result(arguments | halves | tame), "fp16")
     else:
         assert_close(ops.deform_conv(**arguments), want, 1e-5)
 

@@ -8,7 +8,7 @@ import torch
 import trtconv
 from benchmarks.timing import GroupLaunch
 from tests.support.examples import BY_NAME, example_call
-from tests.support.kernels import DTYPES, TOLERANCES, WAYS, GuardedLaunch, assert_close, on_gpu
+from tests.support.kernels import DTYPES, TOLERANCES, WAYS, GuardedLaunch, assert_close, in_fp64, on_gpu
 from trtconv import native
 from trtconv.operators.groups import GROUP, group_attributes
 from trtconv_torch import kernels
@@ -48,10 +48,7 @@ def run_group(calls, captured=False, channels_last=True, tactic=None):
 
 
 def check_group(calls, arithmetic):
-    wanted = [
-        call.reference([x.double() if x is not None and x.is_floating_point() else x for x in call.inputs])
-        for call in calls
-    ]
+    wanted = [Call(call.operator, in_fp64(call.inputs), call.resolved.attributes).reference() for call in calls]
     for way, settings in WAYS.items():
         for found, want in zip(run_group(calls, **{"channels_last": False, **settings}), wanted, strict=True):
             if want[0].numel():

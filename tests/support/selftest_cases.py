@@ -13,6 +13,15 @@ from trtconv.runtime.loading import load_runnable
 from trtconv.selftest.checks import CASES
 
 DEPTHWISE = "Conv<group={}, pads=[1,1,1,1,1,1]>"
+MASKED = "trtconv.TrtconvMaskedConv<pads=[1,1,1,1], fill=0.5>"
+TOWER = """
+    above{0} = Greater(in_mask{0}, zero)
+    mask{0} = Cast<to=6>(above{0})
+    pixels{0}, count{0} = trtconv.TrtconvActivePixels(mask{0})
+    first{0} = {1}(in_x{0}, pixels{0}, count{0}, w)
+    second{0} = {1}(first{0}, pixels{0}, count{0}, w)
+    y{0} = {1}(second{0}, pixels{0}, count{0}, w)
+"""
 # The text, and the weights. On the wide map, FP16 could not tell the positions of neighbouring pixels apart.
 GRAPHS = {
     **{
@@ -48,6 +57,11 @@ GRAPHS = {
     "frame": (
         "g (uint8[1,6,8,3] in_x) => (float[1,3,6,8] y) { t = Transpose<perm=[0,3,1,2]>(in_x) y = Cast<to=1>(t) }",
         {},
+    ),
+    "pyramid": (
+        f"""g (float[1,8,6,7] in_x0, float[1,1,6,7] in_mask0, float[1,8,3,4] in_x1, float[1,1,3,4] in_mask1)
+        => (float[1,8,6,7] y0, float[1,8,3,4] y1) {{ {TOWER.format(0, MASKED)} {TOWER.format(1, MASKED)} }}""",
+        {"w": graphs.random_arrays(w=(8, 8, 3, 3))["w"] / 8, "zero": np.float32(0)},
     ),
     "batch": (
         """g (float[n,8,4,5] in_x, float[n,18,4,5] in_offset) => (float[n,8,4,5] y) {

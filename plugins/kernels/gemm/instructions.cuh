@@ -29,6 +29,12 @@ __device__ Vector<T> load_shared(uint32_t address) {
   return v;
 }
 
+__device__ inline uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
+
 enum class Cache { kL1, kL2Only };
 
 template <Cache kCache>

@@ -151,7 +151,6 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
     const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_plan.blocks();
     problem_.stages = portable_stages(device_, Multiply::kColumns, Loader::kCopies, Pipe::kResidentBlocks == 2);
-    problem_.stagger = knob("K_STAGGER", 1);
     const size_t bytes = size_t{Pipe::kStageBytes} * problem_.stages;
     launch_kernel(portable_gemm<Loaders, Multiply, Epilogues>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
                   epilogue_, problem_);

@@ -43,7 +43,7 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
                            Multiply& multiply) {
   using T = typename Loader::Operand;
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-  constexpr int kLoads = Pipe::kResidentBlocks == 1 && Multiply::kColumns < 256 ? 16 : 8;
+  constexpr int kLoads = Pipe::kResidentBlocks == 1 ? 16 : 8;
   const int stages = Loader::kCopies ? problem.stages : 2, lead = stages - 1;
 
   const int depth = problem.taps * problem.padded_channels;
@@ -52,7 +52,8 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
   typename Loader::Cursor cursor(loader, work, slice);
 
   // Of a scheduler's two warps, one then keeps the tensor cores busy while the other works out addresses.
-  const bool multiplies_first = Loader::kCopies && Multiply::kColumns >= 128 && problem.stagger && stages == 3 && threadIdx.x >= kThreads / 2;
+  constexpr bool kStaggers = Multiply::kColumns >= 128, kOverlaps = Loader::kOverlaps && !kStaggers;
+  const bool multiplies_first = kStaggers && (!Loader::kCopies || stages == 3) && threadIdx.x >= kThreads / 2;
 
   // The first turns only fetch, and the last ones only multiply.
   int fetch_stage = 0, multiply_stage = 0;
@@ -78,12 +79,16 @@ __device__ void accumulate(const Loader& loader, const Problem& problem, const W
         weight_writer.copy<Cache::kL2Only>(i, weights + (column * depth + k), slice.channels ? kVectorBytes : 0);
       }
       const KSlice next = slice_of<Loader>(problem, work, work.first_step + step + lead + 1);
-      cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_quarters));
+      if constexpr (kOverlaps) {
+        cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_quarters));
+      } else {
+        cursor.template fetch<kLoads>(slice, next, StageWriter<>(stage));
+      }
       slice = next;
       fetch_stage = fetch_stage + 1 == stages ? 0 : fetch_stage + 1;
     }
     commit_copies();
-    if (!multiplies_first && !(Loader::kOverlaps && fetches)) multiply_quarters(0, 4);
+    if (!multiplies_first && !(kOverlaps && fetches)) multiply_quarters(0, 4);
     if (step >= 0) multiply_stage = multiply_stage + 1 == stages ? 0 : multiply_stage + 1;
   }
 }
@@ -102,12 +107,22 @@ struct SlabReader {
 
 template <class Loader, class Multiply, class Epilogue>
 __device__ void write_accumulators(const Loader& loader, const Epilogue& epilogue, const Problem& problem,
-                                   const WorkTile& work, int rows, float* slab, const Multiply& multiply) {
+                                   WorkTile work, int rows, float* slab, const Multiply& multiply) {
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
   constexpr int kRuns = Pipe::kSlabColumns / kRunWidth, kRowStride = kThreads / kRuns;
-  const bool across_channels = work.partial >= 0 || epilogue.channels_last();
+  if (work.partial >= 0) {
+    float* partials = problem.partial_tile(work.partial);
+    return multiply.for_each_pair([&](int row, int column, float sum, float next) {
+      if (work.first_row + row < rows) *reinterpret_cast<float2*>(partials + row * Multiply::kColumns + column) = {sum, next};
+    });
+  }
+  work.partial = -1;
+  const bool across_channels = epilogue.channels_last();
   const int slab_column = (across_channels ? threadIdx.x % kRuns : threadIdx.x / kRowStride) * kRunWidth;
   const int top_row = across_channels ? threadIdx.x / kRuns : threadIdx.x % kRowStride;
+  // Each may wait for a list of pixels, so that is done once for all slabs.
+  RowPair<Epilogue> pair(loader, epilogue, work, rows, top_row, top_row + kRowStride);
+  RowPair<Epilogue> other(loader, epilogue, work, rows, top_row + 2 * kRowStride, top_row + 3 * kRowStride);
 
 #pragma unroll 1
   for (int first = 0; first < Multiply::kColumns && work.first_column + first < problem.columns;
@@ -120,9 +135,10 @@ __device__ void write_accumulators(const Loader& loader, const Epilogue& epilogu
     });
     __syncthreads();
 #pragma unroll 1
-    for (int row = top_row; row < kTileRows; row += 2 * kRowStride) {
-      RowPair<Epilogue>(loader, epilogue, work, rows, row, row + kRowStride)
-          .deliver(epilogue, problem, work, first + slab_column, SlabReader<Pipe::kSlabPitch>{slab + slab_column});
+    for (int turn = 0; turn < kTileRows / (2 * kRowStride); ++turn) {
+      pair.deliver(epilogue, problem, work, first + slab_column, SlabReader<Pipe::kSlabPitch>{slab + slab_column});
+      const RowPair<Epilogue> done = pair;
+      if (4 * kRowStride == kTileRows) pair = other, other = done;
     }
   }
 }

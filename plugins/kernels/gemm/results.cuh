@@ -31,10 +31,11 @@ class RowPair {
     if (work.partial >= 0) {
       AccumulatorRun accumulators[2];
       read(rows_, accumulators);
+      // A plain store would be merged with the last branch's, one float at a time.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float* partial = problem.partial_tile(work.partial) + rows_[i / 2] * problem.tile_columns + tile_column;
-        Vector<float>::from_floats(accumulators[i / 2] + i % 2 * 4).store(partial + i % 2 * 4);
+        Vector<float>::from_floats(accumulators[i / 2] + i % 2 * 4).store_if(true, partial + i % 2 * 4);
       }
     } else if (problem.whole_runs) {
       AccumulatorRun accumulators[2];

@@ -40,7 +40,6 @@ struct Problem {
   int most_splits;
   SplitKPlan known_plan;  // Of all the rows there can be.
   int stages;             // Of the portable loop.
-  bool stagger;
 
   __device__ float* partial_tile(int index) const { return partials + int64_t{index} * kTileRows * tile_columns; }
 

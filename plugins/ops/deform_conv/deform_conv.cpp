@@ -34,7 +34,7 @@ class DeformConv final : public Operator {
   void launch(const Call& call) const override {
     const DeformConvLaunch launch = staged(call);
     const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
-    if (!(try_depthwise_kernel(launch) || try_pieces(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
+    if (!(try_depthwise_kernel(launch) || try_channelwise_kernel(launch) || try_pieces(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
           try_partial_steps(launch)))
       launch_vectorwise_loader(launch);
   }

@@ -40,6 +40,7 @@ struct DeformConvLaunch {
 
 // Kernels of their own, which launch only if they suit the layer.
 bool try_depthwise_kernel(const DeformConvLaunch& launch);
+bool try_channelwise_kernel(const DeformConvLaunch& launch);
 bool try_pieces(const DeformConvLaunch& launch);
 
 // A(row, tap) is the input interpolated at the tap's position plus its offset. The loaders differ in how many channels

@@ -7,6 +7,13 @@ namespace trtconv {
 
 constexpr int kLongestRun = 9;
 
+// Whether warps may blend the layer straight into their registers.
+inline bool suits_registers(const DeformConvLaunch& launch, const Device& device) {
+  return launch.allows_own_kernel() && launch.rank() == 2 && HalfTypes::contains(launch.input.type) &&
+         device.compute_capability >= launch.call.precision.compute_capability &&
+         std::max(launch.window.input[1], launch.window.input[2]) <= kLargestSplitSide;
+}
+
 struct Displacement {
   float dy, dx, factor;
 };

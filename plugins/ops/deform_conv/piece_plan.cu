@@ -38,14 +38,23 @@ void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
            (g.kernel[axis] - 1) * int64_t{g.dilation[axis]} + 1;
   };
   const int64_t most = std::min<int64_t>((shared_bytes - plan.weight_bytes()) / kCellBytes,
-                                         int64_t{knob("K_FILL", 3)} * plan.lines * kLinePixels * plan.lane_taps);
-  for (int margin = knob("K_MARGIN", 7); margin >= 2; --margin) {
+                                         int64_t{knob("K_FILL", 2)} * plan.lines * kLinePixels * plan.lane_taps);
+  for (int margin = knob("K_MARGIN", 6); margin >= 2; --margin) {
     const int64_t height = reach(1, plan.lines) + 2 * margin, width = (reach(2, kLinePixels) + 1 & -2) + 2 * margin;
     if (height > most / width) continue;
     plan.window[0] = static_cast<int>(height), plan.window[1] = static_cast<int>(width);
     plan.before[0] = plan.before[1] = margin;
     return;
   }
+}
+
+// The main loop works out a position once for up to 64 channels, but leaves a step half empty for 32.
+bool beats_the_main_loop(const DeformConvLaunch& launch) {
+  const WindowGeometry& g = launch.window;
+  const int span = launch.span();
+  if (!launch.spans_start_vectors() || span <= 2 * kRunWidth) return true;
+  if (span % 64 == 0 || g.taps() == 1) return false;
+  return !gemm::uses_hopper_loop(launch.call, false) || (g.stride[1] * g.stride[2] == 1 && span < 128);
 }
 
 }  // namespace
@@ -55,23 +64,24 @@ bool try_pieces(const DeformConvLaunch& launch) {
   const Device device = current_device();
   const int columns = static_cast<int>(launch.weight.size(0)) / launch.groups;
   const int64_t across = int64_t{ceil_div(columns, 64)} * launch.groups;
-  if (!launch.allows_own_kernel() || launch.rank() != 2 || !HalfTypes::contains(launch.input.type) ||
-      device.compute_capability < launch.call.precision.compute_capability ||
-      (launch.groups > 1 && launch.channels() / launch.groups % kRunWidth != 0) || across > UINT16_MAX ||
-      std::max(g.input[1], g.input[2]) > kLargestSplitSide || launch.weight.volume(1) > 1 << 22)
+  if (!suits_registers(launch, device) || (launch.groups > 1 && launch.channels() / launch.groups % kRunWidth != 0) ||
+      across > UINT16_MAX || launch.weight.volume(1) > 1 << 22 || !knob("K_PIECES", beats_the_main_loop(launch)))
     return false;
-  if (!knob("K_PIECES", launch.span() % 64 != 0)) return false;
 
-  Plan plan = {columns > 64 ? knob("K_COLUMNS", 128) : 64};
+  const int count = count_pieces(launch);
+  const int64_t pixels = launch.input.size(0) * g.output[1] * g.output[2];
+  // Wide blocks sample half as often, unless there are too few to fill the GPU.
+  const bool is_small = pixels * across * ceil_div(count * g.taps(), 4 * kLongestRun) <= 256 * device.sm_count;
+  Plan plan = {columns > 64 && !is_small ? knob("K_COLUMNS", 128) : 64};
   plan.lines = std::min(knob("K_LINES", plan.columns == 64 ? 8 : 12), pieces::most_lines(plan.columns));
   const int sharing = plan.columns == 64 && plan.lines <= 8 && device.blocks_that_fit(80 << 10) >= 2 ? 2 : 1;
   const size_t shared_bytes = (device.shared_bytes + device.reserved_bytes) / sharing - device.reserved_bytes;
-  choose_turns(plan, count_pieces(launch), g.taps(), shared_bytes);
+  choose_turns(plan, count, g.taps(), shared_bytes);
   choose_window(plan, g, shared_bytes);
   const int64_t tiles = int64_t{ceil_div(columns, plan.columns)} * launch.groups;
   const int64_t blocks =
       launch.input.size(0) * ceil_div(g.output[1], plan.lines) * ceil_div(g.output[2], kLinePixels) * tiles;
-  const int64_t split_bytes = launch.input.size(0) * g.output[1] * g.output[2] * tiles * plan.columns * sizeof(float);
+  const int64_t split_bytes = pixels * tiles * plan.columns * sizeof(float);
   plan.splits = static_cast<int>(std::max<int64_t>(
       1, std::min<int64_t>({knob("K_SPLITS", sharing * device.sm_count / blocks), plan.turns, gemm::kMaxSplits,
                             static_cast<int64_t>(launch.scratch.left()) / split_bytes})));

@@ -14,8 +14,8 @@ class SparseOrder final : public Operator {
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     in[kMap].require_rank(2);
     in[kCount].require_shape({1});
-    const int64_t taps = in[kMap].size(0);
-    require(taps >= 1 && taps <= kMostSortedTaps, "a map to sort has 1 to ", kMostSortedTaps, " taps");
+    const Dim& taps = in[kMap].shape[0];
+    require(!taps.known() || (taps.value() >= 1 && taps.value() <= kMostSortedTaps), "a map to sort has 1 to ", kMostSortedTaps, " taps");
     const Shape order = in[kMap].shape.with(0, taps + 2);
     require(!order.volume().known() || order.volume().value() <= INT32_MAX, "the map is too large to sort");
     return {order};

@@ -28,7 +28,7 @@ def _groups_to_merge(weight: tuple[int, ...], groups: int, offset_groups: int) -
     """Narrow groups fill a tile and a step together. The products with zeros cost less than sampling them apart."""
     columns, channels = weight[0] // groups, weight[1]
     span = groups * channels // offset_groups
-    if columns == channels == 1 and len(weight) == 4 and (offset_groups == 1 or span % CHANNEL_ALIGNMENT == 0):
+    if columns == channels == 1 and len(weight) == 4 and span % (32 if offset_groups > 1 else 1) == 0 and groups >= 32:
         return 1  # It has a kernel without a GEMM.
 
     def steps(merged: int) -> float:

@@ -133,15 +133,10 @@ class Operator:
     def plugin_attributes(self, resolved: ResolvedNode, arithmetic: str, types: Mapping[str, int]) -> dict[str, Any]:
         """Those of a node with a precision. `types` has the ONNX type of each input that is present."""
         portable = self.node_attributes(resolved.attributes, types)
-        return (
-            portable
-            | resolved.derived
-            | {
-                "version": max(portable["version"], self.plugin_version),
-                "arithmetic": arithmetic,
-                "input_types": tuple(types.get(port.name, 0) for port in self.inputs),
-            }
-        )
+        version = max(portable["version"], self.plugin_version)
+        newer = {addition.name for addition in self.additions if addition.version > version}
+        input_types = tuple(types.get(port.name, 0) for port in self.inputs if port.name not in newer)
+        return portable | resolved.derived | {"version": version, "arithmetic": arithmetic, "input_types": input_types}
 
     def resolve(self, shapes: Sequence[Shape | None], attributes: Mapping[str, Any]) -> ResolvedNode:
         if len(shapes) > len(self.inputs):

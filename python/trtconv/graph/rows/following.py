@@ -143,6 +143,8 @@ def _of_sparse_node(node: ir.Node, operator: Operator, counts: Counts) -> Counts
     if operator is sparse.SPARSE_MAP:
         count_of("inputs", port="input_count")
         return padded(outputs[0], count_of("outputs", port="output_count"), 1)
+    if operator is sparse.SPARSE_ORDER:
+        return padded(outputs[0], count_of("map"), 1)
     if operator is sparse.TO_DENSE:
         count_of("coordinates", "features")
         return {}
