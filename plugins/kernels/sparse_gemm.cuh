@@ -32,7 +32,6 @@ __global__ __launch_bounds__(kNarrowThreads,
   });
 
   const int first_tap = gemm::quad_lane() >> shift, vector = gemm::quad_lane() - (first_tap << shift);
-  const uint4* input = loader.input.data + vector;
   const auto tap_of = [&](int step) { return (step * gemm::kQuadLanes >> shift) + first_tap; };
   for (int top = begin + threadIdx.x / 32 * 32; top < end; top += kNarrowThreads) {
     const int upper = min(top, capacity - 32) + gemm::quad_row(0);
@@ -42,8 +41,7 @@ __global__ __launch_bounds__(kNarrowThreads,
       for (int step = 0; step < kSteps; ++step) {
         const int* entries = loader.map + (min(tap_of(first + step), loader.taps - 1) * capacity + upper);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i)  // Volatile, or they come before the gathers, which then wait for them.
-          asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(sources[step][i]) : "l"(entries + 8 * i));
+        for (int i = 0; i < kRows; ++i) sources[step][i] = __ldg(entries + 8 * i);
       }
     };
     look_up(0);
@@ -57,7 +55,7 @@ __global__ __launch_bounds__(kNarrowThreads,
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           const uint32_t source = sources[step][i];
-          a[step][i] = Vector<T>::load_if(source < limit, reinterpret_cast<const T*>(input + source * pitch));
+          a[step][i] = Vector<T>::load_if(source < limit, loader.input.address(source * pitch + vector));
         }
       }
       look_up(first + kSteps);

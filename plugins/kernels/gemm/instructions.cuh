@@ -16,10 +16,6 @@ __device__ inline void store_shared(uint32_t address, const uint32_t (&words)[4]
                "r"(words[3]));
 }
 
-__device__ inline void store_shared(uint32_t address, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word));
-}
-
 template <class T>
 __device__ Vector<T> load_shared(uint32_t address) {
   Vector<T> v;
@@ -88,6 +84,12 @@ __device__ void wait_for_copies() {
 // Four or two 8 x 16-byte matrices. Lanes 8i to 8i + 7 give the addresses of matrix i's rows.
 __device__ inline void load_matrices(uint32_t (&words)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+
+__device__ inline void load_transposed_matrices(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address));
 }

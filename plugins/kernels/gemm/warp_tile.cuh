@@ -59,31 +59,41 @@ constexpr int kOctetBytes = 32 * kVectorBytes;
 
 // For weights that pass through shared memory in steps, in which each lane chooses its own vectors of K: `count` of
 // them from `first` on, `pitch` elements apart, and then zeros. The caller waits for the copies.
-template <int kColumns, int kMostSteps, bool kWgmma, class T>
+template <int kColumns, int kMostSteps, class T>
 __device__ void fill_steps(uint32_t memory, int steps, const T* first, int count, int pitch, int columns,
                            int column_pitch) {
 #pragma unroll 1
   for (int octet = threadIdx.x / 32; octet < kColumns / 8; octet += blockDim.x / 32) {
     const int column = dealt_column(8 * octet + quad_row(0)), real = column < columns ? count : 0;
+    const uint32_t place = memory + octet * kOctetBytes + threadIdx.x % 32 * kVectorBytes;
     const T* source = first + column * column_pitch;
-    const auto place = [&](int step) { return memory + (step * kColumns / 8 + octet) * kOctetBytes; };
-    if constexpr (kWgmma) {
-      Vector<T> vectors[kMostSteps];
 #pragma unroll
-      for (int step = 0; step < kMostSteps; ++step) vectors[step] = Vector<T>::load_if(step < real, source + step * pitch);
-      // wgmma takes the same word of the quad's four vectors from one row of a core matrix.
-#pragma unroll
-      for (int i = 0; i < 4 * kMostSteps; ++i) {
-        if (i / 4 < steps) store_shared(place(i / 4) + i % 4 * 128 + threadIdx.x % 32 * 4, vectors[i / 4].words[i % 4]);
-      }
-    } else {
-#pragma unroll
-      for (int step = 0; step < kMostSteps; ++step) {
-        if (step < steps)
-          copy_async_if<Cache::kL2Only>(step < real, place(step) + threadIdx.x % 32 * kVectorBytes, source + step * pitch);
-      }
+    for (int step = 0; step < kMostSteps; ++step, source += pitch) {
+      if (step < steps) copy_async_if<Cache::kL2Only>(step < real, place + step * kColumns / 8 * kOctetBytes, source);
     }
   }
+}
+
+// wgmma takes the same word of a quad's four vectors from one row of a core matrix. Each warp turns what it has copied.
+template <int kColumns, int kMostSteps>
+__device__ void turn_steps(uint32_t memory, int steps) {
+#pragma unroll 1
+  for (int octet = threadIdx.x / 32; octet < kColumns / 8; octet += blockDim.x / 32) {
+    const uint32_t place = memory + octet * kOctetBytes + threadIdx.x % 32 * kVectorBytes;
+#pragma unroll
+    for (int first = 0; first < kMostSteps; first += 3) {
+      Vector<__half> vectors[3];
+#pragma unroll
+      for (int i = 0; i < 3; ++i) vectors[i] = load_shared<__half>(place + min(first + i, steps - 1) * kColumns / 8 * kOctetBytes);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        if (first + i < steps) hopper::store_matrices(place + (first + i) * kColumns / 8 * kOctetBytes, vectors[i].words);
+      }
+      __syncwarp();
+    }
+  }
+  hopper::fence_async_proxy();
 }
 
 // Of 8 * kRows rows.
@@ -94,11 +104,16 @@ class WarpTile {
 
   // `a` holds this lane's vector of each of its rows. That is the quad's `first` vector of K, or one of the next three.
   __device__ void add(const Vector<T> (&a)[kRows], const ResidentWeights& weights, uint32_t memory, int first) {
-    multiply(a, memory + (quad_row(0) * weights.pitch() + first + quad_lane()) * kVectorBytes,
+    // An mma takes words of two vectors in neighbouring registers. Unless an operation that the compiler cannot see
+    // through puts them there, it moves them there anew for each mma.
+    Vector<T> placed[kRows];
+#pragma unroll
+    for (int i = 0; i < 4 * kRows; ++i) placed[i / 4].words[i % 4] = a[i / 4].words[i % 4] | weights.pitch() >> 30;
+    multiply(placed, memory + (quad_row(0) * weights.pitch() + first + quad_lane()) * kVectorBytes,
              8 * weights.pitch() * kVectorBytes, kColumns);
   }
 
-  // With a step of `fill_steps`. For wgmma, four warps call it together.
+  // With a step of `fill_steps`. wgmma needs it turned, and four warps call it together.
   template <bool kWgmma>
   __device__ void add_step(const Vector<T> (&a)[kRows], uint32_t step, int columns) {
     if constexpr (kWgmma) {

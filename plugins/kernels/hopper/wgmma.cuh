@@ -26,6 +26,12 @@ __device__ inline void fence_async_proxy() { TRTCONV_SM90A_ASM("fence.proxy.asyn
 __device__ inline void wgmma_fence() { TRTCONV_SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 __device__ inline void wgmma_commit() { TRTCONV_SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
+// The reverse of `load_matrices`.
+__device__ inline void store_matrices(uint32_t address, const uint32_t (&words)[4]) {
+  TRTCONV_SM90A_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+                    "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Moves registers between a block's warpgroups.
 template <int kFrom, int kTo>
 __device__ void set_registers() {

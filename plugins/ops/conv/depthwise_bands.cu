@@ -24,7 +24,7 @@ struct Layer {
   WindowGeometry g;
   RasterOrder tiles;  // Their depth is `planes`.
   Divisor channel_blocks;
-  int channels, planes;
+  int channels, planes, ahead;
 };
 
 template <int kKernel>
@@ -97,6 +97,13 @@ __global__ __launch_bounds__(BandShape<kKernel>::kThreads, 1) void depthwise_ban
       pixels[i] = Vector<T>::load_if(real[i] && z < g.input[0] && turn + 2 < planes + kKernel,
                                      layer.input.address(pixel * layer.input.pitch + channel / kRunWidth));
     }
+    if (layer.ahead && z + layer.ahead < g.input[0] && turn + 2 + layer.ahead < planes + kKernel) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t pixel = first_pixel + (z + layer.ahead) * g.input[1] * g.input[2] + i;
+        if (real[i]) asm volatile("prefetch.global.L2 [%0];" ::"l"(layer.input.address(pixel * layer.input.pitch + channel / kRunWidth)));
+      }
+    }
     __syncthreads();
     auto &stage = stages[turn & 1], &other = stages[~turn & 1];
     if (turn >= 0 && turn + 1 < planes + kKernel) {
@@ -147,7 +154,7 @@ bool try_bands(const ConvLaunch& launch, const Device& device) {
   const int channel_blocks = ceil_div(launch.group_channels, S::kChannels);
   const int64_t columns = launch.input.size(0) * ceil_div(g.output[1], kSide) * ceil_div(g.output[2], kSide) * channel_blocks;
   // In cycles, as measured on an H200.
-  constexpr int kStart = 8000, kTurn = 2000;
+  constexpr int kStart = 3000, kTurn = kKernel == 3 ? 1700 : 2400;
   const auto cycles = [&](int planes) {
     return ceil_div<int64_t>(columns * ceil_div(g.output[0], planes), device.sm_count) * (kStart + int64_t{kTurn} * (planes + kKernel));
   };
@@ -155,11 +162,11 @@ bool try_bands(const ConvLaunch& launch, const Device& device) {
   for (int parts = 2; parts <= 16; ++parts) {
     if (const int fewer = ceil_div(g.output[0], parts); cycles(fewer) < cycles(planes)) planes = fewer;
   }
-  const int64_t strip_cycles = launch.output().volume() * (g.taps() + 25) / (66 * device.sm_count) + kStart;
+  const int64_t strip_cycles = std::max<int64_t>(launch.output().volume() * (g.taps() + 25) / (66 * device.sm_count), 250 * g.taps()) + kStart;
   if (kBytes > device.shared_bytes || !knob("K_BANDS", cycles(planes) < strip_cycles)) return false;
   const Layer<T> layer = {VectorMap<T>(launch.input), launch.weight.as<T>(), g,
                           RasterOrder({ceil_div(g.output[0], planes), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)}),
-                          Divisor(channel_blocks), launch.group_channels, planes};
+                          Divisor(channel_blocks), launch.group_channels, planes, knob("K_AHEAD", 0)};
   launch_kernel(depthwise_bands<T, kKernel>, {block_count(columns * ceil_div(g.output[0], planes), 1), S::kThreads, kBytes},
                 launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()));
   return true;

@@ -9,7 +9,6 @@
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
-#include "kernels/knob.h"
 
 namespace trtconv {
 namespace {
@@ -28,7 +27,7 @@ struct Layer {
   int odd_at, weights_at, stage_bytes, copied_bytes;
 };
 
-template <class T, int kColumns>
+template <class T, int kColumns, bool kHalves>
 __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane,
                                float (&accumulators)[kPlanes][kColumns / 2]) {
   constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
@@ -36,7 +35,6 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
   const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
   const uint64_t patch =
       hopper::matrix_descriptor<kPixelBytes>(stage, g.stride[1] * layer.patch[2] * kPixelBytes) + first_plane * plane;
-  const int halves = g.stride[2] - 1;
   uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + layer.weights_at);
 #pragma unroll 1
   for (int u = 0; u < layer.stage_planes; ++u) {
@@ -44,7 +42,7 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
     for (int v = 0; v < g.kernel[1]; ++v) {
 #pragma unroll 1
       for (int w = 0; w < g.kernel[2]; ++w, weights += kColumns * kUnit) {
-        const int x = w * g.dilation[2], in_line = (x >> halves) * kUnit + (x & halves) * (layer.odd_at / kVectorBytes);
+        const int x = w * g.dilation[2], in_line = kHalves ? (x >> 1) * kUnit + (x & 1) * (layer.odd_at / kVectorBytes) : x * kUnit;
         const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + in_line);
         hopper::wgmma_fence();
 #pragma unroll
@@ -91,10 +89,12 @@ __device__ void store_planes(const Layer& layer, const gemm::FusedEpilogue<T>& e
   }
 }
 
-template <class T, int kColumns>
+// With `kHalves`, `input` has the even pixels of each line.
+template <class T, int kColumns, bool kHalves>
 __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant__ Layer layer,
                                                           const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
                                                           const __grid_constant__ CUtensorMap input,
+const __grid_constant__ CUtensorMap odd_input,
                                                           const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];
@@ -115,9 +115,9 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
         for (int channel = 0; channel < layer.channels; channel += kChannels, pipeline.advance()) {
           pipeline.wait_until_free();
           pipeline.expect(layer.copied_bytes);
-          for (int odd = 0; odd < g.stride[2]; ++odd) {
-            pipeline.copy(stage() + odd * layer.odd_at, input, channel, origin(2) + odd, origin(1),
-                          origin(0) + u * g.dilation[0], cube.image);
+          for (int x = origin(2); x <= origin(2) + kHalves; ++x) {
+            pipeline.copy(stage() + (x - origin(2)) * layer.odd_at, kHalves && x & 1 ? odd_input : input, channel, x >> kHalves,
+                          origin(1), origin(0) + u * g.dilation[0], cube.image);
           }
           pipeline.copy(stage() + layer.weights_at, weights, channel, 0, 0, 0, u * g.kernel[1] * g.kernel[2]);
         }
@@ -131,7 +131,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
 #pragma unroll 1
     for (int step = 0; step < layer.steps; ++step, pipeline.advance()) {
       pipeline.wait_until_full();
-      multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, accumulators);
+      multiply_patch<T, kColumns, kHalves>(layer, stage(), warp / 4 * kPlanes, accumulators);
       pipeline.mark_free(pipeline.stage());
     }
     store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, accumulators);
@@ -156,7 +156,7 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
                             kSide + reach(2, g.kernel[2]) / g.stride[2]};
   int patch_bytes = kPixelBytes;
   for (int axis = 0; axis < 3; ++axis) {
-    if (g.stride[axis] > knob("K_STRIDED", 2) || sides[axis] > 4 * kSide) return false;
+    if (g.stride[axis] > 2 || g.input[axis] < g.stride[axis] || sides[axis] > 4 * kSide) return false;
     patch_bytes *= layer.patch[axis] = static_cast<int>(sides[axis]);
   }
   const int stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2], weight_bytes = stage_taps * kColumns * kPixelBytes;
@@ -170,18 +170,22 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
 
   const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
-  const CUtensorMap input = hopper::make_tensor_map(launch.input, {{channels, 1, kChannels},
-                                                                   {g.input[2], pitch, layer.patch[2], g.stride[2]},
-                                                                   {g.input[1], line, layer.patch[1]},
-                                                                   {g.input[0], plane, layer.patch[0], g.stride[0]},
-                                                                   {launch.input.size(0), plane * g.input[0], 1}});
+  const auto pixels_from = [&](int first) {
+    Tensor part = launch.input;
+    part.data = part.as<T>() + first * pitch;
+    return hopper::make_tensor_map(part, {{channels, 1, kChannels},
+                                          {ceil_div(g.input[2] - first, g.stride[2]), pitch * g.stride[2], layer.patch[2]},
+                                          {g.input[1], line, layer.patch[1]},
+                                          {g.input[0], plane, layer.patch[0], g.stride[0]},
+                                          {launch.input.size(0), plane * g.input[0], 1}});
+  };
   const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
   const CUtensorMap weights = hopper::make_tensor_map(
       launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, stage_taps}});
   const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.sm_count)), kThreads,
                      static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::MbarrierPipeline::kBytes)};
-  launch_kernel(patch_conv<T, kColumns>, grid, launch.call.stream, layer,
-                gemm::FusedEpilogue<T>(launch.fusion, launch.output()), input, weights);
+  launch_kernel(g.stride[2] == 2 ? patch_conv<T, kColumns, true> : patch_conv<T, kColumns, false>, grid, launch.call.stream, layer,
+                gemm::FusedEpilogue<T>(launch.fusion, launch.output()), pixels_from(0), pixels_from(g.stride[2] - 1), weights);
   return true;
 }
 

@@ -49,12 +49,13 @@ void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
 }
 
 // The main loop works out a position once for up to 64 channels, but leaves a step half empty for 32.
-bool beats_the_main_loop(const DeformConvLaunch& launch) {
+bool beats_the_main_loop(const DeformConvLaunch& launch, bool is_small) {
   const WindowGeometry& g = launch.window;
   const int span = launch.span();
   if (!launch.spans_start_vectors() || span <= 2 * kRunWidth) return true;
-  if (span % 64 == 0 || g.taps() == 1) return false;
-  return !gemm::uses_hopper_loop(launch.call, false) || (g.stride[1] * g.stride[2] == 1 && span < 128);
+  if (g.taps() == 1) return false;
+  if (!gemm::uses_hopper_loop(launch.call, false)) return span % 64 != 0 || is_small;
+  return span % 64 != 0 && g.stride[1] * g.stride[2] == 1 && span < 128;
 }
 
 }  // namespace
@@ -65,13 +66,14 @@ bool try_pieces(const DeformConvLaunch& launch) {
   const int columns = static_cast<int>(launch.weight.size(0)) / launch.groups;
   const int64_t across = int64_t{ceil_div(columns, 64)} * launch.groups;
   if (!suits_registers(launch, device) || (launch.groups > 1 && launch.channels() / launch.groups % kRunWidth != 0) ||
-      across > UINT16_MAX || launch.weight.volume(1) > 1 << 22 || !knob("K_PIECES", beats_the_main_loop(launch)))
+      across > UINT16_MAX || launch.weight.volume(1) > 1 << 22)
     return false;
 
   const int count = count_pieces(launch);
   const int64_t pixels = launch.input.size(0) * g.output[1] * g.output[2];
   // Wide blocks sample half as often, unless there are too few to fill the GPU.
   const bool is_small = pixels * across * ceil_div(count * g.taps(), 4 * kLongestRun) <= 256 * device.sm_count;
+  if (!knob("K_PIECES", beats_the_main_loop(launch, is_small))) return false;
   Plan plan = {columns > 64 && !is_small ? knob("K_COLUMNS", 128) : 64};
   plan.lines = std::min(knob("K_LINES", plan.columns == 64 ? 8 : 12), pieces::most_lines(plan.columns));
   const int sharing = plan.columns == 64 && plan.lines <= 8 && device.blocks_that_fit(80 << 10) >= 2 ? 2 : 1;

@@ -68,10 +68,16 @@ class Window {
     const int height = layer_.plan.window[0], width = layer_.plan.window[1];
 #pragma unroll 1
     for (int column = gemm::quad_row(0); column < width; column += 8) {
+      const uint32_t lines = layer_.plan.lines, line_vectors = map.sizes[1] * map.corners[0].pitch, row = threadIdx.x / 32;
+      const uint32_t rows = column + left_ < map.sizes[1] ? map.sizes[0] : 0;
+      uint32_t vector = vector_at(row, column), place = address_ + (row * width + column) * kCellBytes;
 #pragma unroll 1
-      for (int row = threadIdx.x / 32; row < height; row += layer_.plan.lines) {
-        gemm::copy_async_if<gemm::Cache::kL2Only>(is_in_image(row, column), address_ + (row * width + column) * kCellBytes,
-                                                  map.corners[0].address(vector_at(row, column)));
+      for (int first = row; first < height; first += 3 * lines) {
+#pragma unroll
+        for (int i = 0; i < 3; ++i, vector += lines * line_vectors, place += lines * width * kCellBytes) {
+          const uint32_t own = first + i * lines;
+          if (own < height) gemm::copy_async_if<gemm::Cache::kL2Only>(own + top_ < rows, place, map.corners[0].address(vector));
+        }
       }
     }
   }
@@ -154,8 +160,9 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
     };
     const auto probe = [&](const Piece& piece) {
       const int pixel = pixel_at(lane / 4 * plan.lines / 8, lane * 7 % kLinePixels);
-      return sampler.load_offsets(sampler.offset.pixel(pixel), sampler.mask.pixel(pixel),
-                                  piece.offset_group * sampler.taps + lane % sampler.taps);
+      const int sample = piece.offset_group * sampler.taps + (lane < sampler.taps ? lane : sampler.taps / 2);
+      const char* start = sampler.offset.pixel(pixel);
+      return uint2{sampler.offset.load(start, 2 * sample), sampler.offset.load(start, 2 * sample + 1)};
     };
 
     const int first_turn = blockIdx.z * plan.turns / plan.splits, turns = (blockIdx.z + 1) * plan.turns / plan.splits;
@@ -176,25 +183,25 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
 #pragma unroll
       for (int i = 0; i < 2; ++i) runs[i].load(sampler, pixel_at(warp, gemm::quad_row(i)), first_sample, taps);
       __syncthreads();
+      const T* weights =
+          layer.weights + (first_column * sampler.taps + first_tap) * layer.pitch + (piece.begin - first_channel & -8);
+      gemm::fill_steps<kColumns, kLongestRun>(memory, steps, weights, taps, layer.pitch, columns, sampler.taps * layer.pitch);
       if (round == 0 || turn == first_turn) {
         const auto origin = [&](int axis, int first) {
           return first * g.stride[axis + 1] - g.pad[axis + 1] - plan.before[axis] +
-                 mean_cell(sampler.offset.to_float(probed.offsets[axis]));
+                 mean_cell(sampler.offset.to_float(axis ? probed.y : probed.x));
         };
         window.fill(tile.image, piece.begin / kRunWidth, origin(0, top), origin(1, left));
       }
-      const T* weights =
-          layer.weights + (first_column * sampler.taps + first_tap) * layer.pitch + (piece.begin - first_channel & -8);
-      gemm::fill_steps<kColumns, kLongestRun, kWgmma>(memory, steps, weights, taps, layer.pitch, columns, sampler.taps * layer.pitch);
       gemm::commit_copies();
 #pragma unroll
       for (Run& run : runs) run.align(sampler, first_sample);
       gemm::wait_for_copies<0>();
-      if constexpr (kWgmma) hopper::fence_async_proxy();
+      if constexpr (kWgmma) gemm::turn_steps<kColumns, kLongestRun>(memory, steps);
       __syncthreads();
 
       const uint32_t kept[4] = {piece.mask(0), piece.mask(1), piece.mask(2), piece.mask(3)};
-      if (++round == plan.rounds) round = 0, piece = after(piece, plan.slots), probed = probe(piece);
+      if (++round == plan.rounds && turn + 1 < turns) round = 0, piece = after(piece, plan.slots), probed = probe(piece);
       const TapOrder::Tap tap = sampler.tap_order(min(first_tap, sampler.taps - 1));
       const int line_x = (left + gemm::quad_row(0)) * g.stride[2] - g.pad[2];
       int y = (top + warp) * g.stride[1] - g.pad[1] + tap.at[1] * g.dilation[1], across_taps = tap.at[2];
