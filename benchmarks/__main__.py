@@ -1,6 +1,9 @@
 """python -m benchmarks [SUITE...] [--json FILE]"""
 
 import argparse
+import json
+import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -32,6 +35,8 @@ SUITES: dict[str, Callable[[], Rows]] = {
 }
 # They build many more engines, which takes TensorRT minutes.
 ON_REQUEST = ("precisions", "int8", "native_3d")
+# These are timed again in a process that keeps to the kernels that every GPU gets.
+ALSO_PORTABLE = ("deform_conv", "deform_irregular", "deform_sweep", "masked_conv", "pyramids", "conv3d", "points")
 
 
 def is_right(row: Row) -> bool:
@@ -44,6 +49,19 @@ def shown(row: Row) -> Row:
     words = (f"{key}={value:.4g}" if isinstance(value, float) else f"{value}" for key, value in row.items())
     print(" ", *words, flush=True)
     return row
+
+
+def add_portable_times(suites: dict[str, list[Row]], path: Path) -> None:
+    names = [name for name in suites if name in ALSO_PORTABLE]
+    if not names or os.environ.get("TRTCONV_PORTABLE") == "1":
+        return
+    print("With TRTCONV_PORTABLE=1:", flush=True)
+    command = [sys.executable, "-m", "benchmarks", *names, "--json", str(path)]
+    subprocess.run(command, env=os.environ | {"TRTCONV_PORTABLE": "1"}, check=True)
+    for name, rows in json.loads(path.read_text())["suites"].items():
+        times = {row["name"]: row["ours"] for row in rows}
+        for row in suites[name]:
+            row["portable"] = times[row["name"]]
 
 
 def main() -> None:
@@ -70,6 +88,8 @@ def main() -> None:
         seconds[name] = round(time.monotonic() - start, 1)
         write_json(arguments.json, {**machine, "seconds": seconds, "suites": suites})
         torch.cuda.empty_cache()
+    add_portable_times(suites, Path(arguments.json).with_suffix(".portable.json"))
+    write_json(arguments.json, {**machine, "seconds": seconds, "suites": suites})
     if wrong := [row["name"] for rows in suites.values() for row in rows if not is_right(row)]:
         sys.exit(f"Beyond their tolerance: {', '.join(wrong)}.")
 

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md, and its charts, from the benchmark's JSON.
+"""Writes the tables and the charts of the docs, from the benchmark's JSON.
 
 python -m benchmarks.report [FILE]. A suite that the file does not hold keeps its table.
 """
@@ -30,6 +30,10 @@ def _accuracies(row: Row) -> str:
     return ", ".join(f"{row[key]:.1%}" for key in ("fp32_accuracy", "accuracy", "simulated_accuracy") if key in row)
 
 
+def _pair(key: str) -> Callable[[Row], str]:
+    return lambda row: ", ".join(_cell(row[f"{who}_{key}"], False) for who in ("ours", "torchvision"))
+
+
 def _unless_in_engines(row: Row) -> str:
     return "as above" if row["name"] == "mednext-plugin" else _cell(row["ours"], False)
 
@@ -45,11 +49,22 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "trtconv TF32": "ours_tf32",
         "torchvision FP32": "torchvision_fp32",
         "Speed-up in TF32": _ratio("torchvision_fp32", "ours_tf32"),
+        "Portable": "portable",
+        "Portable ÷ dense": _ratio("portable", "dense"),
+    },
+    "deform_irregular": {
+        "trtconv": "ours",
+        "torchvision": "torchvision",
+        "Speed-up": _ratio("torchvision", "ours"),
+        "Portable": "portable",
+        "Portable's speed-up": _ratio("torchvision", "portable"),
     },
     "deform_sample": {
         "trtconv": "ours",
         "DCNv4 (recorded)": "dcnv4_recorded",
         "Speed-up": _ratio("dcnv4_recorded", "ours"),
+        "trtconv, packed": "packed",
+        "Speed-up, packed": _ratio("dcnv4_recorded", "packed"),
     },
     "deform_attention": {
         "trtconv": "ours",
@@ -63,6 +78,14 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Dense cuDNN": "dense",
         "Gather": "gather",
         "Speed-up over dense": _ratio("dense", "ours"),
+        "Portable": "portable",
+        "Portable's speed-up": _ratio("dense", "portable"),
+    },
+    "pyramids": {
+        "One launch": "ours",
+        "One for each layer": "in_series",
+        "Speed-up": _ratio("in_series", "ours"),
+        "One launch, portable": "portable",
     },
     "conv3d": {
         "Kind": "kind",
@@ -71,6 +94,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "PyTorch": "pytorch",
         "TensorRT 8.5 (recorded)": "tensorrt_recorded",
         "Speed-up over the fastest other": lambda row: _fastest_peer(row) / row["ours"],
+        "Portable": "portable",
     },
     "points": {
         "trtconv": "ours",
@@ -80,8 +104,31 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "PyTorch": "pytorch",
         "spconv-triton (recorded)": "spconv_triton_recorded",
         "Speed-up": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
+        "Portable": "portable",
     },
     "knn": {"trtconv": "ours"},
+    "deformable_steps": {
+        "Host time of a call": _pair("host"),
+        "Forward": _pair("forward"),
+        "Step": _pair("step"),
+        "Step's peak (MiB)": _pair("memory"),
+        "Step's speed-up": _ratio("torchvision_step", "ours_step"),
+    },
+    "other_steps": {
+        "Forward kernels": "forward",
+        "Step's kernels": "step_on_gpu",
+        "Step": "step",
+        "`grid_sample`'s step": "grid_sample",
+        "Speed-up": _ratio("grid_sample", "step"),
+    },
+    "int8": {
+        "FP16": "ours",
+        "INT8": "int8",
+        "Speed-up": _ratio("ours", "int8"),
+        "FP16 error": "error",
+        "INT8 error": "int8_error",
+        "Simulated INT8 error": "simulated_error",
+    },
     "engines": {
         "trtconv": "ours",
         "Dense twin": "twin",
@@ -114,7 +161,34 @@ def _cell(value: Any, is_ratio: bool) -> str:
     return f"{value:.1e}" if value < 0.1 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
+def _spread(rows: list[Row]) -> str:
+    """Of a sweep's speed-ups."""
+    lines = [
+        ["Kernels", "Geometric mean", "Least", "Tenth percentile", "Median", "Most", "Layers below 1"],
+        ["---"] * 7,
+    ]
+    for name, key in (("Hopper", "ours"), ("Portable", "portable")):
+        if gains := sorted(row["gain"] * row["ours"] / row[key] for row in rows if key in row):
+            figures = (
+                statistics.geometric_mean(gains),
+                gains[0],
+                gains[len(gains) // 10],
+                statistics.median(gains),
+                gains[-1],
+            )
+            lines.append(
+                [name, *(_cell(gain, True) for gain in figures), f"{sum(gain < 1 for gain in gains)} of {len(gains)}"]
+            )
+    return _markdown(lines)
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def table(suite: str, rows: list[Row]) -> str:
+    if suite.endswith("_sweep"):
+        return _spread(rows)
     if suite == "tile_rule":
         excess = [row["ours"] / row["best"] - 1 for row in rows]
         return (
@@ -134,12 +208,10 @@ def table(suite: str, rows: list[Row]) -> str:
             ]
         )
     if suite.startswith("deform"):
-        means = [
-            statistics.geometric_mean(float(source(row) or 1) for row in rows) if callable(source) else None
-            for source in columns.values()
-        ]
-        lines.append(["geometric mean", *(_cell(mean, True) for mean in means)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        values = [[source(row) for row in rows] if callable(source) else [None] for source in columns.values()]
+        ratios = [[value for value in column if isinstance(value, float)] for column in values]
+        lines.append(["geometric mean", *(_cell(ratio and statistics.geometric_mean(ratio), True) for ratio in ratios)])
+    return _markdown(lines)
 
 
 def _save(axes: Any, title: str, name: str) -> None:
@@ -184,15 +256,14 @@ def draw_shares(rows: list[Row], gpu: str) -> None:
 
 
 def main(path: str = "build/benchmarks.json") -> None:
-    results, page = json.loads(Path(path).read_text()), (DOCS / "performance.md").read_text()
+    results = json.loads(Path(path).read_text())
     for suite, rows in results["suites"].items():
-        if suite in (*TABLES, "tile_rule"):
-            page = re.sub(
-                f"(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\1\n{table(suite, rows)}\n\n\2", page, flags=re.DOTALL
-            )
+        for page in DOCS.glob("*.md"):
+            if f"<!-- {suite} -->" in (text := page.read_text()):
+                pattern = f"(<!-- {suite} -->\n).*?(<!-- end -->)"
+                page.write_text(re.sub(pattern, rf"\1\n{table(suite, rows)}\n\n\2", text, flags=re.DOTALL))
         if draw := {"deform_conv": draw_deformable, "masked_by_share": draw_shares}.get(suite):
             draw(rows, results["gpu"])
-    (DOCS / "performance.md").write_text(page)
 
 
 if __name__ == "__main__":

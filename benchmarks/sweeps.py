@@ -83,7 +83,7 @@ SWEEPS: dict[str, tuple[Callable[[random.Random], Row], int, str]] = {
 def sweep(name: str) -> Rows:
     """The worst ten come last."""
     measure, count, baseline = SWEEPS[name]
-    seed = int(os.environ.get("TRTCONV_SWEEP_SEED") or random.SystemRandom().randrange(2**31))
+    seed = int(os.environ.setdefault("TRTCONV_SWEEP_SEED", str(random.SystemRandom().randrange(2**31))))
     pick = random.Random(seed)
     rows = [(row := measure(pick)) | {"gain": row[baseline] / row["ours"], "seed": seed} for _ in range(count)]
     yield from sorted(rows, key=lambda row: -row["gain"])

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/layer.h"
-#include "kernels/knob.h"
 
 namespace trtconv {
 namespace {
@@ -30,9 +29,11 @@ std::optional<Nodes> last_captured(cudaStream_t stream) {
 
 void continue_after(cudaStream_t stream, Nodes nodes) {
 #if CUDART_VERSION >= 13000
-  const cudaError_t result = cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(), cudaStreamSetCaptureDependencies);
+  const cudaError_t result = cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(),
+                                                                 cudaStreamSetCaptureDependencies);
 #else
-  const cudaError_t result = cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nodes.size(), cudaStreamSetCaptureDependencies);
+  const cudaError_t result =
+      cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nodes.size(), cudaStreamSetCaptureDependencies);
 #endif
   check_cuda(result, "branch a graph");
 }
@@ -41,7 +42,7 @@ void continue_after(cudaStream_t stream, Nodes nodes) {
 
 void Operator::launch_group(const Members& members) const {
   const cudaStream_t stream = members.front().call.stream;
-  const std::optional<Nodes> start = group_branches() > 1 && knob("K_BRANCH", 1) ? last_captured(stream) : std::nullopt;
+  const std::optional<Nodes> start = group_branches() > 1 ? last_captured(stream) : std::nullopt;
   if (!start) {
     for (const Member& member : members) member.op->launch(member.call);
     return;
@@ -69,7 +70,8 @@ const OperatorSpec& group_spec() {
     for (const OperatorSpec& member : operator_specs()) {
       for (const AttributeSpec& attribute : member.attributes) {
         const auto same = [&](const AttributeSpec& known) { return std::string_view(known.name) == attribute.name; };
-        if (std::none_of(made->attributes.begin(), made->attributes.end(), same)) made->attributes.emplace_back(attribute.name);
+        if (std::none_of(made->attributes.begin(), made->attributes.end(), same))
+          made->attributes.emplace_back(attribute.name);
       }
     }
     return made;

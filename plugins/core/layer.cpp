@@ -132,7 +132,9 @@ Layout Layer::preferred_layout(int position, int rank) const {
 Members Layer::bind(const std::vector<Tensor>& tensors) const {
   Members members;
   for (const OwnedMember& member : members_) {
-    members.push_back({member.op.get(), {member.version, precision_, Tensors(member_spec_->inputs.size()), Tensors(member_spec_->outputs.size())}});
+    members.push_back(
+        {member.op.get(),
+         {member.version, precision_, Tensors(member_spec_->inputs.size()), Tensors(member_spec_->outputs.size())}});
     members.back().call.branch = static_cast<int>(members.size() - 1) % branches();
   }
   for (int position = 0; position < static_cast<int>(tensors.size()); ++position) {

@@ -9,7 +9,8 @@ namespace {
 constexpr int kSide = 64, kThreads = 256;
 
 template <class From, class To>
-__global__ __launch_bounds__(kThreads) void transpose_tiles(const From* source, To* destination, int rows, int columns) {
+__global__ __launch_bounds__(kThreads) void transpose_tiles(const From* source, To* destination, int rows,
+                                                            int columns) {
   pdl_wait();
   __shared__ float tile[kSide][kSide + 1];
   const int across = ceil_div(columns, kSide), down = ceil_div(rows, kSide), x = threadIdx.x % kSide;
@@ -37,7 +38,8 @@ void transpose_images(const Attributes& attributes, const Tensors& t, cudaStream
     dispatch_dtype(FloatTypes{}, t[1].type, [&](auto to) {
       using From = decltype(from);
       using To = decltype(to);
-      launch_kernel(transpose_tiles<From, To>, {blocks, kThreads}, stream, t[0].as<const From>(), t[1].as<To>(), rows, columns);
+      launch_kernel(transpose_tiles<From, To>, {blocks, kThreads}, stream, t[0].as<const From>(), t[1].as<To>(), rows,
+                    columns);
     });
   });
 }

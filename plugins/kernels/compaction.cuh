@@ -52,9 +52,9 @@ __global__ __launch_bounds__(kThreads) void rank_items(int items, const Weight w
   int weights[kItemsPerThread], ranks[kItemsPerThread], total;
 #pragma unroll
   for (int i = 0; i < kItemsPerThread; ++i) weights[i] = first + i < items ? weight(first + i) : 0;
-  const int sum = counts ? block_sum<1>(0, blockIdx.x, [&](int chunk) { return counts[chunk]; })
+  const int sum = counts            ? block_sum<1>(0, blockIdx.x, [&](int chunk) { return counts[chunk]; })
                   : blockIdx.x <= 2 ? block_sum<2 * kItemsPerThread>(0, blockIdx.x * kChunk, weight)
-                         : block_sum<(kFewItems - kChunk) / kThreads>(0, blockIdx.x * kChunk, weight);
+                                    : block_sum<(kFewItems - kChunk) / kThreads>(0, blockIdx.x * kChunk, weight);
   if (threadIdx.x == 0) before = sum;
   Scan(storage).ExclusiveSum(weights, ranks, total);
   __syncthreads();

@@ -24,7 +24,9 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
 
   __device__ int rows() const { return count(); }
   // An order is a tensor of the graph, so it is not trusted.
-  __device__ int output_pixel(int row) const { return is_sorted ? min(static_cast<uint32_t>(entry(taps, row)), count.capacity - 1u) : row; }
+  __device__ int output_pixel(int row) const {
+    return is_sorted ? min(static_cast<uint32_t>(entry(taps, row)), count.capacity - 1u) : row;
+  }
   __device__ uint32_t taps_of(int row) const { return is_sorted ? entry(taps + 1, row) & (1u << taps) - 1 : 0; }
 
   class Cursor {
@@ -33,8 +35,7 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
         : loader_(loader) {
       const int last = loader.rows() - 1;
 #pragma unroll
-      for (int i = 0; i < gemm::kRowsPerThread; ++i)
-        rows_[i] = min(work.first_row + gemm::thread_row(i), last);
+      for (int i = 0; i < gemm::kRowsPerThread; ++i) rows_[i] = min(work.first_row + gemm::thread_row(i), last);
       // Reading the tile's whole part of the map at once brings it into L1. Otherwise each step would wait for L2.
       // The compiler would drop loads that nothing uses, so they are masked with a zero that it cannot see.
       constexpr int kSectors = gemm::kTileRows / 8;
@@ -77,7 +78,8 @@ struct NeighbourLoader : gemm::LoaderBase<T> {
   bool is_sorted = false;  // Whether `map` is an order, as `order_rows` writes it.
 };
 
-inline void check_gather(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& weight, const Tensor& order) {
+inline void check_gather(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& weight,
+                         const Tensor& order) {
   check_rows(features, count);
   map.require_rank(2);
   weight.require_rank(3);
@@ -86,7 +88,8 @@ inline void check_gather(const Tensor& features, const Tensor& map, const Tensor
           "weight is empty, or it or the map has 2^31 elements or more");
   if (!order) return;
   order.require_shape(map.shape.with(0, map.shape[0] + 2));
-  require(weight.size(1) <= kMostSortedTaps && (!entries.known() || order.shape.volume().value() <= INT32_MAX), "the map is too large for an order");
+  require(weight.size(1) <= kMostSortedTaps && (!entries.known() || order.shape.volume().value() <= INT32_MAX),
+          "the map is too large for an order");
 }
 
 }  // namespace trtconv

@@ -50,7 +50,8 @@ __global__ __launch_bounds__(kThreads) void sort_chunks(int taps, const RowCount
     if (threadIdx.x % 32 == 0) atomicOr(tiles + place / gemm::kTileRows, mask);
   }
   __syncthreads();
-  for (int place = threadIdx.x; place < min(real, kChunk); place += kThreads) masks[first + place] = tiles[place / gemm::kTileRows];
+  for (int place = threadIdx.x; place < min(real, kChunk); place += kThreads)
+    masks[first + place] = tiles[place / gemm::kTileRows];
 }
 
 }  // namespace
@@ -78,7 +79,8 @@ void order_rows(const Tensor& map, const Tensor& count, int* order, cudaStream_t
         if (place >= real()) return;
         int found[kTapsAtOnce];
 #pragma unroll
-        for (int i = 0; i < kTapsAtOnce; ++i) found[i] = __ldg(entries + (min(first + i, taps - 1) * capacity + rows[place]));
+        for (int i = 0; i < kTapsAtOnce; ++i)
+          found[i] = __ldg(entries + (min(first + i, taps - 1) * capacity + rows[place]));
 #pragma unroll
         for (int i = 0; i < kTapsAtOnce && first + i < taps; ++i) order[(first + i) * capacity + place] = found[i];
       });

@@ -40,7 +40,8 @@ struct Sites {
   }
 
   bool is_same(const Sites& other) const {
-    return data == other.data && flat == other.flat && count.count == other.count.count && count.capacity == other.count.capacity;
+    return data == other.data && flat == other.flat && count.count == other.count.count &&
+           count.capacity == other.count.capacity;
   }
 
   int* data;

@@ -73,15 +73,16 @@ __global__ __launch_bounds__(kNarrowThreads,
 
 // `features` are staged, so their padding is zero. `request` has the packed weight.
 template <class T, class Epilogue>
-void launch_sparse_gemm(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& order, const Epilogue& epilogue,
-                        gemm::Request request) {
+void launch_sparse_gemm(const Tensor& features, const Tensor& map, const Tensor& count, const Tensor& order,
+                        const Epilogue& epilogue, gemm::Request request) {
   NeighbourLoader<T> loader(features, map, count);
   const Call& call = request.call;
   if constexpr (sizeof(T) <= 2) {
     const int columns = static_cast<int>(request.weight.size(0)), row_vectors = static_cast<int>(loader.input.pitch);
     const Device device = current_device();
-    if (knob("K_NARROW", 1) && row_vectors <= gemm::kQuadLanes && request.rows >= 32 && columns <= 64 && loader.taps < 1 << 10 && call.tactic.tile_columns == 0 &&
-        call.tactic.splits == 0 && device.compute_capability >= call.precision.compute_capability) {
+    if (row_vectors <= gemm::kQuadLanes && request.rows >= 32 && columns <= 64 && loader.taps < 1 << 10 &&
+        call.tactic.tile_columns == 0 && call.tactic.splits == 0 &&
+        device.compute_capability >= call.precision.compute_capability) {
       const int steps = ceil_div(loader.taps << std::min(row_vectors - 1, 2), gemm::kQuadLanes);
       const gemm::ResidentWeights resident(columns <= 32 ? 32 : 64, steps * gemm::kQuadLanes);
       const unsigned blocks = std::min(ceil_div(request.rows, 32), device.sm_count);
@@ -93,9 +94,10 @@ void launch_sparse_gemm(const Tensor& features, const Tensor& map, const Tensor&
     }
   }
   const int64_t row_bytes = request.weight.size(2) * sizeof(T), entries = (map.size(0) + 2) * map.size(1);
-  const bool skips_taps = row_bytes % gemm::kStepBytes == 0 && row_bytes <= 1 << 16 && knob("K_SORT", 1);
+  const bool skips_taps = row_bytes % gemm::kStepBytes == 0 && row_bytes <= 1 << 16;
   // A wide layer that has no order makes its own, if it has more tiles than the slowest of them would hold up.
-  const bool sorts = !count && loader.taps >= 4 && loader.taps <= kMostSortedTaps && row_bytes * request.weight.size(0) >= 1 << 15 &&
+  const bool sorts = !count && loader.taps >= 4 && loader.taps <= kMostSortedTaps &&
+                     row_bytes * request.weight.size(0) >= 1 << 15 &&
                      request.rows >= 2 * current_device().sm_count * gemm::kTileRows && entries <= INT32_MAX &&
                      entries * sizeof(int) <= request.scratch.left();
   if (skips_taps && (order || sorts)) {

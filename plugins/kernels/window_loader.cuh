@@ -83,8 +83,9 @@ struct WindowLoader : gemm::LoaderBase<T> {
 #pragma unroll
           for (int i = 0; i < gemm::kRowsPerThread; ++i) {
             const bool inactive = inactive_[i / 2] >> (i % 2 * kMostBackgroundTaps + slice.tap) & 1;
-            writer.template copy<gemm::Cache::kL1>(i, (inactive ? loader_.pixels.background : loader_.input.data) + (inside[i] ? vectors[i] : 0),
-                                                   inside[i] ? slice.channels * sizeof(T) : 0);
+            writer.template copy<gemm::Cache::kL1>(
+                i, (inactive ? loader_.pixels.background : loader_.input.data) + (inside[i] ? vectors[i] : 0),
+                inside[i] ? slice.channels * sizeof(T) : 0);
           }
           return;
         }
@@ -100,9 +101,11 @@ struct WindowLoader : gemm::LoaderBase<T> {
       for (int j = 0; j < 2 * gemm::kRowsPerThread; ++j) {
         const int i = j / 2, tap = j % 2 * gemm::kLoadGroupLanes + gemm::load_lane();
         const TapOrder::Tap place = loader_.tap_order(tap);
-        const uint32_t y = origins_[i][1] + place.at[1] * g.dilation[1], x = origins_[i][2] + place.at[2] * g.dilation[2];
+        const uint32_t y = origins_[i][1] + place.at[1] * g.dilation[1],
+                       x = origins_[i][2] + place.at[2] * g.dilation[2];
         if (place.at[0] == 0 && y < g.input[1] && x < g.input[2])
-          inactive_[i / 2] |= uint32_t{!loader_.pixels.is_set(images[i], y * g.input[2] + x)} << (i % 2 * kMostBackgroundTaps + tap);
+          inactive_[i / 2] |= uint32_t{!loader_.pixels.is_set(images[i], y * g.input[2] + x)}
+                              << (i % 2 * kMostBackgroundTaps + tap);
       }
 #pragma unroll
       for (int lanes = 1; lanes < gemm::kLoadGroupLanes; lanes *= 2) {

@@ -83,7 +83,7 @@ def test_layers_that_depend_on_each_other_stay_apart(tmp_path):
 
 
 def random_chain(pick):
-    """Each layer may differ from the one before in something that decides its inactive pixels, or have other readers."""
+    """A layer may differ from the one before in what decides its inactive pixels, or have other readers."""
     lines, outputs = [f"pixels{i}, count{i} = trtconv.TrtconvActivePixels(mask{i})" for i in range(2)], ["x8"]
     for number in range(8):
         mask, fill, residual, weight = (
@@ -93,7 +93,10 @@ def random_chain(pick):
         inputs = f'x{number}, pixels{mask}, count{mask}, {weight}, "", "", {residual}'
         lines.append(f"x{number + 1} = trtconv.TrtconvMaskedConv<{attributes}>({inputs})")
         outputs += [f"x{number}"] if number and pick.random() < 0.1 else []
-    maps, masks = (", ".join(f"{kind} {name}" for name in names) for kind, names in [("float[1,4,6,7]", ["x0", "r"]), ("int32[1,1,6,7]", ["mask0", "mask1"])])
+    maps, masks = (
+        ", ".join(f"{kind} {name}" for name in names)
+        for kind, names in [("float[1,4,6,7]", ["x0", "r"]), ("int32[1,1,6,7]", ["mask0", "mask1"])]
+    )
     return f"g ({maps}, {masks}) => ({', '.join(f'float[1,4,6,7] {name}' for name in outputs)}) {{ {' '.join(lines)} }}"
 
 

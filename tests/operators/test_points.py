@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, launched_as
+from tests.support.kernels import DTYPES, assert_close, check, every_arithmetic, exactly, launched_as
 from tests.support.outside import flex_by_loop
 from trtconv.operators.points import KNN
 from trtconv_torch import compat, ops
@@ -110,6 +110,21 @@ def test_flex_conv_skips_points_of_padding_whatever_they_hold(channels, transpos
     want = flex_by_loop(**a, transposed=transposed)
     assert not want[..., 30:].any()
     check(ops.flex_conv_transpose if transposed else ops.flex_conv, a, want, arithmetic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "columns", "axes", "k", "arithmetic"),
+    [(64, 64, 3, 8, "fp16"), (27, 50, 2, 19, "fp16"), (136, 5, 3, 9, "bf16"), (72, 64, 1, 3, "fp16")],
+)
+def test_flex_conv_on_a_large_cloud(channels, columns, axes, k, arithmetic):
+    """It has a kernel of its own. Its last points are padding."""
+    size = 701 * torch.cuda.get_device_properties(0).multi_processor_count + 3
+    shapes = {"features": (2, channels, size), "theta": (axes, channels, columns), "beta": (channels, columns)}
+    a = {name: torch.randn(shape).to(DTYPES[arithmetic]) for name, shape in shapes.items()}
+    a |= {"neighbours": torch.randint(-1, size - 5, (2, k, size)), "positions": 1000 + torch.randn(2, axes, size)}
+    a["neighbours"][..., -5:], a["features"][..., -5:], a["positions"][..., -5:] = -1, math.nan, math.inf
+    check(ops.flex_conv, a, exactly(ops.flex_conv, a), arithmetic)
 
 
 @every_arithmetic

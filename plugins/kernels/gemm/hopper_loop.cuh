@@ -41,8 +41,8 @@ struct Producers {
 };
 
 template <int kColumns, class Loaders>
-__device__ void produce(const Loaders& loaders, const Problem& problem, const TensorMaps<Loaders>& maps, uint32_t shared,
-                        hopper::MbarrierPipeline pipeline) {
+__device__ void produce(const Loaders& loaders, const Problem& problem, const TensorMaps<Loaders>& maps,
+                        uint32_t shared, hopper::MbarrierPipeline pipeline) {
   using Loader = Single<Loaders>;
   using Pipe = HopperPipeline<Loader, kColumns>;
   constexpr int kProducerGroups = Pipe::kProducerGroups;
@@ -142,7 +142,8 @@ __device__ void consume(const Loaders& loaders, const Epilogues& epilogues, cons
 
 template <class Loaders, int kColumns, class Epilogues>
 __global__ __launch_bounds__(HopperPipeline<Single<Loaders>, kColumns>::kBlockThreads,
-                             1) void hopper_gemm(const __grid_constant__ TensorMaps<Loaders> weights, const __grid_constant__ Loaders loader,
+                             1) void hopper_gemm(const __grid_constant__ TensorMaps<Loaders> weights,
+                                                 const __grid_constant__ Loaders loader,
                                                  const __grid_constant__ Epilogues epilogue,
                                                  const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

@@ -9,7 +9,6 @@
 #include "kernels/gemm/portable_loop.cuh"
 #include "kernels/gemm/tile_choice.h"
 #include "kernels/workspace.h"
-#include "kernels/knob.h"
 
 namespace trtconv::gemm {
 
@@ -136,7 +135,8 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     TensorMaps<Loaders> weights = {};
     for (size_t i = 0; i < std::size(weights.maps) && problem_.weights[i]; ++i) {
       weight.data = const_cast<void*>(problem_.weights[i]);
-      weights.maps[i] = hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
+      weights.maps[i] =
+          hopper::make_tensor_map(weight, {{weight.volume(1), 1, kStepBytes / sizeof(T)}, pair, runs, pairs});
     }
     const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
     const unsigned needed = ceil_div<unsigned>(problem_.known_plan.blocks(), cluster) * cluster;
@@ -163,8 +163,8 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     const int most = 8 * device_.sm_count;
     const int parts = problem_.known_plan.split_tiles * problem_.tile_columns / kRunWidth;
     const unsigned blocks = Loader::kRowsOnDevice ? most : std::min(parts, most);
-    launch_kernel(reduce_split_k<Loaders, Epilogues>, {blocks, kReduceThreads}, request_.call.stream, loader_, epilogue_,
-                  problem_);
+    launch_kernel(reduce_split_k<Loaders, Epilogues>, {blocks, kReduceThreads}, request_.call.stream, loader_,
+                  epilogue_, problem_);
   }
 
   const Loaders& loader_;
@@ -193,8 +193,9 @@ void launch_several(size_t count, Describe describe) {
     for (bool fits = true; fits && next < count && loaders.count < kCount; next += fits) {
       describe(next, [&](const Loader& loader, const Epilogue& epilogue, const Request& request) {
         const int64_t more = ceil_div<int64_t>(request.rows, kTileRows) * kTileRows;
-        fits = (rows == 0 || (rows + more <= INT_MAX / 2 && epilogue.has_whole_runs() == epilogues[0].has_whole_runs())) &&
-               weights.add(loaders.count, request.weight.data);
+        fits =
+            (rows == 0 || (rows + more <= INT_MAX / 2 && epilogue.has_whole_runs() == epilogues[0].has_whole_runs())) &&
+            weights.add(loaders.count, request.weight.data);
         if (fits) loaders.add(loader), epilogues.add(epilogue), requests.push_back(request), rows += more;
       });
     }

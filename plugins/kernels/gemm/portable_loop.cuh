@@ -39,8 +39,8 @@ struct OverlappingWriter : StageWriter<> {
 };
 
 template <class Loader, class Multiply>
-__device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, const void* all_weights, uint32_t shared,
-                           Multiply& multiply) {
+__device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, const void* all_weights,
+                           uint32_t shared, Multiply& multiply) {
   using T = typename Loader::Operand;
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
   constexpr int kLoads = Pipe::kResidentBlocks == 1 ? 16 : 8;
@@ -113,7 +113,8 @@ __device__ void write_accumulators(const Loader& loader, const Epilogue& epilogu
   if (work.partial >= 0) {
     float* partials = problem.partial_tile(work.partial);
     return multiply.for_each_pair([&](int row, int column, float sum, float next) {
-      if (work.first_row + row < rows) *reinterpret_cast<float2*>(partials + row * Multiply::kColumns + column) = {sum, next};
+      if (work.first_row + row < rows)
+        *reinterpret_cast<float2*>(partials + row * Multiply::kColumns + column) = {sum, next};
     });
   }
   work.partial = -1;

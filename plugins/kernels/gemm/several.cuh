@@ -26,9 +26,13 @@ struct Several {
 
 // The loader or the epilogue of a tile.
 template <class Item>
-__host__ __device__ const Item& member(const Item& item, int) { return item; }
+__host__ __device__ const Item& member(const Item& item, int) {
+  return item;
+}
 template <class Item, int kCount>
-__host__ __device__ const Item& member(const Several<Item, kCount>& items, int index) { return items[index]; }
+__host__ __device__ const Item& member(const Several<Item, kCount>& items, int index) {
+  return items[index];
+}
 
 template <class Items>
 using Single = std::decay_t<decltype(member(std::declval<Items>(), 0))>;
@@ -98,12 +102,18 @@ class Tiles : public Schedule {
     return work;
   }
   // Of the tile's member.
-  __device__ int rows(const WorkTile& work) const { return kSeveral<Loaders> ? member(loaders_, work.member).rows() : rows_.total(); }
-  __device__ int weights(const WorkTile& work) const { return kSeveral<Loaders> ? problem_.member_weights >> 2 * work.member & 3 : 0; }
+  __device__ int rows(const WorkTile& work) const {
+    return kSeveral<Loaders> ? member(loaders_, work.member).rows() : rows_.total();
+  }
+  __device__ int weights(const WorkTile& work) const {
+    return kSeveral<Loaders> ? problem_.member_weights >> 2 * work.member & 3 : 0;
+  }
 
  private:
   __device__ Tiles(const Problem& problem, const Loaders& loaders, const MemberRows<Loaders>& rows)
-      : Schedule(problem, kPlansOnDevice<Loaders> ? problem.plan_split_k(rows.total()) : problem.known_plan), loaders_(loaders), rows_(rows) {}
+      : Schedule(problem, kPlansOnDevice<Loaders> ? problem.plan_split_k(rows.total()) : problem.known_plan),
+        loaders_(loaders),
+        rows_(rows) {}
 
   const Loaders& loaders_;
   MemberRows<Loaders> rows_;

@@ -31,7 +31,8 @@ class ResidentWeights {
   __host__ __device__ size_t bytes() const { return size_t{kVectorBytes} * columns_ * pitch_.value(); }
   __device__ int pitch() const { return pitch_.value(); }
 
-  // `source(column, vector)` gives a vector or its address. Past the last one it gives zeros or null. For the whole block.
+  // `source(column, vector)` gives a vector or its address. Past the last one it gives zeros or null. For the whole
+  // block.
   template <class Source>
   __device__ void fill(uint32_t memory, Source source) const {
 #pragma unroll 2
@@ -84,11 +85,13 @@ __device__ void turn_steps(uint32_t memory, int steps) {
     for (int first = 0; first < kMostSteps; first += 3) {
       Vector<__half> vectors[3];
 #pragma unroll
-      for (int i = 0; i < 3; ++i) vectors[i] = load_shared<__half>(place + min(first + i, steps - 1) * kColumns / 8 * kOctetBytes);
+      for (int i = 0; i < 3; ++i)
+        vectors[i] = load_shared<__half>(place + min(first + i, steps - 1) * kColumns / 8 * kOctetBytes);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
-        if (first + i < steps) hopper::store_matrices(place + (first + i) * kColumns / 8 * kOctetBytes, vectors[i].words);
+        if (first + i < steps)
+          hopper::store_matrices(place + (first + i) * kColumns / 8 * kOctetBytes, vectors[i].words);
       }
       __syncwarp();
     }
@@ -128,7 +131,8 @@ class WarpTile {
       hopper::pin(all);
       hopper::wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 2; ++k) hopper::wgmma<T>(all, words[k], hopper::plain_descriptor(step + 256 * k, kOctetBytes));
+      for (int k = 0; k < 2; ++k)
+        hopper::wgmma<T>(all, words[k], hopper::plain_descriptor(step + 256 * k, kOctetBytes));
       hopper::wgmma_commit();
       hopper::wgmma_wait<0>();
       hopper::pin(all);

@@ -16,7 +16,8 @@ CUtensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<Axis> ax
   cuuint64_t sizes[5], strides[5];
   cuuint32_t box[5], steps[5], rank = 0;
   for (const Axis& axis : axes) {
-    sizes[rank] = axis.size, strides[rank] = axis.stride * size_of(tensor.type), box[rank] = axis.box * axis.step, steps[rank] = axis.step;
+    sizes[rank] = axis.size, strides[rank] = axis.stride * size_of(tensor.type), box[rank] = axis.box * axis.step,
+    steps[rank] = axis.step;
     ++rank;
   }
   require(tensor.type == DataType::kFloat || size_of(tensor.type) <= 2, "there is no TMA copy of ",

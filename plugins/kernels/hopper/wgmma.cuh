@@ -98,20 +98,21 @@ __device__ inline uint64_t plain_descriptor(uint32_t address, uint32_t group_byt
   return ((address & 0x3ffff) >> 4) | (uint64_t{128 >> 4} << 16) | (uint64_t{group_bytes >> 4} << 32);
 }
 
-#define TRTCONV_WGMMA_FROM_REGISTERS(count, kind, operands)                                               \
-  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##count "}, " operands    \
-                    ", 1, 1, 1, 0;" : TRTCONV_ACCUMULATORS_##count("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define TRTCONV_WGMMA_FROM_REGISTERS(count, kind, operands)                                             \
+  TRTCONV_SM90A_ASM("wgmma.mma_async.sync.aligned." kind " {" TRTCONV_REGISTERS_##count                 \
+                    "}, " operands ", 1, 1, 1, 0;" : TRTCONV_ACCUMULATORS_##count("+f", 0) : "r"(a[0]), \
+                    "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
 // The same in 16 bits, with A in the registers that mma.sync would take.
-#define TRTCONV_DEFINE_WGMMA_FROM_REGISTERS(count, shape, operands)                    \
-  template <class T>                                                                   \
-  __device__ void wgmma(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {       \
-    if constexpr (std::is_same_v<T, __half>) {                                         \
-      TRTCONV_WGMMA_FROM_REGISTERS(count, shape "k16.f32.f16.f16", operands);          \
-    } else {                                                                           \
-      static_assert(std::is_same_v<T, __nv_bfloat16>);                                 \
-      TRTCONV_WGMMA_FROM_REGISTERS(count, shape "k16.f32.bf16.bf16", operands);        \
-    }                                                                                  \
+#define TRTCONV_DEFINE_WGMMA_FROM_REGISTERS(count, shape, operands)              \
+  template <class T>                                                             \
+  __device__ void wgmma(float (&d)[count], const uint32_t (&a)[4], uint64_t b) { \
+    if constexpr (std::is_same_v<T, __half>) {                                   \
+      TRTCONV_WGMMA_FROM_REGISTERS(count, shape "k16.f32.f16.f16", operands);    \
+    } else {                                                                     \
+      static_assert(std::is_same_v<T, __nv_bfloat16>);                           \
+      TRTCONV_WGMMA_FROM_REGISTERS(count, shape "k16.f32.bf16.bf16", operands);  \
+    }                                                                            \
   }
 
 TRTCONV_DEFINE_WGMMA_FROM_REGISTERS(32, "m64n64", "{%32, %33, %34, %35}, %36")

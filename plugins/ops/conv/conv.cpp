@@ -5,6 +5,13 @@ namespace {
 
 enum Input { kInput, kWeight, kScale, kBias, kResidual };
 
+bool try_own_kernels(const ConvLaunch& launch) {
+  // One output of a few channels is quicker without the tensor cores.
+  const bool is_tiny = launch.output().size(1) == 1 && launch.group_channels <= 32;
+  return try_thin_input(launch) || try_stem(launch) || (is_tiny && try_thin_output(launch)) ||
+         try_few_outputs(launch) || try_patches(launch) || try_thin_output(launch) || try_portable_patches(launch);
+}
+
 class Conv final : public Operator {
  public:
   explicit Conv(const Attributes& attributes)
@@ -34,8 +41,7 @@ class Conv final : public Operator {
                                groups(),   convolution_.input_channels() / groups()};
     if (convolution_.depthwise()) {
       if (!try_depthwise_bands(launch) && !try_depthwise_strips(launch)) launch_depthwise(launch, false);
-    } else if (!launch.allows_own_kernel() || !(try_thin_input(launch) || try_stem(launch) || try_few_outputs(launch) ||
-                                                try_patches(launch) || try_thin_output(launch) || try_portable_patches(launch))) {
+    } else if (!launch.allows_own_kernel() || !try_own_kernels(launch)) {
       launch_dense(launch);
     }
   }

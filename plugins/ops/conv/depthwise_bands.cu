@@ -1,11 +1,10 @@
 // Depthwise layers with cubic kernels and stride 1 on the tensor cores, in 16 bits.
 //
-// Along a line, a convolution is a product with a banded matrix. Each warp has one channel, and holds its bands in
-// registers. A block moves through the depth, turns each plane of its tile from channels-last into one image for each
-// warp, and adds it to all the planes of the output that it reaches.
+// Along a line, a convolution is a product with a banded matrix. Each warp has a channel or two, and holds their bands
+// in registers. A block moves through the depth, turns each plane of its tile from channels-last into one image for
+// each warp, and adds it to all the planes of the output that it reaches.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/warp_tile.cuh"
-#include "kernels/knob.h"
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
@@ -24,18 +23,20 @@ struct Layer {
   WindowGeometry g;
   RasterOrder tiles;  // Their depth is `planes`.
   Divisor channel_blocks;
-  int channels, planes, ahead;
+  int channels, planes;
 };
 
+// The bands' size decides how many channels the registers hold. More of them use more of each line of the cache.
 template <int kKernel>
 struct BandShape {
-  static constexpr int kVectors = kKernel < 7 ? 2 : 1;  // The larger bands leave registers for eight warps only.
-  static constexpr int kChannels = kVectors * kRunWidth, kThreads = 32 * kChannels;
+  static constexpr int kVectors = kKernel == 3 ? 4 : kKernel == 5 ? 2 : 1, kChannels = kVectors * kRunWidth;
+  static constexpr int kWarpChannels = kKernel == 3 ? 2 : 1, kThreads = 32 * kChannels / kWarpChannels;
   static constexpr int kLines = kSide + kKernel - 1, kPairs = kLines * kPitch / 2;
 
+  // A warp's lanes have several vectors, which the padding keeps to different banks.
   struct Stage {
-    uint32_t inputs[kVectors][kRunWidth * kPairs + 16];
-    float results[kChannels][kSide * kPitch + 2];
+    uint32_t inputs[kVectors][kRunWidth * kPairs + 32 / kVectors];
+    float results[kVectors][kRunWidth * kSide * kPitch + 32 / kVectors];
   };
 };
 
@@ -57,89 +58,116 @@ __device__ void load_bands(const Layer<T>& layer, int channel, uint32_t (&bands)
   }
 }
 
+// Adds a plane of one channel to the outputs' planes that it reaches, and writes the one that is then complete.
 template <class T, int kKernel>
-__global__ __launch_bounds__(BandShape<kKernel>::kThreads, 1) void depthwise_bands(
-    const __grid_constant__ Layer<T> layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__device__ void add_plane(const uint32_t* image, const uint32_t (&bands)[kKernel * kKernel][2],
+                          float (&sums)[kKernel][2][4], float* results) {
+  const uint32_t lane = threadIdx.x % 32, lines = gemm::shared_address(image) + lane % 16 * kPitch * sizeof(T);
+#pragma unroll
+  for (int i = 0; i < 8 * kKernel; ++i) (&sums[0][0][0])[i] = i + 8 < 8 * kKernel ? (&sums[0][0][0])[i + 8] : 0.f;
+#pragma unroll
+  for (int v = 0; v < kKernel; ++v) {
+    uint32_t left[4], right[2];
+    gemm::load_matrices(left, lines + v * kPitch * sizeof(T) + lane / 16 * kVectorBytes);
+    gemm::load_matrices(right, lines + v * kPitch * sizeof(T) + 2 * kVectorBytes);
+#pragma unroll
+    for (int j = 0; j < kKernel; ++j) {
+      const auto& band = bands[(kKernel - 1 - j) * kKernel + v];
+      gemm::mma<T>(sums[j][0], left, band[0], band[1]);
+      gemm::mma<T>(sums[j][1], {left[2], left[3], right[0], right[1]}, band[0], band[1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float* result = results + gemm::quad_row(i % 2) * kPitch + i / 2 * 8 + 2 * gemm::quad_lane();
+    *reinterpret_cast<float2*>(result) = {sums[0][i / 2][i % 2 * 2], sums[0][i / 2][i % 2 * 2 + 1]};
+  }
+}
+
+template <class T, int kKernel>
+__global__ __launch_bounds__(BandShape<kKernel>::kThreads,
+                             1) void depthwise_bands(const __grid_constant__ Layer<T> layer,
+                                                     const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   using S = BandShape<kKernel>;
+  // A thread brings two neighbouring pixels of some lines, and finishes one pixel of some. The rest of a line stays
+  // zero.
+  constexpr int kLinePairs = S::kLines / 2, kOwn = S::kWarpChannels, kItems = S::kThreads / S::kVectors;
+  constexpr int kLinesBrought = kItems / kLinePairs, kLinesFinished = kItems / kSide;
+  static_assert(kOwn * kLinesBrought >= S::kLines && kOwn * kLinesFinished == kSide);
   pdl_wait();
   extern __shared__ uint4 band_memory[];
   auto* stages = reinterpret_cast<typename S::Stage*>(band_memory);
   const WindowGeometry& g = layer.g;
   const Divisor::Result block = layer.channel_blocks.divide(blockIdx.x);
   const Pixel tile = layer.tiles(block.quotient);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, vector = threadIdx.x % S::kVectors;
-  const int item = threadIdx.x / S::kVectors, channel = block.remainder * S::kChannels + vector * kRunWidth;
-  const int front = tile.at[0] * layer.planes, planes = min(layer.planes, g.output[0] - front);
-  uint32_t bands[kKernel * kKernel][2];
-  load_bands<T, kKernel>(layer, block.remainder * S::kChannels + warp, bands);
+  const int first_own = threadIdx.x / 32 * kOwn, vector = threadIdx.x % S::kVectors, item = threadIdx.x / S::kVectors;
+  const int channel = block.remainder * S::kChannels + vector * kRunWidth;
+  const int front = tile.at[0] * layer.planes, turns = min(layer.planes, g.output[0] - front) + kKernel;
+  uint32_t bands[kOwn][kKernel * kKernel][2];
+#pragma unroll
+  for (int own = 0; own < kOwn; ++own)
+    load_bands<T, kKernel>(layer, block.remainder * S::kChannels + first_own + own, bands[own]);
+  for (int i = threadIdx.x; i < sizeof stages->inputs / 4; i += S::kThreads)
+    (&stages[0].inputs[0][0])[i] = (&stages[1].inputs[0][0])[i] = 0;
 
-  // A thread brings two neighbouring pixels of each plane. The rest of a line stays zero.
-  constexpr int kLinePairs = S::kLines / 2;
-  static_assert(S::kLines * kLinePairs <= kSide * kSide);
-  const uint32_t y = kSide * tile.at[1] - g.pad[1] + item / kLinePairs, x = kSide * tile.at[2] - g.pad[2] + item % kLinePairs * 2;
-  const bool brings = item < S::kLines * kLinePairs, is_line = brings && y < g.input[1] && channel < layer.channels;
-  const bool real[2] = {is_line && x < g.input[2], is_line && x + 1 < g.input[2]};
+  const int line = item / kLinePairs, pair = item % kLinePairs;
+  const auto brings = [&](int own) { return line < kLinesBrought && line + own * kLinesBrought < S::kLines; };
+  const uint32_t y = kSide * tile.at[1] - g.pad[1] + line, x = kSide * tile.at[2] - g.pad[2] + 2 * pair;
   const uint32_t first_pixel = (tile.image * g.input[0] * g.input[1] + y) * g.input[2] + x;
-  for (int i = threadIdx.x; i < sizeof stages->inputs / 4; i += S::kThreads) (&stages[0].inputs[0][0])[i] = (&stages[1].inputs[0][0])[i] = 0;
   const int out_y = kSide * tile.at[1] + item / kSide, out_x = kSide * tile.at[2] + item % kSide;
-  const bool finishes = out_y < g.output[1] && out_x < g.output[2] && channel < layer.channels;
   const int first_output = ((tile.image * g.output[0] + front) * g.output[1] + out_y) * g.output[2] + out_x;
+  uint32_t real = 0;  // A bit for each pixel that it brings, and then for each that it finishes.
+#pragma unroll
+  for (int i = 0; i < 2 * kOwn; ++i)
+    real |= (brings(i / 2) && y + i / 2 * kLinesBrought < g.input[1] && x + i % 2 < g.input[2]) << i;
+#pragma unroll
+  for (int own = 0; own < kOwn; ++own)
+    real |= (out_y + own * kLinesFinished < g.output[1] && out_x < g.output[2]) << (2 * kOwn + own);
+  if (channel >= layer.channels) real = 0;
 
   // In turn t, plane t + 1 is fetched, plane t is multiplied, and what plane t - 1 completed is stored.
-  float sums[kKernel][2][4] = {};
+  float sums[kOwn][kKernel][2][4] = {};
 #pragma unroll 1
-  for (int turn = -1; turn < planes + kKernel; ++turn) {
+  for (int turn = -1; turn < turns; ++turn) {
     const uint32_t z = front - g.pad[0] + turn + 1;
-    Vector<T> pixels[2];
+    Vector<T> pixels[2 * kOwn];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint32_t pixel = first_pixel + z * g.input[1] * g.input[2] + i;
-      pixels[i] = Vector<T>::load_if(real[i] && z < g.input[0] && turn + 2 < planes + kKernel,
+    for (int i = 0; i < 2 * kOwn; ++i) {
+      const uint32_t pixel = first_pixel + (z * g.input[1] + i / 2 * kLinesBrought) * g.input[2] + i % 2;
+      pixels[i] = Vector<T>::load_if(real >> i & 1 && z < g.input[0] && turn + 2 < turns,
                                      layer.input.address(pixel * layer.input.pitch + channel / kRunWidth));
-    }
-    if (layer.ahead && z + layer.ahead < g.input[0] && turn + 2 + layer.ahead < planes + kKernel) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t pixel = first_pixel + (z + layer.ahead) * g.input[1] * g.input[2] + i;
-        if (real[i]) asm volatile("prefetch.global.L2 [%0];" ::"l"(layer.input.address(pixel * layer.input.pitch + channel / kRunWidth)));
-      }
     }
     __syncthreads();
     auto &stage = stages[turn & 1], &other = stages[~turn & 1];
-    if (turn >= 0 && turn + 1 < planes + kKernel) {
-      const uint32_t image = gemm::shared_address(&stage.inputs[warp / kRunWidth][warp % kRunWidth * S::kPairs]) + lane % 16 * kPitch * sizeof(T);
+    if (turn >= 0 && turn + 1 < turns) {
 #pragma unroll
-      for (int i = 0; i < 8 * kKernel; ++i) (&sums[0][0][0])[i] = i + 8 < 8 * kKernel ? (&sums[0][0][0])[i + 8] : 0.f;
+      for (int own = 0; own < kOwn; ++own) {
+        const int within = first_own % kRunWidth + own;
+        add_plane<T, kKernel>(&stage.inputs[first_own / kRunWidth][within * S::kPairs], bands[own], sums[own],
+                              &stage.results[first_own / kRunWidth][within * kSide * kPitch]);
+      }
+    }
+    const auto keep = [&] {
 #pragma unroll
-      for (int v = 0; v < kKernel; ++v) {
-        uint32_t left[4], right[2];
-        gemm::load_matrices(left, image + v * kPitch * sizeof(T) + lane / 16 * kVectorBytes);
-        gemm::load_matrices(right, image + v * kPitch * sizeof(T) + 2 * kVectorBytes);
-#pragma unroll
-        for (int j = 0; j < kKernel; ++j) {
-          const auto& band = bands[(kKernel - 1 - j) * kKernel + v];
-          gemm::mma<T>(sums[j][0], left, band[0], band[1]);
-          gemm::mma<T>(sums[j][1], {left[2], left[3], right[0], right[1]}, band[0], band[1]);
+      for (int i = 0; i < kOwn * kRunWidth; ++i) {
+        const int own = i / kRunWidth, within = i % kRunWidth;
+        if (brings(own)) {
+          other.inputs[vector][within * S::kPairs + (line + own * kLinesBrought) * (kPitch / 2) + pair] = __byte_perm(
+              pixels[2 * own].words[within / 2], pixels[2 * own + 1].words[within / 2], within % 2 ? 0x7632 : 0x5410);
         }
       }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float* result = &stage.results[warp][gemm::quad_row(i % 2) * kPitch + i / 2 * 8 + 2 * gemm::quad_lane()];
-        *reinterpret_cast<float2*>(result) = {sums[0][i / 2][i % 2 * 2], sums[0][i / 2][i % 2 * 2 + 1]};
-      }
-    }
-    if (turn >= kKernel && finishes) {
+    };
+    if constexpr (kOwn > 1) keep();  // The epilogue needs their registers.
+#pragma unroll 1
+    for (int own = 0; own < kOwn && turn >= kKernel && real >> (2 * kOwn + own) & 1; ++own) {
       gemm::AccumulatorRun run[1];
 #pragma unroll
-      for (int i = 0; i < kRunWidth; ++i) run[0][i] = other.results[vector * kRunWidth + i][item / kSide * kPitch + item % kSide];
+      for (int i = 0; i < kRunWidth; ++i)
+        run[0][i] = other.results[vector][(i * kSide + item / kSide + own * kLinesFinished) * kPitch + item % kSide];
       epilogue.store(channel, min(kRunWidth, layer.channels - channel),
-                     {first_output + (turn - kKernel) * g.output[1] * g.output[2]}, run);
+                     {first_output + ((turn - kKernel) * g.output[1] + own * kLinesFinished) * g.output[2]}, run);
     }
-#pragma unroll
-    for (int i = 0; i < kRunWidth && brings; ++i) {
-      other.inputs[vector][i * S::kPairs + item / kLinePairs * (kPitch / 2) + item % kLinePairs] =
-          __byte_perm(pixels[0].words[i / 2], pixels[1].words[i / 2], i % 2 ? 0x7632 : 0x5410);
-    }
+    if constexpr (kOwn == 1) keep();
   }
 }
 
@@ -152,23 +180,32 @@ bool try_bands(const ConvLaunch& launch, const Device& device) {
     if (g.kernel[axis] != kKernel || g.stride[axis] != 1 || g.dilation[axis] != 1) return false;
   }
   const int channel_blocks = ceil_div(launch.group_channels, S::kChannels);
-  const int64_t columns = launch.input.size(0) * ceil_div(g.output[1], kSide) * ceil_div(g.output[2], kSide) * channel_blocks;
+  const int64_t columns =
+      launch.input.size(0) * ceil_div(g.output[1], kSide) * ceil_div(g.output[2], kSide) * channel_blocks;
   // In cycles, as measured on an H200.
-  constexpr int kStart = 3000, kTurn = kKernel == 3 ? 1700 : 2400;
+  constexpr int kStart = 3000, kTurn = kKernel == 3 ? 3200 : 2400;
   const auto cycles = [&](int planes) {
-    return ceil_div<int64_t>(columns * ceil_div(g.output[0], planes), device.sm_count) * (kStart + int64_t{kTurn} * (planes + kKernel));
+    return ceil_div<int64_t>(columns * ceil_div(g.output[0], planes), device.sm_count) *
+           (kStart + int64_t{kTurn} * (planes + kKernel));
   };
   int planes = g.output[0];
   for (int parts = 2; parts <= 16; ++parts) {
     if (const int fewer = ceil_div(g.output[0], parts); cycles(fewer) < cycles(planes)) planes = fewer;
   }
-  const int64_t strip_cycles = std::max<int64_t>(launch.output().volume() * (g.taps() + 25) / (66 * device.sm_count), 250 * g.taps()) + kStart;
-  if (kBytes > device.shared_bytes || !knob("K_BANDS", cycles(planes) < strip_cycles)) return false;
-  const Layer<T> layer = {VectorMap<T>(launch.input), launch.weight.as<T>(), g,
-                          RasterOrder({ceil_div(g.output[0], planes), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)}),
-                          Divisor(channel_blocks), launch.group_channels, planes, knob("K_AHEAD", 0)};
-  launch_kernel(depthwise_bands<T, kKernel>, {block_count(columns * ceil_div(g.output[0], planes), 1), S::kThreads, kBytes},
-                launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()));
+  const int64_t strip_cycles =
+      std::max<int64_t>(launch.output().volume() * (g.taps() + 25) / (66 * device.sm_count), 250 * g.taps()) + kStart;
+  if (kBytes > device.shared_bytes || cycles(planes) >= strip_cycles) return false;
+  const Layer<T> layer = {
+      VectorMap<T>(launch.input),
+      launch.weight.as<T>(),
+      g,
+      RasterOrder({ceil_div(g.output[0], planes), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)}),
+      Divisor(channel_blocks),
+      launch.group_channels,
+      planes};
+  launch_kernel(depthwise_bands<T, kKernel>,
+                {block_count(columns * ceil_div(g.output[0], planes), 1), S::kThreads, kBytes}, launch.call.stream,
+                layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()));
   return true;
 }
 

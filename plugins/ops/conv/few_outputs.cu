@@ -7,7 +7,6 @@
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
-#include "kernels/knob.h"
 
 namespace trtconv {
 namespace {
@@ -121,7 +120,7 @@ bool try_few_outputs(const ConvLaunch& launch) {
   const int64_t height = kLines - (g.kernel[1] - 1) * int64_t{g.dilation[1]},
                 width = kWidth - (g.kernel[2] - 1) * int64_t{g.dilation[2]};
   const int vectors = ceil_div(launch.group_channels, kRunWidth);
-  if (!knob("K_FEW", 1) || !HalfTypes::contains(launch.input.type) || device.compute_capability < launch.call.precision.compute_capability ||
+  if (!HalfTypes::contains(launch.input.type) || device.compute_capability < launch.call.precision.compute_capability ||
       outputs > kRunWidth || columns > 64 || g.stride[1] != 1 || g.stride[2] != 1 || height < kLines / 2 ||
       width < kWidth / 2 || int64_t{vectors} * g.kernel[0] > 1 << 10)
     return false;

@@ -2,7 +2,8 @@
 //
 // With up to 64 output channels the main loop is bound by fetching each input once for every tap. Here TMA brings a
 // patch of the input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are eight rows of
-// A, and the next eight lie one line further. With a stride along the line, its even and its odd pixels are two patches.
+// A, and the next eight lie one line further. With a stride along the line, its even and its odd pixels are two
+// patches.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/hopper/column_order.cuh"
 #include "kernels/hopper/pipeline.cuh"
@@ -42,7 +43,8 @@ __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_pla
     for (int v = 0; v < g.kernel[1]; ++v) {
 #pragma unroll 1
       for (int w = 0; w < g.kernel[2]; ++w, weights += kColumns * kUnit) {
-        const int x = w * g.dilation[2], in_line = kHalves ? (x >> 1) * kUnit + (x & 1) * (layer.odd_at / kVectorBytes) : x * kUnit;
+        const int x = w * g.dilation[2],
+                  in_line = kHalves ? (x >> 1) * kUnit + (x & 1) * (layer.odd_at / kVectorBytes) : x * kUnit;
         const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + in_line);
         hopper::wgmma_fence();
 #pragma unroll
@@ -94,7 +96,7 @@ template <class T, int kColumns, bool kHalves>
 __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant__ Layer layer,
                                                           const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
                                                           const __grid_constant__ CUtensorMap input,
-const __grid_constant__ CUtensorMap odd_input,
+                                                          const __grid_constant__ CUtensorMap odd_input,
                                                           const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];
@@ -116,8 +118,8 @@ const __grid_constant__ CUtensorMap odd_input,
           pipeline.wait_until_free();
           pipeline.expect(layer.copied_bytes);
           for (int x = origin(2); x <= origin(2) + kHalves; ++x) {
-            pipeline.copy(stage() + (x - origin(2)) * layer.odd_at, kHalves && x & 1 ? odd_input : input, channel, x >> kHalves,
-                          origin(1), origin(0) + u * g.dilation[0], cube.image);
+            pipeline.copy(stage() + (x - origin(2)) * layer.odd_at, kHalves && x & 1 ? odd_input : input, channel,
+                          x >> kHalves, origin(1), origin(0) + u * g.dilation[0], cube.image);
           }
           pipeline.copy(stage() + layer.weights_at, weights, channel, 0, 0, 0, u * g.kernel[1] * g.kernel[2]);
         }
@@ -144,22 +146,21 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   const WindowGeometry& g = launch.window;
   const int cubes[3] = {ceil_div(g.output[0], kSide), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)};
   const int64_t cube_count = launch.input.size(0) * cubes[0] * cubes[1] * cubes[2], channels = launch.group_channels;
-  Layer layer = {g,
-                 RasterOrder(cubes),
-                 static_cast<int>(cube_count),
-                 launch.group_channels,
+  Layer layer = {g, RasterOrder(cubes), static_cast<int>(cube_count), launch.group_channels,
                  static_cast<int>(launch.output().size(1))};
   layer.stage_planes = g.stride[0] == 1 && g.stride[1] * g.stride[2] == 1 ? g.kernel[0] : 1;
   layer.steps = ceil_div(layer.channels, kChannels) * g.kernel[0] / layer.stage_planes;
   const auto reach = [&](int axis, int taps) { return int64_t{taps - 1} * g.dilation[axis]; };
-  const int64_t sides[3] = {kSide + reach(0, layer.stage_planes), (kSide - 1) * int64_t{g.stride[1]} + 1 + reach(1, g.kernel[1]),
+  const int64_t sides[3] = {kSide + reach(0, layer.stage_planes),
+                            (kSide - 1) * int64_t{g.stride[1]} + 1 + reach(1, g.kernel[1]),
                             kSide + reach(2, g.kernel[2]) / g.stride[2]};
   int patch_bytes = kPixelBytes;
   for (int axis = 0; axis < 3; ++axis) {
     if (g.stride[axis] > 2 || g.input[axis] < g.stride[axis] || sides[axis] > 4 * kSide) return false;
     patch_bytes *= layer.patch[axis] = static_cast<int>(sides[axis]);
   }
-  const int stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2], weight_bytes = stage_taps * kColumns * kPixelBytes;
+  const int stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2],
+            weight_bytes = stage_taps * kColumns * kPixelBytes;
   layer.odd_at = ceil_div(patch_bytes, 1024) * 1024;
   layer.weights_at = g.stride[2] * layer.odd_at;
   layer.stage_bytes = layer.weights_at + weight_bytes;
@@ -173,19 +174,21 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   const auto pixels_from = [&](int first) {
     Tensor part = launch.input;
     part.data = part.as<T>() + first * pitch;
-    return hopper::make_tensor_map(part, {{channels, 1, kChannels},
-                                          {ceil_div(g.input[2] - first, g.stride[2]), pitch * g.stride[2], layer.patch[2]},
-                                          {g.input[1], line, layer.patch[1]},
-                                          {g.input[0], plane, layer.patch[0], g.stride[0]},
-                                          {launch.input.size(0), plane * g.input[0], 1}});
+    return hopper::make_tensor_map(part,
+                                   {{channels, 1, kChannels},
+                                    {ceil_div(g.input[2] - first, g.stride[2]), pitch * g.stride[2], layer.patch[2]},
+                                    {g.input[1], line, layer.patch[1]},
+                                    {g.input[0], plane, layer.patch[0], g.stride[0]},
+                                    {launch.input.size(0), plane * g.input[0], 1}});
   };
   const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
   const CUtensorMap weights = hopper::make_tensor_map(
       launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, stage_taps}});
   const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.sm_count)), kThreads,
                      static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::MbarrierPipeline::kBytes)};
-  launch_kernel(g.stride[2] == 2 ? patch_conv<T, kColumns, true> : patch_conv<T, kColumns, false>, grid, launch.call.stream, layer,
-                gemm::FusedEpilogue<T>(launch.fusion, launch.output()), pixels_from(0), pixels_from(g.stride[2] - 1), weights);
+  launch_kernel(g.stride[2] == 2 ? patch_conv<T, kColumns, true> : patch_conv<T, kColumns, false>, grid,
+                launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()), pixels_from(0),
+                pixels_from(g.stride[2] - 1), weights);
   return true;
 }
 

@@ -1,8 +1,7 @@
-// Narrow dense layers of stride 1 with mma.sync, in 16 bits. As in patches.cu, a block fetches a patch of the input once
-// for all taps. Each warp has one plane of a cube of outputs, and 32 columns.
+// Narrow dense layers of stride 1 with mma.sync, in 16 bits. As in patches.cu, a block fetches a patch of the input
+// once for all taps. Each warp has one plane of a cube of outputs, and 32 columns.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/warp_tile.cuh"
-#include "kernels/knob.h"
 #include "kernels/launching.cuh"
 #include "kernels/pixel_order.cuh"
 #include "ops/conv/conv.h"
@@ -39,9 +38,9 @@ __device__ void fetch(const Layer<T>& layer, const Pixel& cube, int first_channe
       const uint32_t at = kSide * cube.at[axis] - g.pad[axis] + place.at[axis];
       pixel = pixel * g.input[axis] + at, real &= at < g.input[axis];
     }
-    gemm::copy_async<gemm::Cache::kL2Only>(memory + half * layer.half_bytes + cell * kVectorBytes,
-                                           layer.input.address(real ? pixel * layer.input.pitch + channel / kRunWidth : 0),
-                                           real ? bytes : 0);
+    gemm::copy_async<gemm::Cache::kL2Only>(
+        memory + half * layer.half_bytes + cell * kVectorBytes,
+        layer.input.address(real ? pixel * layer.input.pitch + channel / kRunWidth : 0), real ? bytes : 0);
   }
   const int place = threadIdx.x / 2 % kColumns, column = blockIdx.y * kColumns + gemm::dealt_column(place);
   for (int tap = threadIdx.x / (2 * kColumns); tap < layer.taps; tap += kThreads / (2 * kColumns)) {
@@ -55,22 +54,25 @@ __device__ void fetch(const Layer<T>& layer, const Pixel& cube, int first_channe
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads, 2) void portable_patch_conv(const __grid_constant__ Layer<T> layer,
-                                                          const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__global__ __launch_bounds__(kThreads,
+                             2) void portable_patch_conv(const __grid_constant__ Layer<T> layer,
+                                                         const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   pdl_wait();
   extern __shared__ uint4 patch_memory[];
   const uint32_t memory = gemm::shared_address(patch_memory);
   const WindowGeometry& g = layer.g;
   const Pixel cube = layer.cubes(blockIdx.x);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, half = lane / 8 % 2;
-  const uint32_t patch = memory + lane / 16 * layer.half_bytes + (warp * layer.plane + half * layer.line + lane % 8) * kVectorBytes;
+  const uint32_t patch =
+      memory + lane / 16 * layer.half_bytes + (warp * layer.plane + half * layer.line + lane % 8) * kVectorBytes;
   gemm::WarpTile<T, 2, kColumns> tiles[kSide / 2];
 #pragma unroll 1
   for (int channel = 0; channel < layer.channels; channel += kChannels) {
     __syncthreads();
     fetch(layer, cube, channel, memory);
     __syncthreads();
-    uint32_t weights = memory + 2 * layer.half_bytes + (half * kColumns + lane / 16 * 8 + (lane % 8 ^ 4 * half)) * kVectorBytes;
+    uint32_t weights =
+        memory + 2 * layer.half_bytes + (half * kColumns + lane / 16 * 8 + (lane % 8 ^ 4 * half)) * kVectorBytes;
 #pragma unroll 1
     for (int u = 0; u < g.kernel[0]; ++u) {
 #pragma unroll 1
@@ -85,7 +87,8 @@ __global__ __launch_bounds__(kThreads, 2) void portable_patch_conv(const __grid_
           for (int m = 0; m < kSide / 2; ++m) gemm::load_matrices(a[m], rows + 2 * m * layer.line * kVectorBytes);
 #pragma unroll
           for (int i = 0; i < 2 * kSide; ++i)
-            gemm::mma<T>(tiles[i / 4].accumulators[0][i % 4], a[i / 4], b[i % 4 / 2][i % 2 * 2], b[i % 4 / 2][i % 2 * 2 + 1]);
+            gemm::mma<T>(tiles[i / 4].accumulators[0][i % 4], a[i / 4], b[i % 4 / 2][i % 2 * 2],
+                         b[i % 4 / 2][i % 2 * 2 + 1]);
         }
       }
     }
@@ -111,7 +114,7 @@ bool try_portable_patches(const ConvLaunch& launch) {
   const WindowGeometry& g = launch.window;
   const int columns = static_cast<int>(launch.output().size(1));
   if ((device.hopper && !launch.call.tactic.portable) || !HalfTypes::contains(launch.input.type) ||
-      device.compute_capability < launch.call.precision.compute_capability || columns > knob("K_PATCH", 96) || g.taps() < 8 ||
+      device.compute_capability < launch.call.precision.compute_capability || columns > 96 || g.taps() < 8 ||
       launch.group_channels <= kRunWidth)
     return false;
   int cubes[3], sides[3];
@@ -125,11 +128,22 @@ bool try_portable_patches(const ConvLaunch& launch) {
   const int64_t count = launch.input.size(0) * cubes[0] * cubes[1] * cubes[2], across = ceil_div(columns, kColumns);
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
   const int64_t paid = ceil_div<int64_t>(count * across, device.sm_count) * device.sm_count * kSide * kSide * kSide;
-  if (bytes > device.shared_bytes || paid > 2 * across * launch.output().size(0) * launch.output().volume(2)) return false;
+  if (bytes > device.shared_bytes || paid > 2 * across * launch.output().size(0) * launch.output().volume(2))
+    return false;
   dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
-    const Layer<T> layer = {VectorMap<T>(launch.input), launch.weight.as<T>(), g, RasterOrder(cubes), RasterOrder(sides),
-                            launch.group_channels, columns, g.taps(), sides[2], sides[1] * sides[2], cells, half_bytes};
+    const Layer<T> layer = {VectorMap<T>(launch.input),
+                            launch.weight.as<T>(),
+                            g,
+                            RasterOrder(cubes),
+                            RasterOrder(sides),
+                            launch.group_channels,
+                            columns,
+                            g.taps(),
+                            sides[2],
+                            sides[1] * sides[2],
+                            cells,
+                            half_bytes};
     launch_kernel(portable_patch_conv<T>, {dim3(block_count(count, 1), static_cast<unsigned>(across)), kThreads, bytes},
                   launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.output()));
   });

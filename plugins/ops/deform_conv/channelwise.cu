@@ -3,13 +3,13 @@
 // K is in the order in which the offsets are stored, so a lane loads those of eight samples at once, and blends them
 // into one vector of A. The weights stay in shared memory, beside a window in which each channel is an image.
 #include "kernels/gemm/warp_tile.cuh"
-#include "kernels/knob.h"
 #include "ops/deform_conv/offset_runs.cuh"
 
 namespace trtconv {
 namespace {
 
-constexpr int kThreads = 256, kBlocks = 2, kSide = 16, kColumns = 64, kMargin = 7, kStepSamples = gemm::kQuadLanes * kRunWidth;
+constexpr int kThreads = 256, kBlocks = 2, kSide = 16, kColumns = 64, kMargin = 7,
+              kStepSamples = gemm::kQuadLanes * kRunWidth;
 
 template <class T>
 struct Layer {
@@ -47,7 +47,8 @@ __device__ void fill_window(const Layer<T>& layer, int image, int top, int left,
 #pragma unroll
       for (int i = 0; i < kRunWidth; ++i) {
         if (first + i < channels)
-          window[(first + i) * cells + cell] = __byte_perm(pixels[0].words[i / 2], pixels[1].words[i / 2], i % 2 ? 0x7632 : 0x5410);
+          window[(first + i) * cells + cell] =
+              __byte_perm(pixels[0].words[i / 2], pixels[1].words[i / 2], i % 2 ? 0x7632 : 0x5410);
       }
     }
   }
@@ -55,7 +56,8 @@ __device__ void fill_window(const Layer<T>& layer, int image, int top, int left,
 
 // For the samples that leave the window.
 template <class T>
-__device__ __noinline__ uint2 read_corners(const SampledMap<T, 2>& map, int image, int channel, uint32_t y, uint32_t x) {
+__device__ __noinline__ uint2 read_corners(const SampledMap<T, 2>& map, int image, int channel, uint32_t y,
+                                           uint32_t x) {
   const auto corner = [&](uint32_t row, uint32_t column) -> uint32_t {
     const uint32_t pixel = (image * map.sizes[0] + row) * map.sizes[1] + column;
     const T* address = map.corners[0].address(pixel * map.corners[0].pitch) + channel;
@@ -69,8 +71,10 @@ template <class T>
 struct StoredSamples {
   __device__ void load(const Layer<T>& layer, int pixel, int first) {
     const DeformSampler<T, 2>& sampler = layer.sampler;
-    const T* pairs = reinterpret_cast<const T*>(sampler.offset.data) + int64_t{pixel} * sampler.offset.pitch + 2 * first;
-    const T* factors = reinterpret_cast<const T*>(sampler.mask.data) + int64_t{pixel} * sampler.mask.pitch + sampler.first_mask_channel + first;
+    const T* pairs =
+        reinterpret_cast<const T*>(sampler.offset.data) + int64_t{pixel} * sampler.offset.pitch + 2 * first;
+    const T* factors = reinterpret_cast<const T*>(sampler.mask.data) + int64_t{pixel} * sampler.mask.pitch +
+                       sampler.first_mask_channel + first;
 #pragma unroll
     for (int i = 0; i < 2; ++i) offsets[i] = Vector<T>::load_if(first + 4 * i < layer.samples, pairs + 8 * i);
     if (sampler.first_mask_channel % kRunWidth == 0) {
@@ -86,8 +90,9 @@ struct StoredSamples {
 };
 
 template <class T>
-__global__ __launch_bounds__(kThreads, kBlocks) void channelwise(const __grid_constant__ Layer<T> layer,
-                                                           const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocks) void channelwise(const __grid_constant__ Layer<T> layer,
+                                                       const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   pdl_wait();
   extern __shared__ uint4 resident_memory[];
   const DeformSampler<T, 2>& sampler = layer.sampler;
@@ -100,9 +105,10 @@ __global__ __launch_bounds__(kThreads, kBlocks) void channelwise(const __grid_co
   for (int sample = threadIdx.x; sample < layer.steps * kStepSamples; sample += kThreads) {
     const auto [channel, tap] = layer.taps.divide(min(sample, layer.samples - 1));
     const TapOrder::Tap place = sampler.tap_order(tap);
-    origins[sample / kStepSamples * kStepSamples + sample % kRunWidth * gemm::kQuadLanes + sample / kRunWidth % gemm::kQuadLanes] = {
-        kMargin + place.at[1] * g.dilation[1], kMargin + place.at[2] * g.dilation[2], channel,
-        gemm::shared_address(window + channel * layer.height * width)};
+    origins[sample / kStepSamples * kStepSamples + sample % kRunWidth * gemm::kQuadLanes +
+            sample / kRunWidth % gemm::kQuadLanes] = {kMargin + place.at[1] * g.dilation[1],
+                                                      kMargin + place.at[2] * g.dilation[2], channel,
+                                                      gemm::shared_address(window + channel * layer.height * width)};
   }
   layer.resident.fill(memory, [&](int column, int vector) {
     float values[kRunWidth];
@@ -110,14 +116,18 @@ __global__ __launch_bounds__(kThreads, kBlocks) void channelwise(const __grid_co
     for (int i = 0; i < kRunWidth; ++i) {
       const Divisor::Result place = layer.taps.divide(vector * kRunWidth + i);
       const bool real = first_column + column < layer.columns && place.quotient < sampler.group_channels;
-      values[i] = real ? float(layer.weights[((first_column + column) * sampler.taps + place.remainder) * pitch + place.quotient]) : 0.f;
+      values[i] =
+          real ? float(
+                     layer.weights[((first_column + column) * sampler.taps + place.remainder) * pitch + place.quotient])
+               : 0.f;
     }
     return Vector<T>::from_floats(values);
   });
 
   for (int index = blockIdx.x; index < layer.tile_count; index += gridDim.x) {
     const Pixel tile = layer.tiles(index);
-    const int top = kSide * tile.at[1] * g.stride[1] - g.pad[1] - kMargin, left = kSide * tile.at[2] * g.stride[2] - g.pad[2] - kMargin;
+    const int top = kSide * tile.at[1] * g.stride[1] - g.pad[1] - kMargin,
+              left = kSide * tile.at[2] * g.stride[2] - g.pad[2] - kMargin;
     __syncthreads();
     fill_window(layer, tile.image, top, left, window);
     __syncthreads();
@@ -140,11 +150,13 @@ __global__ __launch_bounds__(kThreads, kBlocks) void channelwise(const __grid_co
 #pragma unroll
         for (int i = 0; i < 2; ++i) next[i].load(layer, max(pixels[i], 0), first + kStepSamples);
 #pragma unroll
-        for (int i = 0; i < 2 * kRunWidth; ++i) values[i % 2][i / 2] = sampler.mask.data ? stored[i % 2].masks[i / 2] : 1.f;
+        for (int i = 0; i < 2 * kRunWidth; ++i)
+          values[i % 2][i / 2] = sampler.mask.data ? stored[i % 2].masks[i / 2] : 1.f;
         if (sampler.mask.data) sampler.modulate(reinterpret_cast<float (&)[2 * kRunWidth]>(values));
 #pragma unroll
         for (int k = 0; k < kRunWidth; ++k) {
-          const uint4 words = *reinterpret_cast<const uint4*>(origins + step * kStepSamples + k * gemm::kQuadLanes + gemm::quad_lane());
+          const uint4 words =
+              *reinterpret_cast<const uint4*>(origins + step * kStepSamples + k * gemm::kQuadLanes + gemm::quad_lane());
           const Origin& origin = reinterpret_cast<const Origin&>(words);
           uint32_t rows[2], columns[2];
           float down[2], right[2];
@@ -162,7 +174,8 @@ __global__ __launch_bounds__(kThreads, kBlocks) void channelwise(const __grid_co
           if (!(inside[0] && inside[1])) {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-              if (!inside[i]) corners[i] = read_corners(sampler.input, tile.image, origin.channel, top + rows[i], left + columns[i]);
+              if (!inside[i])
+                corners[i] = read_corners(sampler.input, tile.image, origin.channel, top + rows[i], left + columns[i]);
             }
           }
 #pragma unroll
@@ -191,24 +204,35 @@ bool try_channelwise_kernel(const DeformConvLaunch& launch) {
   const auto side = [&](int axis) {
     return (kSide - 1) * int64_t{g.stride[axis]} + (g.kernel[axis] - 1) * int64_t{g.dilation[axis]} + 1 + 2 * kMargin;
   };
-  if (!suits_registers(launch, device) || launch.groups > 1 || launch.offset_groups != channels || channels == 1 || channels > 32 ||
-      std::max(side(1), side(2)) > 128 || columns > UINT16_MAX * kColumns || !knob("K_CHANNELWISE", 1))
+  if (!suits_registers(launch, device) || launch.groups > 1 || launch.offset_groups != channels || channels == 1 ||
+      channels > 32 || std::max(side(1), side(2)) > 128 || columns > 2 * kColumns)
     return false;
   const int samples = channels * g.taps(), steps = ceil_div(samples, kStepSamples);
   const int height = static_cast<int>(side(1)), width = static_cast<int>(side(2));
   const gemm::ResidentWeights resident(kColumns, steps * gemm::kQuadLanes);
-  const size_t bytes = resident.bytes() + steps * kStepSamples * sizeof(Origin) + sizeof(uint32_t) * channels * height * width;
+  const size_t bytes =
+      resident.bytes() + steps * kStepSamples * sizeof(Origin) + sizeof(uint32_t) * channels * height * width;
   const int tiles[3] = {1, ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)};
   const int count = static_cast<int>(launch.input.size(0) * tiles[1] * tiles[2]), across = ceil_div(columns, kColumns);
   bool launched = false;
   dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
-    const Layer<T> layer = {DeformSampler<T, 2>(launch), launch.weight.as<T>(), resident, RasterOrder(tiles), Divisor(g.taps()),
-                            Divisor(width), height, count, columns, samples, steps};
+    const Layer<T> layer = {DeformSampler<T, 2>(launch),
+                            launch.weight.as<T>(),
+                            resident,
+                            RasterOrder(tiles),
+                            Divisor(g.taps()),
+                            Divisor(width),
+                            height,
+                            count,
+                            columns,
+                            samples,
+                            steps};
     launched = bytes <= device.shared_bytes && PackedRun<T>::suits(layer.sampler);
     if (!launched) return;
     const int resident_blocks = std::min(kBlocks, device.blocks_that_fit(bytes)) * device.sm_count;
-    launch_kernel(channelwise<T>, {dim3(std::min(count, std::max(resident_blocks / across, 1)), across), kThreads, bytes},
+    launch_kernel(channelwise<T>,
+                  {dim3(std::min(count, std::max(resident_blocks / across, 1)), across), kThreads, bytes},
                   launch.call.stream, layer, gemm::FusedEpilogue<T>(launch.fusion, launch.call.outputs[0]));
   });
   return launched;

@@ -34,8 +34,8 @@ class DeformConv final : public Operator {
   void launch(const Call& call) const override {
     const DeformConvLaunch launch = staged(call);
     const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
-    if (!(try_depthwise_kernel(launch) || try_channelwise_kernel(launch) || try_pieces(launch) || try_stepwise(launch) || try_windowed_loader(launch) ||
-          try_partial_steps(launch)))
+    if (!(try_depthwise_kernel(launch) || try_channelwise_kernel(launch) || try_pieces(launch) ||
+          try_stepwise(launch) || try_windowed_loader(launch) || try_partial_steps(launch)))
       launch_vectorwise_loader(launch);
   }
 
@@ -49,7 +49,8 @@ class DeformConv final : public Operator {
       if (!HalfTypes::contains(input.type) || staged_bytes(input) > 0) return Operator::launch_group(members);
       launches.push_back(static_cast<const DeformConv*>(op)->staged(call));
       const DeformConvLaunch &launch = launches.back(), &first = launches.front();
-      if (launch.rank() != 2 || launch.span() % 64 != 0 || launch.groups != first.groups || !launch.weight.shape.may_equal(first.weight.shape))
+      if (launch.rank() != 2 || launch.span() % 64 != 0 || launch.groups != first.groups ||
+          !launch.weight.shape.may_equal(first.weight.shape))
         return Operator::launch_group(members);
     }
     launch_stepwise_group(launches);
@@ -61,16 +62,16 @@ class DeformConv final : public Operator {
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream);
     return {call,
-                                     input,
-                                     scratch,
-                                     in[kOffset],
-                                     in[modulation_.joint ? kOffset : kMask],
-                                     in[kWeight],
-                                     fusion(in),
-                                     convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
-                                     convolution_.groups(),
-                                     offset_groups_,
-                                     modulation_};
+            input,
+            scratch,
+            in[kOffset],
+            in[modulation_.joint ? kOffset : kMask],
+            in[kWeight],
+            fusion(in),
+            convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+            convolution_.groups(),
+            offset_groups_,
+            modulation_};
   }
 
   Fusion fusion(const Tensors& inputs) const { return {inputs[kScale], inputs[kBias], inputs[kResidual], activation_}; }

@@ -33,7 +33,10 @@ struct DeformConvLaunch {
   int channels() const { return static_cast<int>(input.size(1)); }
   // How many channels in a row are in the same group and the same offset group.
   int span() const { return std::gcd(channels() / groups, channels() / offset_groups); }
-  bool spans_start_vectors() const { return span() == channels() || span() % kChannelAlignment == 0; }
+  // Whether each starts a vector, and has more than one.
+  bool has_wide_spans() const {
+    return span() > kChannelAlignment && (span() == channels() || span() % kChannelAlignment == 0);
+  }
   // A tactic that names a tile or split-K asks for the main loop.
   bool allows_own_kernel() const { return call.tactic.tile_columns == 0 && call.tactic.splits == 0; }
 };

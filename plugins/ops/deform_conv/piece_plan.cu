@@ -1,5 +1,4 @@
 // Which layers are blended into registers, and with what blocks, windows and split-K.
-#include "kernels/knob.h"
 #include "ops/deform_conv/pieces.cuh"
 
 namespace trtconv {
@@ -8,6 +7,8 @@ namespace {
 using pieces::kCellBytes;
 using pieces::kLinePixels;
 using pieces::Plan;
+
+constexpr int kWidestMargin = 6;
 
 // Of the group that has the most.
 int count_pieces(const DeformConvLaunch& launch) {
@@ -38,8 +39,8 @@ void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
            (g.kernel[axis] - 1) * int64_t{g.dilation[axis]} + 1;
   };
   const int64_t most = std::min<int64_t>((shared_bytes - plan.weight_bytes()) / kCellBytes,
-                                         int64_t{knob("K_FILL", 2)} * plan.lines * kLinePixels * plan.lane_taps);
-  for (int margin = knob("K_MARGIN", 6); margin >= 2; --margin) {
+                                         int64_t{2} * plan.lines * kLinePixels * plan.lane_taps);
+  for (int margin = kWidestMargin; margin >= 2; --margin) {
     const int64_t height = reach(1, plan.lines) + 2 * margin, width = (reach(2, kLinePixels) + 1 & -2) + 2 * margin;
     if (height > most / width) continue;
     plan.window[0] = static_cast<int>(height), plan.window[1] = static_cast<int>(width);
@@ -49,13 +50,13 @@ void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
 }
 
 // The main loop works out a position once for up to 64 channels, but leaves a step half empty for 32.
-bool beats_the_main_loop(const DeformConvLaunch& launch, bool is_small) {
+bool beats_the_main_loop(const DeformConvLaunch& launch, bool is_tiny) {
   const WindowGeometry& g = launch.window;
   const int span = launch.span();
-  if (!launch.spans_start_vectors() || span <= 2 * kRunWidth) return true;
+  if (!launch.has_wide_spans() || span <= 2 * kRunWidth) return true;
   if (g.taps() == 1) return false;
-  if (!gemm::uses_hopper_loop(launch.call, false)) return span % 64 != 0 || is_small;
-  return span % 64 != 0 && g.stride[1] * g.stride[2] == 1 && span < 128;
+  if (!gemm::uses_hopper_loop(launch.call, false)) return span % 64 != 0 || is_tiny;
+  return span % 64 != 0 && (g.stride[1] * g.stride[2] == 1 || g.taps() > kLongestRun) && span < 128;
 }
 
 }  // namespace
@@ -71,12 +72,13 @@ bool try_pieces(const DeformConvLaunch& launch) {
 
   const int count = count_pieces(launch);
   const int64_t pixels = launch.input.size(0) * g.output[1] * g.output[2];
+  const double turns_per_sm =
+      1. * pixels / (8 * kLinePixels) * across * ceil_div(count * g.taps(), 4 * kLongestRun) / device.sm_count;
+  if (!beats_the_main_loop(launch, turns_per_sm <= 1)) return false;
   // Wide blocks sample half as often, unless there are too few to fill the GPU.
-  const bool is_small = pixels * across * ceil_div(count * g.taps(), 4 * kLongestRun) <= 256 * device.sm_count;
-  if (!knob("K_PIECES", beats_the_main_loop(launch, is_small))) return false;
-  Plan plan = {columns > 64 && !is_small ? knob("K_COLUMNS", 128) : 64};
-  plan.lines = std::min(knob("K_LINES", plan.columns == 64 ? 8 : 12), pieces::most_lines(plan.columns));
-  const int sharing = plan.columns == 64 && plan.lines <= 8 && device.blocks_that_fit(80 << 10) >= 2 ? 2 : 1;
+  Plan plan = {columns > 64 && turns_per_sm > 2 ? 128 : 64};
+  plan.lines = pieces::lines_of(plan.columns);
+  const int sharing = plan.columns == 64 && device.blocks_that_fit(80 << 10) >= 2 ? 2 : 1;
   const size_t shared_bytes = (device.shared_bytes + device.reserved_bytes) / sharing - device.reserved_bytes;
   choose_turns(plan, count, g.taps(), shared_bytes);
   choose_window(plan, g, shared_bytes);
@@ -85,9 +87,10 @@ bool try_pieces(const DeformConvLaunch& launch) {
       launch.input.size(0) * ceil_div(g.output[1], plan.lines) * ceil_div(g.output[2], kLinePixels) * tiles;
   const int64_t split_bytes = pixels * tiles * plan.columns * sizeof(float);
   plan.splits = static_cast<int>(std::max<int64_t>(
-      1, std::min<int64_t>({knob("K_SPLITS", sharing * device.sm_count / blocks), plan.turns, gemm::kMaxSplits,
-                            static_cast<int64_t>(launch.scratch.left()) / split_bytes})));
-  dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) { pieces::launch<decltype(element)>(launch, plan); });
+      1, std::min<int64_t>({launch.call.tactic.splits ? launch.call.tactic.splits : sharing * device.sm_count / blocks,
+                            plan.turns, gemm::kMaxSplits, static_cast<int64_t>(launch.scratch.left()) / split_bytes})));
+  dispatch_dtype(HalfTypes{}, launch.input.type,
+                 [&](auto element) { pieces::launch<decltype(element)>(launch, plan); });
   return true;
 }
 

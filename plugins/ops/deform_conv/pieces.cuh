@@ -20,7 +20,7 @@ struct Plan {
   int steps;           // How many of those a round has. A turn is one round of one chunk.
   int rounds, turns, splits;
   int window[2] = {1, 0};  // Its width is even. Where no window pays, it has one line, in which no sample lies.
-  int before[2];  // How far it starts before a tile's first tap.
+  int before[2];           // How far it starts before a tile's first tap.
 
   __host__ __device__ int weight_bytes() const { return steps * columns * kCellBytes; }
   size_t shared_bytes() const { return weight_bytes() + size_t{kCellBytes} * window[0] * window[1]; }
@@ -67,8 +67,9 @@ class Window {
     top_ = top, left_ = left, first_vector_ = image * map.sizes[0] * map.sizes[1] * map.corners[0].pitch + vector;
     const int height = layer_.plan.window[0], width = layer_.plan.window[1];
 #pragma unroll 1
-    for (int column = gemm::quad_row(0); column < width; column += 8) {
-      const uint32_t lines = layer_.plan.lines, line_vectors = map.sizes[1] * map.corners[0].pitch, row = threadIdx.x / 32;
+    for (uint32_t column = gemm::quad_row(0); column < width; column += 8) {
+      const uint32_t lines = layer_.plan.lines, line_vectors = map.sizes[1] * map.corners[0].pitch,
+                     row = threadIdx.x / 32;
       const uint32_t rows = column + left_ < map.sizes[1] ? map.sizes[0] : 0;
       uint32_t vector = vector_at(row, column), place = address_ + (row * width + column) * kCellBytes;
 #pragma unroll 1
@@ -76,7 +77,8 @@ class Window {
 #pragma unroll
         for (int i = 0; i < 3; ++i, vector += lines * line_vectors, place += lines * width * kCellBytes) {
           const uint32_t own = first + i * lines;
-          if (own < height) gemm::copy_async_if<gemm::Cache::kL2Only>(own + top_ < rows, place, map.corners[0].address(vector));
+          if (own < height)
+            gemm::copy_async_if<gemm::Cache::kL2Only>(own + top_ < rows, place, map.corners[0].address(vector));
         }
       }
     }
@@ -97,8 +99,9 @@ class Window {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        corners[i] = Vector<T>::load_if(is_in_image(row + i / 2, columns[i % 2]),
-                                        layer_.sampler.input.corners[0].address(vector_at(row + i / 2, columns[i % 2])));
+        corners[i] =
+            Vector<T>::load_if(is_in_image(row + i / 2, columns[i % 2]),
+                               layer_.sampler.input.corners[0].address(vector_at(row + i / 2, columns[i % 2])));
       }
     }
     return blend_bilinear(corners, down, swapped ? 1.f - right : right, by.factor);
@@ -126,12 +129,12 @@ __device__ inline int mean_cell(float offset) {
   return __float2int_rz(offset / 32);
 }
 
-constexpr int most_lines(int columns) { return columns == 64 ? 16 : 12; }
+// What the registers allow, with two blocks of 64 columns on an SM.
+constexpr int lines_of(int columns) { return columns == 64 ? 8 : 12; }
 
 template <class T, int kColumns, class Run, bool kWgmma>
-__global__ __launch_bounds__(32 * most_lines(kColumns),
-                             1) void convolve(const __grid_constant__ Layer<T> layer,
-                                              const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__global__ __launch_bounds__(32 * lines_of(kColumns), kColumns == 64 ? 2 : 1) void convolve(
+    const __grid_constant__ Layer<T> layer, const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (!kWgmma)
 #endif
@@ -185,7 +188,8 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
       __syncthreads();
       const T* weights =
           layer.weights + (first_column * sampler.taps + first_tap) * layer.pitch + (piece.begin - first_channel & -8);
-      gemm::fill_steps<kColumns, kLongestRun>(memory, steps, weights, taps, layer.pitch, columns, sampler.taps * layer.pitch);
+      gemm::fill_steps<kColumns, kLongestRun>(memory, steps, weights, taps, layer.pitch, columns,
+                                              sampler.taps * layer.pitch);
       if (round == 0 || turn == first_turn) {
         const auto origin = [&](int axis, int first) {
           return first * g.stride[axis + 1] - g.pad[axis + 1] - plan.before[axis] +
@@ -201,7 +205,8 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
       __syncthreads();
 
       const uint32_t kept[4] = {piece.mask(0), piece.mask(1), piece.mask(2), piece.mask(3)};
-      if (++round == plan.rounds && turn + 1 < turns) round = 0, piece = after(piece, plan.slots), probed = probe(piece);
+      if (++round == plan.rounds && turn + 1 < turns)
+        round = 0, piece = after(piece, plan.slots), probed = probe(piece);
       const TapOrder::Tap tap = sampler.tap_order(min(first_tap, sampler.taps - 1));
       const int line_x = (left + gemm::quad_row(0)) * g.stride[2] - g.pad[2];
       int y = (top + warp) * g.stride[1] - g.pad[1] + tap.at[1] * g.dilation[1], across_taps = tap.at[2];
@@ -209,7 +214,8 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
         Vector<T> a[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          a[i] = window.sample(y, line_x + across_taps * g.dilation[2] + 8 * i * g.stride[2], runs[i].take(sampler, step));
+          a[i] =
+              window.sample(y, line_x + across_taps * g.dilation[2] + 8 * i * g.stride[2], runs[i].take(sampler, step));
 #pragma unroll
           for (int word = 0; word < 4; ++word) a[i].words[word] &= kept[word] & (step < taps ? ~0u : 0);
         }
@@ -230,7 +236,8 @@ __global__ __launch_bounds__(32 * most_lines(kColumns),
       for (int i = 0; i < 4; ++i) {
         const int row = (blockIdx.z * sampler.row_count + pixels[i / 2]) * gridDim.y + blockIdx.y;
         if (pixels[i / 2] >= 0 && column < columns)
-          Vector<float>::from_floats(runs[i / 2] + i % 2 * 4).store(layer.partials + row * kColumns + column + i % 2 * 4);
+          Vector<float>::from_floats(runs[i / 2] + i % 2 * 4)
+              .store(layer.partials + row * kColumns + column + i % 2 * 4);
       }
     });
   }

@@ -4,9 +4,7 @@ namespace trtconv {
 
 bool try_partial_steps(const DeformConvLaunch& launch) {
   // L1 takes as long for a part of a line as for all of it, so empty vectors cost little unless they are most.
-  if (launch.rank() != 2 || !HalfTypes::contains(launch.input.type) || !launch.spans_start_vectors() ||
-      launch.span() <= kChannelAlignment)
-    return false;
+  if (launch.rank() != 2 || !HalfTypes::contains(launch.input.type) || !launch.has_wide_spans()) return false;
   dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     run_deform_loader(launch, StepwiseDeformLoader<decltype(element), 2, true>(launch));
   });

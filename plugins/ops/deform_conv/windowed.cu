@@ -1,12 +1,11 @@
-// The 2D deformable loader for narrow offset groups, as video models have: it samples from a window of the input in
-// shared memory, and from the input itself only where an offset leads out of that.
+// The 2D deformable loader for narrow offset groups in TF32, as video models have: it samples from a window of the
+// input in shared memory, and from the input itself only where an offset leads out of that.
 #include "kernels/map_window.cuh"
 #include "ops/deform_conv/sampler.cuh"
 
 namespace trtconv {
 
-// With `kPaired`, offsets and mask are 16-bit and channels-last, so a sample's two offsets are one word.
-template <class T, bool kPaired>
+template <class T>
 struct WindowedDeformLoader : DeformSampler<T, 2> {
   static constexpr bool kWholeSteps = true;
   static constexpr int kStepCycles = 2000;
@@ -26,9 +25,8 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   }
 
   bool suits(const DeformConvLaunch& launch) const {
-    const auto narrow = [](const PositionMap<T>& map) { return map.narrow() && map.channels_last; };
-    return (!kPaired || (narrow(this->offset) && narrow(this->mask))) && gemm::uses_hopper_loop(launch.call, false) &&
-           shape.useful() && this->taps > 1 && std::max(shape.image[0], shape.image[1]) <= kLargestSplitSide &&
+    return gemm::uses_hopper_loop(launch.call, false) && shape.useful() && this->taps > 1 &&
+           std::max(shape.image[0], shape.image[1]) <= kLargestSplitSide &&
            fills(launch, launch.groups, kStepChannels) && fills(launch, launch.offset_groups, Vector<T>::kSize) &&
            !fills(launch, launch.offset_groups, kStepChannels);
   }
@@ -38,8 +36,8 @@ struct WindowedDeformLoader : DeformSampler<T, 2> {
   WindowShape shape;
 };
 
-template <class T, bool kPaired>
-class WindowedDeformLoader<T, kPaired>::Cursor {
+template <class T>
+class WindowedDeformLoader<T>::Cursor {
  public:
   __device__ Cursor(const WindowedDeformLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
       : Cursor(loader, work, loader.pixels(work.first_row)) {
@@ -66,15 +64,13 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
     unsigned missed = other_images_;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const Vector<T> pair = {{stored_[i].offsets[0], stored_[i].mask}};
-      const float dy = kPaired ? pair[0] : loader_.offset.to_float(stored_[i].offsets[0]);
-      const float dx = kPaired ? pair[1] : loader_.offset.to_float(stored_[i].offsets[1]);
+      const float dy = loader_.offset.to_float(stored_[i].offsets[0]);
+      const float dx = loader_.offset.to_float(stored_[i].offsets[1]);
       places[i] = window_.locate(y_[i] + tap.at[1] * g.dilation[1], x_[i] + tap.at[2] * g.dilation[2], dy, dx);
-      factors[i] = kPaired ? pair[2] : loader_.factor(stored_[i].mask);
+      factors[i] = loader_.factor(stored_[i].mask);
       missed |= !places[i].inside << i;
     }
     prefetch(next);
-    if constexpr (kPaired) loader_.modulate(factors);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) writer.store(i, window_.read(places[i], factors[i]));
 
@@ -114,19 +110,9 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
     // Otherwise each row's addresses are hoisted out of the loop, and then spilled.
 #pragma unroll
     for (uint32_t& index : index_) asm volatile("" : "+r"(index));
-    if constexpr (kPaired) {
-      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(offset.data) + sample;
-      const uint16_t* masks = reinterpret_cast<const uint16_t*>(mask.data) + loader_.first_mask_channel + sample;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        stored_[i].offsets[0] = __ldg(pairs + uint64_t{index_[i]} * (static_cast<uint32_t>(offset.pitch) / 2));
-        stored_[i].mask = __ldg(masks + uint64_t{index_[i]} * static_cast<uint32_t>(mask.pitch));
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i)
-        stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
-    }
+    for (int i = 0; i < kRows; ++i)
+      stored_[i] = loader_.load_offsets(offset.pixel(index_[i]), mask.pixel(index_[i]), sample);
   }
 
   const WindowedDeformLoader& loader_;
@@ -141,17 +127,11 @@ class WindowedDeformLoader<T, kPaired>::Cursor {
 };
 
 bool try_windowed_loader(const DeformConvLaunch& launch) {
-  if (launch.rank() != 2) return false;
-  const auto attempt = [&](const auto& loader) {
-    return loader.suits(launch) && (run_deform_loader(launch, loader), true);
-  };
-  bool launched = false;
-  dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
-    using T = decltype(element);
-    launched =
-        attempt(WindowedDeformLoader<T, sizeof(T) == 2>(launch)) || attempt(WindowedDeformLoader<T, false>(launch));
-  });
-  return launched;
+  if (launch.rank() != 2 || launch.input.type != DataType::kFloat) return false;
+  const WindowedDeformLoader<float> loader(launch);
+  if (!loader.suits(launch)) return false;
+  run_deform_loader(launch, loader);
+  return true;
 }
 
 }  // namespace trtconv

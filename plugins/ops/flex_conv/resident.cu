@@ -2,7 +2,6 @@
 // the sums over the neighbours are products on the tensor cores too.
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/warp_tile.cuh"
-#include "kernels/knob.h"
 #include "kernels/launching.cuh"
 #include "ops/flex_conv/sources.cuh"
 
@@ -33,7 +32,8 @@ struct Layer {
 // K is eight neighbours each of two points. A holds those points' factors in their own rows, and zeros in the others.
 // B holds the features, which pass through the warp's `buffer`.
 template <class T>
-__device__ void gather(const Layer<T>& layer, int row, int first_vector, uint32_t buffer, Vector<T> (&results)[kMostAxes + 1][2]) {
+__device__ void gather(const Layer<T>& layer, int row, int first_vector, uint32_t buffer,
+                       Vector<T> (&results)[kMostAxes + 1][2]) {
   const auto [cloud, point] = layer.points.divide(row);
   const uint32_t size = layer.points.value(), vector = first_vector + threadIdx.x % 8;
   const float* positions = layer.positions + cloud * layer.axes * size;
@@ -51,10 +51,12 @@ __device__ void gather(const Layer<T>& layer, int row, int first_vector, uint32_
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const uint32_t start = __shfl_sync(~0u, starts[i % 2], i / 2 * gemm::kQuadLanes + lane / 8), entry = lane / 8 * 2 + i % 2;
-      gemm::copy_async_if<gemm::Cache::kL1>(start != kNone && vector < layer.input.pitch,
-                                            buffer + (i / 2 * kNeighbours + entry) * kRowBytes + (lane % 8 ^ entry) * kVectorBytes,
-                                            layer.input.address(start + vector));
+      const uint32_t start = __shfl_sync(~0u, starts[i % 2], i / 2 * gemm::kQuadLanes + lane / 8),
+                     entry = lane / 8 * 2 + i % 2;
+      gemm::copy_async_if<gemm::Cache::kL1>(
+          start != kNone && vector < layer.input.pitch,
+          buffer + (i / 2 * kNeighbours + entry) * kRowBytes + (lane % 8 ^ entry) * kVectorBytes,
+          layer.input.address(start + vector));
     }
     gemm::commit_copies();
     float distances[2 * (kMostAxes + 1)] = {0.f, 0.f, 0.f, 0.f, 0.f, 0.f, 1.f, 1.f};
@@ -75,7 +77,8 @@ __device__ void gather(const Layer<T>& layer, int row, int first_vector, uint32_
 #pragma unroll
       for (int n = 0; n < kPassVectors; n += 2) {
         uint32_t b[4];
-        gemm::load_transposed_matrices(b, buffer + (16 * pair + lane % 16) * kRowBytes + (n + lane / 16 ^ lane % 8) * kVectorBytes);
+        gemm::load_transposed_matrices(
+            b, buffer + (16 * pair + lane % 16) * kRowBytes + (n + lane / 16 ^ lane % 8) * kVectorBytes);
 #pragma unroll
         for (int i = 0; i < 4; ++i) gemm::mma<T>(sums[i % 2][n + i / 2], a[i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
       }
@@ -91,8 +94,9 @@ __device__ void gather(const Layer<T>& layer, int row, int first_vector, uint32_
 }
 
 template <class T, bool kOnePass>
-__global__ __launch_bounds__(32 * most_warps(kOnePass), 1) void resident_flex(const __grid_constant__ Layer<T> layer,
-                                                             const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
+__global__ __launch_bounds__(32 * most_warps(kOnePass),
+                             1) void resident_flex(const __grid_constant__ Layer<T> layer,
+                                                   const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   pdl_wait();
   extern __shared__ uint4 resident_memory[];
   const uint32_t memory = gemm::shared_address(resident_memory);
@@ -101,7 +105,8 @@ __global__ __launch_bounds__(32 * most_warps(kOnePass), 1) void resident_flex(co
   // By pass and tap. Each lane of a quad has its own pair of each of four vectors.
   layer.resident.fill(memory, [&](int column, int index) {
     const int pass = index / kPassVectors / taps, tap = index / kPassVectors % taps;
-    const auto* words = reinterpret_cast<const uint32_t*>(layer.weights) + (column * taps + tap) * layer.input.pitch * 4 + index % 4;
+    const auto* words =
+        reinterpret_cast<const uint32_t*>(layer.weights) + (column * taps + tap) * layer.input.pitch * 4 + index % 4;
     Vector<T> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -142,13 +147,16 @@ bool try_resident_flex(const Call& call, const Tensor& features, const Fusion& f
   const bool is_clean = features.size(1) % kRunWidth == 0 || features.data != call.inputs[kFlexFeatures].data;
   if (!HalfTypes::contains(features.type) || device.compute_capability < call.precision.compute_capability ||
       call.tactic.tile_columns != 0 || call.tactic.splits != 0 || axes > kMostAxes || weight.size(0) > kColumns ||
-      weight.size(2) > 1 << 10 || !is_clean || !knob("K_FLEX", 1))
+      weight.size(2) > 1 << 10 || !is_clean)
     return false;
   const int passes = ceil_div<int>(weight.size(2), kRunWidth * kPassVectors);
   const gemm::ResidentWeights resident(kColumns, (axes + 1) * passes * kPassVectors);
   if (resident.bytes() + 6 * kWarpBytes > device.shared_bytes) return false;
   const int warps = std::min<int>(most_warps(passes == 1), (device.shared_bytes - resident.bytes()) / kWarpBytes);
   const int rows = static_cast<int>(features.size(0) * features.size(2));
+  // It is slow to start, and takes as long for a few channels as for 64.
+  if (features.size(1) <= 16 || rows < (device.hopper && !call.tactic.portable ? 1400 : 200) * device.sm_count)
+    return false;
   dispatch_dtype(HalfTypes{}, features.type, [&](auto element) {
     using T = decltype(element);
     const Layer<T> layer = {VectorMap<T>(features),
@@ -160,10 +168,11 @@ bool try_resident_flex(const Call& call, const Tensor& features, const Fusion& f
                             rows,
                             static_cast<int>(weight.size(0)),
                             axes,
-                            static_cast<int>(neighbours.size(1)), passes};
+                            static_cast<int>(neighbours.size(1)),
+                            passes};
     const unsigned blocks = std::min(ceil_div(rows, warps * 8 * kRows), device.sm_count);
-    launch_kernel(passes == 1 ? resident_flex<T, true> : resident_flex<T, false>, {blocks, 32u * warps, resident.bytes() + warps * kWarpBytes},
-                  call.stream, layer,
+    launch_kernel(passes == 1 ? resident_flex<T, true> : resident_flex<T, false>,
+                  {blocks, 32u * warps, resident.bytes() + warps * kWarpBytes}, call.stream, layer,
                   gemm::FusedEpilogue<T>(fusion, call.outputs[0]));
   });
   return true;

@@ -16,7 +16,8 @@ struct ListedPixels {
         active(launch.count.as<int>()),
         mask(launch.input_mask.as<int>()),
         background(launch.background.as<uint4>()),
-        mask_pitch(launch.input_mask && launch.input_mask.size(0) > 1 ? static_cast<int>(launch.input_mask.volume(1)) : 0),
+        mask_pitch(launch.input_mask && launch.input_mask.size(0) > 1 ? static_cast<int>(launch.input_mask.volume(1))
+                                                                      : 0),
         size(static_cast<int>(launch.pixels.volume())),
         images(launch.input.size(0) / launch.pixels.size(0)),
         order(launch.window.output) {}

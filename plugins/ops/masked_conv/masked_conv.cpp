@@ -5,12 +5,29 @@
 namespace trtconv {
 namespace {
 
-enum Input { kInput, kPixels, kCount, kWeight, kScale, kBias, kResidual, kMean, kRstd, kGamma, kBeta, kInputMask, kBackground };
+enum Input {
+  kInput,
+  kPixels,
+  kCount,
+  kWeight,
+  kScale,
+  kBias,
+  kResidual,
+  kMean,
+  kRstd,
+  kGamma,
+  kBeta,
+  kInputMask,
+  kBackground
+};
 
 class MaskedConv final : public Operator {
  public:
   explicit MaskedConv(const Attributes& attributes)
-      : convolution_(attributes), fill_(attributes.real("fill")), fills_(attributes.flag("fills")), activation_(Activation::from(attributes)) {
+      : convolution_(attributes),
+        fill_(attributes.real("fill")),
+        fills_(attributes.flag("fills")),
+        activation_(Activation::from(attributes)) {
     require(convolution_.rank() == 2, "a masked convolution has two spatial axes");
   }
 
@@ -36,7 +53,8 @@ class MaskedConv final : public Operator {
       const Shape input_mask = in[kInput].shape.with(1, 1);
       in[kBackground].require_shape(in[kInput].shape);
       if (!in[kInputMask].shape.may_equal(input_mask.with(0, 1))) in[kInputMask].require_shape(input_mask);
-      require(convolution_.kernel(in[kWeight]).volume().value() <= kMostBackgroundTaps, "a layer with a background has at most ", kMostBackgroundTaps, " taps");
+      require(convolution_.kernel(in[kWeight]).volume().value() <= kMostBackgroundTaps,
+              "a layer with a background has at most ", kMostBackgroundTaps, " taps");
     }
     return {output};
   }
@@ -56,7 +74,8 @@ class MaskedConv final : public Operator {
       const Tensors& in = member.call.inputs;
       const auto is_staged = [&](const Tensor& map) { return !map || staged_bytes(map, convolution_.groups()) == 0; };
       return HalfTypes::contains(in[kInput].type) && is_staged(in[kInput]) && is_staged(in[kBackground]) &&
-             other.convolution_.groups() == convolution_.groups() && other.convolution_.input_channels() == convolution_.input_channels() &&
+             other.convolution_.groups() == convolution_.groups() &&
+             other.convolution_.input_channels() == convolution_.input_channels() &&
              in[kWeight].shape.may_equal(members.front().call.inputs[kWeight].shape);
     };
     if (!std::all_of(members.begin(), members.end(), joins)) return Operator::launch_group(members);
@@ -72,9 +91,21 @@ class MaskedConv final : public Operator {
     Scratch scratch(call);
     const Tensor input = stage_input(in[kInput], scratch, call.stream, groups);
     const Tensor background = in[kBackground] ? stage_input(in[kBackground], scratch, call.stream, groups) : Tensor();
-    return {call, input, background, scratch, in[kPixels], in[kCount], in[kWeight], in[kInputMask], fusion(in),
+    return {call,
+            input,
+            background,
+            scratch,
+            in[kPixels],
+            in[kCount],
+            in[kWeight],
+            in[kInputMask],
+            fusion(in),
             {in[kMean], in[kRstd], in[kGamma], in[kBeta]},
-            convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]), groups, convolution_.input_channels() / groups, fill_, fills_};
+            convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
+            groups,
+            convolution_.input_channels() / groups,
+            fill_,
+            fills_};
   }
 
   Fusion fusion(const Tensors& in) const { return {in[kScale], in[kBias], in[kResidual], activation_}; }
@@ -99,8 +130,8 @@ OperatorSpec masked_conv_spec() {
                        {"rstd", Role::kFloats, true},
                        {"gamma", Role::kFloats, true},
                        {"beta", Role::kFloats, true},
-{"input_mask", Role::kIndices, true},
-{"background", Role::kFeatures, true}}),
+                       {"input_mask", Role::kIndices, true},
+                       {"background", Role::kFeatures, true}}),
           {{"output", Role::kFeatures}},
           convolution_attributes({{"fill", 0.f}, {"fills", 1}}),
           make_operator<MaskedConv>};

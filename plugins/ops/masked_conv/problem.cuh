@@ -98,9 +98,10 @@ void describe_masked(const MaskedConvLaunch& launch, Visit visit) {
   const Tensor& output = launch.call.outputs[0];
   const int rows = static_cast<int>(output.size(0) * output.volume(2));
   visit(MaskedLoader<T>(launch.input, launch.groups, launch.window, ListedPixels(launch)), MaskedEpilogue<T>(launch),
-        gemm::Request{launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true, [&launch] {
-          if (launch.fills) fill_inactive_pixels(launch);
-        }});
+        gemm::Request{launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true,
+                      [&launch] {
+                        if (launch.fills) fill_inactive_pixels(launch);
+                      }});
 }
 
 }  // namespace trtconv

@@ -33,7 +33,8 @@ class SparseConv final : public Operator {
     const int rows = static_cast<int>(in[kMap].size(1));
     dispatch_dtype(SparseConvTypes{}, features.type, [&](auto element) {
       using T = decltype(element);
-      launch_sparse_gemm<T>(features, in[kMap], in[kCount], in[kOrder], gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
+      launch_sparse_gemm<T>(features, in[kMap], in[kCount], in[kOrder],
+                            gemm::FusedEpilogue<T>(fusion(in), call.outputs[0]),
                             {call, in[kWeight], 1, channels_, rows, scratch, static_cast<bool>(in[kCount])});
     });
   }
@@ -54,7 +55,8 @@ OperatorSpec sparse_conv_spec() {
           with_fusion({{"features", Role::kFeatures},
                        {"map", Role::kIndices},
                        {"weight", Role::kWeights},
-                       {"count", Role::kIndices, true}}, {{"order", Role::kIndices, true}}),
+                       {"count", Role::kIndices, true}},
+                      {{"order", Role::kIndices, true}}),
           {{"output", Role::kFeatures}},
           with_activation({"input_channels"}),
           make_operator<SparseConv>};

@@ -78,7 +78,7 @@ OperatorSpec sparse_conv_int8_spec() {
            {"packed_residual", Role::kIndices, true},
            {"scale", Role::kFloats, true},
            {"bias", Role::kFloats, true},
-{"order", Role::kIndices, true}},
+           {"order", Role::kIndices, true}},
           {{"output", Role::kFeatures}, {"packed", Role::kIndices}},
           with_activation({{"residual_step", 0.f}, {"output_step", 0.f}, {"float_output", 1}}),
           make_operator<SparseConvInt8>};

@@ -98,7 +98,9 @@ class SparseMap final : public Operator {
       const Sites inputs(in[kInputs], in[kInputCount]);
       if (!held || !held->first.is_same(inputs)) held.emplace(inputs, make_table(call, inputs));
       const auto& map = static_cast<const SparseMap&>(*op);
-      (map.transposed_ ? find_neighbours<true> : find_neighbours<false>)(held->second, inputs, {in[kOutputs], in[kOutputCount]}, map.g_, call.outputs[0].as<int>(), call.stream);
+      (map.transposed_ ? find_neighbours<true> : find_neighbours<false>)(held->second, inputs,
+                                                                         {in[kOutputs], in[kOutputCount]}, map.g_,
+                                                                         call.outputs[0].as<int>(), call.stream);
     }
   }
 

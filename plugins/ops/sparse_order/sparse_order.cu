@@ -15,7 +15,8 @@ class SparseOrder final : public Operator {
     in[kMap].require_rank(2);
     in[kCount].require_shape({1});
     const Dim& taps = in[kMap].shape[0];
-    require(!taps.known() || (taps.value() >= 1 && taps.value() <= kMostSortedTaps), "a map to sort has 1 to ", kMostSortedTaps, " taps");
+    require(!taps.known() || (taps.value() >= 1 && taps.value() <= kMostSortedTaps), "a map to sort has 1 to ",
+            kMostSortedTaps, " taps");
     const Shape order = in[kMap].shape.with(0, taps + 2);
     require(!order.volume().known() || order.volume().value() <= INT32_MAX, "the map is too large to sort");
     return {order};
@@ -29,9 +30,13 @@ class SparseOrder final : public Operator {
 }  // namespace
 
 OperatorSpec sparse_order_spec() {
-  return {"TrtconvSparseOrder", /*version=*/1, /*types=*/{},
+  return {"TrtconvSparseOrder",
+          /*version=*/1,
+          /*types=*/{},
           {{"map", Role::kIndices}, {"count", Role::kIndices, true}},
-          {{"order", Role::kIndices}}, {}, make_operator<SparseOrder>};
+          {{"order", Role::kIndices}},
+          {},
+          make_operator<SparseOrder>};
 }
 
 }  // namespace trtconv

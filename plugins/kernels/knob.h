@@ -1,6 +1,0 @@
-#pragma once
-#include <cstdlib>
-inline int knob(const char* name, int usual) {
-  const char* value = std::getenv(name);
-  return value && *value ? std::atoi(value) : usual;
-}
