@@ -74,7 +74,7 @@ class Operator {
   // A group's members take turns at this many workspaces, each as large as any of them needs. It cannot change either.
   virtual int group_branches() const { return 4; }
   // Called on the first member. While a CUDA graph is captured, the members become parallel branches of it.
-  virtual void launch_group(const Members& members) const;
+  TRTCONV_EXPORT virtual void launch_group(const Members& members) const;
 };
 
 // Without a default it is required. One that a later version adds needs the default that keeps older nodes as they

@@ -31,13 +31,7 @@ class DeformConv final : public Operator {
     return convolution_workspace_bytes(call.inputs[kInput], call.outputs[0]);
   }
 
-  void launch(const Call& call) const override {
-    const DeformConvLaunch launch = staged(call);
-    const auto try_stepwise = launch.rank() == 2 ? try_stepwise_loader<2> : try_stepwise_loader<3>;
-    if (!(try_depthwise_kernel(launch) || try_channelwise_kernel(launch) || try_pieces(launch) ||
-          try_stepwise(launch) || try_windowed_loader(launch) || try_partial_steps(launch)))
-      launch_vectorwise_loader(launch);
-  }
+  void launch(const Call& call) const override { launch_deform_conv(staged(call)); }
 
   bool has_tactics() const override { return true; }
 
@@ -48,12 +42,8 @@ class DeformConv final : public Operator {
       const Tensor& input = call.inputs[kInput];
       if (!HalfTypes::contains(input.type) || staged_bytes(input) > 0) return Operator::launch_group(members);
       launches.push_back(static_cast<const DeformConv*>(op)->staged(call));
-      const DeformConvLaunch &launch = launches.back(), &first = launches.front();
-      if (launch.rank() != 2 || launch.span() % 64 != 0 || launch.groups != first.groups ||
-          !launch.weight.shape.may_equal(first.weight.shape))
-        return Operator::launch_group(members);
     }
-    launch_stepwise_group(launches);
+    if (!try_stepwise_group(launches)) Operator::launch_group(members);
   }
 
  private:

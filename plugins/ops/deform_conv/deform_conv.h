@@ -41,6 +41,9 @@ struct DeformConvLaunch {
   bool allows_own_kernel() const { return call.tactic.tile_columns == 0 && call.tactic.splits == 0; }
 };
 
+// On the first of the kernels below that suits it.
+void launch_deform_conv(const DeformConvLaunch& launch);
+
 // Kernels of their own, which launch only if they suit the layer.
 bool try_depthwise_kernel(const DeformConvLaunch& launch);
 bool try_channelwise_kernel(const DeformConvLaunch& launch);
@@ -55,7 +58,7 @@ bool try_stepwise_loader(const DeformConvLaunch& launch);
 bool try_partial_steps(const DeformConvLaunch& launch);
 void launch_vectorwise_loader(const DeformConvLaunch& launch);
 
-// Of half types in 2D, with weights of one shape, and spans of whole steps.
-void launch_stepwise_group(const std::vector<DeformConvLaunch>& launches);
+// Of half types. It needs 2D layers with weights of one shape, and spans of whole steps.
+bool try_stepwise_group(const std::vector<DeformConvLaunch>& launches);
 
 }  // namespace trtconv
