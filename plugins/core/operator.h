@@ -56,7 +56,7 @@ struct Member {
 using Members = std::vector<Member>;
 
 // Immutable, and shared between threads. Its constructor takes the attributes and checks them.
-class Operator {
+class TRTCONV_EXPORT Operator {
  public:
   virtual ~Operator() = default;
 
@@ -74,7 +74,7 @@ class Operator {
   // A group's members take turns at this many workspaces, each as large as any of them needs. It cannot change either.
   virtual int group_branches() const { return 4; }
   // Called on the first member. While a CUDA graph is captured, the members become parallel branches of it.
-  TRTCONV_EXPORT virtual void launch_group(const Members& members) const;
+  virtual void launch_group(const Members& members) const;
 };
 
 // Without a default it is required. One that a later version adds needs the default that keeps older nodes as they
