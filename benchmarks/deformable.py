@@ -64,7 +64,8 @@ def beside_torchvision(name: str, shape: tuple[int, ...]) -> Row:
     ours = Prepared(lambda: ops.deform_conv(**tensors, **window))
     error = ours.error(torchvision.ops.deform_conv2d(**first, **window))
     torchvision.ops.deform_conv2d(**linear, **window)
-    theirs = queued(lambda: torchvision.ops.deform_conv2d(**linear, **window), runs=3)
+    # It launches several kernels for each group, all of which must be queued before the wait ends.
+    theirs = queued(lambda: torchvision.ops.deform_conv2d(**linear, **window), 3, 4_000_000 + 300_000 * shape[7])
     return {"name": name, "ours": ours.time(budget=1000), "torchvision": theirs, "error": error}
 
 

@@ -98,6 +98,17 @@ def test_an_engine_agrees_with_its_simulation(kind, network):
     assert worst_error(found, simulated) < 0.6 * worst_error(simulated, exact)
 
 
+@pytest.mark.parametrize("form", ["floats", "int8"])
+def test_tensorrt_8_gets_a_sparse_network_without_a_matrix_product(form, network, tmp_path):
+    path, feed = getattr(network(models.Sparse), form), models.unlabelled(models.feeds(models.Sparse, 1)[0])
+    trtconv.convert(path, tmp_path / "lowered.onnx", tensorrt8=True)
+    lowered = ir.load(tmp_path / "lowered.onnx")
+    (head,) = edit.walk(lowered, "Conv", "Gemm", "MatMul")
+    assert (head.op_type, len(pairs.dequantizers(head))) == ("Conv", 2 * (form == "int8"))
+    got, want = (list(CpuModel(load_converted(file))(feed).values()) for file in (tmp_path / "lowered.onnx", path))
+    graphs.assert_same(got, want)
+
+
 def test_a_file_without_pairs_names_quantize(network, tmp_path):
     floats = network(models.Deformable).floats
     for call in (trtconv.build, trtconv.convert):

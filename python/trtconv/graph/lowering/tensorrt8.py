@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.lowering.linear_rows import as_convolution
 from trtconv.graph.lowering.norms import expand_norm
 from trtconv.graph.lowering.site import Site, input_shape, rank_of
 from trtconv.graph.lowering.to_standard import gelu
-from trtconv.operators.sparse import HARD_VOXELIZE
 
 NEWEST_OPSET = 17
 
@@ -166,22 +166,6 @@ def _conv(node: ir.Node, _: Site) -> None:
         edit.set_attributes(node, kernel_shape=weight[2:])
 
 
-def _mat_mul(node: ir.Node, emit: Site) -> None:
-    """A linear layer on the points of voxels becomes a 1x1 convolution.
-
-    TensorRT 8 would compile it together with the masks around it, and that compiler fails without cuBLASLt 11.
-    """
-    weight, shape = edit.constant(node.inputs[1]), edit.shape_of(node.inputs[0]) or ()
-    if weight is None or weight.ndim != 2 or len(shape) != 3 or not isinstance(shape[1], int):
-        return
-    if any(nodes.our_nodes(emit.model, HARD_VOXELIZE)):
-        points = emit("Reshape", node.inputs[0], [-1, len(weight), 1, 1])
-        layer = emit.node("Conv", [points, emit.constant(weight.T[:, :, None, None].copy())], {"kernel_shape": [1, 1]})
-        layer.name = node.name
-        points.type = layer.outputs[0].type = node.outputs[0].type
-        edit.substitute(node.outputs[0], emit("Reshape", layer.outputs[0], [-1, shape[1], weight.shape[1]]))
-
-
 def _cast_like(node: ir.Node, emit: Site) -> None:
     dtype = edit.inputs_of(node)[1].dtype
     if dtype is None:
@@ -202,8 +186,9 @@ _RULES: dict[str, Callable[[ir.Node, Site], None]] = {
     "ConvTranspose": _conv,
     "CastLike": _cast_like,
     "Gelu": _gelu,
+    "Gemm": as_convolution,
     "LayerNormalization": _layer_norm,
-    "MatMul": _mat_mul,
+    "MatMul": as_convolution,
     "Mish": _mish,
     "Pad": _pad,
     "Shape": _shape,
