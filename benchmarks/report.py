@@ -34,10 +34,6 @@ def _pair(key: str) -> Callable[[Row], str]:
     return lambda row: ", ".join(_cell(row[f"{who}_{key}"], False) for who in ("ours", "torchvision"))
 
 
-def _unless_in_engines(row: Row) -> str:
-    return "as above" if row["name"] == "mednext-plugin" else _cell(row["ours"], False)
-
-
 # For each suite, its columns: a heading, and a key of its rows or a ratio.
 TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
     "deform_conv": {
@@ -137,7 +133,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Error": "error",
     },
     "native_3d": {
-        "trtconv": _unless_in_engines,
+        "trtconv": "ours",
         "TensorRT's layers": "twin",
         "Speed-up": _ratio("twin", "ours"),
         "Error": "error",
@@ -158,7 +154,7 @@ def _cell(value: Any, is_ratio: bool) -> str:
         return str(value or "")
     if is_ratio:
         return f"{value:.2f}\N{MULTIPLICATION SIGN}"
-    return f"{value:.1e}" if value < 0.1 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
+    return f"{value:.1e}" if value < 1 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
 def _spread(rows: list[Row]) -> str:
