@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from samples.demo import relative_error
 from trtconv_torch import gradients, ops
-from trtconv_torch.gradients import convolutions
+from trtconv_torch.gradients import convolutions, launching
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -187,6 +187,16 @@ def test_deterministic_algorithms_give_the_same_bits(kind, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, first.values(), second.values()))
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 151, 133), (2, 17, 130_001)])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_large_tensors_change_their_layout_exactly(shape, dtype):
+    linear = torch.randn(shape, device="cuda")
+    last = launching.channels_last(linear.to(dtype))
+    assert last.is_contiguous() and torch.equal(last, linear.to(dtype).movedim(1, -1))
+    sums = linear.movedim(1, -1).contiguous().movedim(-1, 1)
+    assert torch.equal(launching.copy_into(torch.empty_like(linear, dtype=dtype), sums), linear.to(dtype))
 
 
 def test_weights_that_are_written_through_data_are_seen():
