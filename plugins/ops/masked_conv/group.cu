@@ -5,8 +5,9 @@ namespace trtconv {
 void launch_masked_group(const std::vector<MaskedConvLaunch>& launches) {
   dispatch_dtype(HalfTypes{}, launches.front().input.type, [&](auto element) {
     using T = decltype(element);
-    gemm::launch_several<MaskedLoader<T>, MaskedEpilogue<T>>(
-        launches.size(), [&](size_t index, auto visit) { describe_masked<T>(launches[index], visit); });
+    gemm::launch_several<WindowLoader<T, PixelsOnBackground>, MaskedEpilogue<T>>(
+        launches.size(),
+        [&](size_t index, auto visit) { describe_masked<T, PixelsOnBackground>(launches[index], visit); });
   });
 }
 

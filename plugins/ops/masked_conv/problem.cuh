@@ -89,15 +89,12 @@ class MaskedEpilogue : public gemm::FusedEpilogue<T> {
   Divisor group_channels_;
 };
 
-template <class T>
-using MaskedLoader = WindowLoader<T, ListedPixels>;
-
 // Calls `visit(loader, epilogue, request)`.
-template <class T, class Visit>
+template <class T, class Pixels, class Visit>
 void describe_masked(const MaskedConvLaunch& launch, Visit visit) {
   const Tensor& output = launch.call.outputs[0];
   const int rows = static_cast<int>(output.size(0) * output.volume(2));
-  visit(MaskedLoader<T>(launch.input, launch.groups, launch.window, ListedPixels(launch)), MaskedEpilogue<T>(launch),
+  visit(WindowLoader<T, Pixels>(launch.input, launch.groups, launch.window, Pixels(launch)), MaskedEpilogue<T>(launch),
         gemm::Request{launch.call, launch.weight, launch.groups, launch.group_channels, rows, launch.scratch, true,
                       [&launch] {
                         if (launch.fills) fill_inactive_pixels(launch);
