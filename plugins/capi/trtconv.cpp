@@ -113,11 +113,11 @@ extern "C" TRTCONV_API int trtconv_launch_gradients(const char* kernel, const Tr
   using namespace trtconv;
   return !guarded([&] {
     static const std::map<std::string_view, std::pair<decltype(&sampling_gradients), int>> kernels = {
-        {"deform_conv", {deform_conv_gradients, 7}},   {"flex_conv", {flex_conv_gradients, 6}},
-        {"max_pool", {max_pool_gradients, 3}},         {"sampling", {sampling_gradients, 8}},
-        {"sparse_conv", {sparse_conv_gradients, 5}},   {"transpose", {transpose_images, 2}},
-        {"invert_map", {invert_sparse_map, 3}},        {"repeated_sites", {repeated_site_gradients, 6}},
-        {"sparse_weight", {sparse_weight_gradient, 5}}};
+        {"deform_conv", {deform_conv_gradients, 7}},    {"flex_conv", {flex_conv_gradients, 6}},
+        {"max_pool", {max_pool_gradients, 3}},          {"sampling", {sampling_gradients, 8}},
+        {"sparse_conv", {sparse_conv_gradients, 5}},    {"transpose", {transpose_images, 2}},
+        {"invert_map", {invert_sparse_map, 3}},         {"repeated_sites", {repeated_site_gradients, 6}},
+        {"sparse_weight", {sparse_weight_gradient, 5}}, {"attention", {attention_gradients, 12}}};
     const auto found = kernels.find(kernel ? kernel : "");
     require(found != kernels.end() && tensors && count == found->second.second, "there is no such gradient kernel");
     found->second.first(read_attributes(attributes, attribute_count), read_tensors(tensors, count),

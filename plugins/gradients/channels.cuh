@@ -4,7 +4,7 @@
 
 namespace trtconv {
 
-// Neighbouring channels as floats. Four of them are one atomic on Hopper.
+// Neighbouring channels as floats. Two or four of them are one atomic on Hopper.
 template <class T, int kCount>
 struct Channels {
   static constexpr int kSize = kCount;
@@ -38,6 +38,8 @@ struct Channels {
     if constexpr (kSize == 4) {
       atomicAdd(reinterpret_cast<float4*>(sums),
                 make_float4(scale * values[0], scale * values[1], scale * values[2], scale * values[3]));
+    } else if constexpr (kSize == 2) {
+      atomicAdd(reinterpret_cast<float2*>(sums), make_float2(scale * values[0], scale * values[1]));
     } else
 #endif
     {

@@ -30,10 +30,14 @@ void repeated_site_gradients(const Attributes& attributes, const Tensors& tensor
 // features, map, count, the output's gradient, and the weight's.
 void sparse_weight_gradient(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
 
-// Of weighted sums of bilinear samples: value [B, tokens, heads, C], each point's level [points, 3] as height, width
-// and first token, positions [B, Q, heads, points, 2] as (x, y) in pixels, weights [B, Q, heads, points], the sums'
-// gradient [B, Q, heads, C], and the gradients of the value, the positions and the weights.
+// These two start with the value, the offsets, the weights, the output's gradient, the gradients of the first three
+// and, for a softmax, a float of scratch for each weight. Each is dense, in the shape that the operator takes.
+
+// Then the levels' shapes and starts, the reference points, and their gradient.
+void attention_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+// A `packed` tensor is given as both the offsets and the weights.
 void sampling_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
+
 // The output's gradient and argmax [rows, C], and the features' gradient.
 void max_pool_gradients(const Attributes& attributes, const Tensors& tensors, cudaStream_t stream);
 

@@ -73,13 +73,24 @@ def deform_attention(r):
     return ops.deform_attention, tensors, options
 
 
+def anchored_attention(r):
+    """As BEVFormer's, whose points go round several reference points."""
+    anchors, points = r.choice([2, 3]), [r.choice([3, 4, 8]) for _ in range(2)]
+    tensors = dict(value=torch.randn(2, 40, 3, 16), weights=torch.randn(2, 11, 3, sum(points)))
+    tensors |= dict(spatial_shapes=torch.tensor([[4, 8], [2, 4]]).int(), level_start_index=torch.tensor([0, 32]).int())
+    tensors |= dict(
+        locations=positions(2, 11, 3, sum(points), 2), reference=torch.randint(5, (2, 11, 1, 2 * anchors)) / 4
+    )
+    return torch.ops.trtconv.deform_attention, tensors, dict(points_per_level=points, anchors=anchors, softmax=1)
+
+
 def sparse_conv(r):
     """The map has rows that several outputs read, and some out of range."""
     rows, outputs, taps, channels, columns = (
         r.randint(1, 300),
-        r.randint(9, 300),
+        r.randint(9, r.choice([300, 3000])),
         r.choice([1, 8, 27]),
-        r.choice([3, 16, 72]),
+        r.choice([3, 16, 24, 64, 72, 144]),
         r.choice([5, 8, 40, 136]),
     )
     tensors = dict(
@@ -154,7 +165,7 @@ def pulled_back(function, tensors, options, wanted, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, anchored_attention])
 def test_random_geometries(kind, dtype):
     for seed in range(12):
         layer = case(kind, seed, dtype)
@@ -165,6 +176,20 @@ def test_random_geometries(kind, dtype):
         with chunks, mock.patch.object(gradients, "_of_reference", side_effect=AssertionError("it took the reference")):
             errors = {name: relative_error(got, want[name]) for name, got in pulled_back(*layer).items()}
         assert max(errors.values()) <= TOLERANCES[dtype], (seed, errors)
+
+
+@pytest.mark.parametrize(("channels", "columns"), [(16, 8), (32, 40), (64, 64), (144, 136)])
+def test_a_sparse_weight_over_many_rows(channels, columns):
+    """One tap is real in every row, one in none, and the others in some."""
+    rows, shares = 90_001, torch.linspace(0, 1, 27, device="cuda")[:, None]
+    neighbours = torch.stack([torch.randperm(rows, device="cuda") for _ in shares]).int()
+    tensors = dict(features=torch.randn(rows, channels), weight=torch.randn(columns, 27, channels))
+    tensors = {name: x.cuda().half() for name, x in tensors.items()}
+    tensors["map"] = neighbours.where(torch.rand(rows, device="cuda") < shares, -1)
+    got, want = (
+        pulled_back(torch.ops.trtconv.sparse_conv, tensors, {}, ["weight"], to) for to in (None, torch.float64)
+    )
+    assert relative_error(got["weight"], want["weight"]) < 1e-3
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])

@@ -9,7 +9,7 @@ from torch import Tensor
 from trtconv.operators.sparse import SPARSE_CONV
 from trtconv.operators.spec import Arguments
 from trtconv_torch import kernels
-from trtconv_torch.gradients.launching import Gradients, channels_last, dense, launch, sums_like
+from trtconv_torch.gradients.launching import Gradients, channels_last, dense, launch, positions_for, sums_like
 from trtconv_torch.reference.masked import is_active
 
 # The columns are held a third at a time, but within these bounds. Each chunk costs the host three launches.
@@ -46,17 +46,17 @@ def _of_bias(gradient: Tensor, wanted: Sequence[str]) -> Tensor | None:
     return gradient.sum([0, *range(2, gradient.dim())], dtype=torch.float32) if "bias" in wanted else None
 
 
-def _positions(maps: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _positions(maps: Tensor | None, input: Tensor) -> Tensor | None:
     """In a type and a layout that the kernel reads."""
     if maps is None:
         return None
-    maps = maps if maps.dtype == dtype else maps.float()
+    maps = positions_for(input, maps)
     return maps if maps.movedim(1, -1).is_contiguous() else maps.contiguous()
 
 
 def deform_conv(a: Arguments, gradient: Tensor, wanted: Sequence[str]) -> Gradients:
     input, weight = channels_last(a.input), a.weight.movedim(1, -1)
-    offset, mask = (_positions(maps, input.dtype) for maps in (a.offset, a.mask))
+    offset, mask = (_positions(maps, input) for maps in (a.offset, a.mask))
     sums = sums_like(input, "input" in wanted)
     found = {name: torch.empty_like(maps) for name, maps in (("offset", offset), ("mask", mask)) if name in wanted}  # type: ignore[arg-type]
     window = {name: tuple(getattr(a, name)) for name in ("strides", "pads", "dilations")}

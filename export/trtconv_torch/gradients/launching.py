@@ -24,6 +24,11 @@ def dense(tensor: Tensor) -> Tensor:
     return kernels.aligned(tensor.contiguous())
 
 
+def positions_for(features: Tensor, positions: Tensor) -> Tensor:
+    """In one of the two types that the kernels read."""
+    return positions if positions.dtype == features.dtype else positions.float()
+
+
 def sums_like(tensor: Tensor, wanted: bool) -> Tensor | None:
     return tensor.new_zeros(tensor.shape, dtype=torch.float32) if wanted else None
 
