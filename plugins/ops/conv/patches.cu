@@ -19,6 +19,8 @@ constexpr int kPlanes = kSide / 2;                                       // Of e
 constexpr int kChannels = 16, kPixelBytes = 32;                          // Of a stage.
 constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One of the last four copies.
 
+constexpr int kMostStageTaps = 112;  // The weights of more leave no room for two stages.
+
 struct Layer {
   WindowGeometry g;
   RasterOrder cubes;
@@ -26,32 +28,26 @@ struct Layer {
   int patch[3];
   int stage_planes;  // How many of the kernel's planes a stage serves: all or one.
   int odd_at, weights_at, stage_bytes, copied_bytes;
+  int stage_taps;
+  int tap_vectors[kMostStageTaps];  // Where each one's first pixel lies in the stage.
 };
 
-template <class T, int kColumns, bool kHalves>
+template <class T, int kColumns>
 __device__ void multiply_patch(const Layer& layer, uint32_t stage, int first_plane,
                                float (&accumulators)[kPlanes][kColumns / 2]) {
   constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
   const WindowGeometry& g = layer.g;
-  const int line = layer.patch[2] * kUnit, plane = layer.patch[1] * line;
+  const int plane = layer.patch[1] * layer.patch[2] * kUnit;
   const uint64_t patch =
       hopper::matrix_descriptor<kPixelBytes>(stage, g.stride[1] * layer.patch[2] * kPixelBytes) + first_plane * plane;
   uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + layer.weights_at);
 #pragma unroll 1
-  for (int u = 0; u < layer.stage_planes; ++u) {
-#pragma unroll 1
-    for (int v = 0; v < g.kernel[1]; ++v) {
-#pragma unroll 1
-      for (int w = 0; w < g.kernel[2]; ++w, weights += kColumns * kUnit) {
-        const int x = w * g.dilation[2],
-                  in_line = kHalves ? (x >> 1) * kUnit + (x & 1) * (layer.odd_at / kVectorBytes) : x * kUnit;
-        const uint64_t a = patch + (u * g.dilation[0] * plane + v * g.dilation[1] * line + in_line);
-        hopper::wgmma_fence();
+  for (int tap = 0; tap < layer.stage_taps; ++tap, weights += kColumns * kUnit) {
+    const uint64_t a = patch + static_cast<uint32_t>(layer.tap_vectors[tap]);
+    hopper::wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(accumulators[i], a + i * plane, weights);
-        hopper::wgmma_commit();
-      }
-    }
+    for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(accumulators[i], a + i * plane, weights);
+    hopper::wgmma_commit();
   }
   hopper::wgmma_wait<0>();
 #pragma unroll
@@ -133,7 +129,7 @@ __global__ __launch_bounds__(kThreads, 1) void patch_conv(const __grid_constant_
 #pragma unroll 1
     for (int step = 0; step < layer.steps; ++step, pipeline.advance()) {
       pipeline.wait_until_full();
-      multiply_patch<T, kColumns, kHalves>(layer, stage(), warp / 4 * kPlanes, accumulators);
+      multiply_patch<T, kColumns>(layer, stage(), warp / 4 * kPlanes, accumulators);
       pipeline.mark_free(pipeline.stage());
     }
     store_planes<T, kColumns>(layer, epilogue, layer.cubes(index), warp, accumulators);
@@ -159,8 +155,9 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
     if (g.stride[axis] > 2 || g.input[axis] < g.stride[axis] || sides[axis] > 4 * kSide) return false;
     patch_bytes *= layer.patch[axis] = static_cast<int>(sides[axis]);
   }
-  const int stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2],
-            weight_bytes = stage_taps * kColumns * kPixelBytes;
+  layer.stage_taps = layer.stage_planes * g.kernel[1] * g.kernel[2];
+  if (layer.stage_taps > kMostStageTaps) return false;
+  const int weight_bytes = layer.stage_taps * kColumns * kPixelBytes;
   layer.odd_at = ceil_div(patch_bytes, 1024) * 1024;
   layer.weights_at = g.stride[2] * layer.odd_at;
   layer.stage_bytes = layer.weights_at + weight_bytes;
@@ -169,6 +166,13 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   // It is about twice as quick as the main loop, so its waves of cubes may be up to half empty.
   const int64_t paid = ceil_div<int64_t>(cube_count, device.sm_count) * device.sm_count * kSide * kSide * kSide;
   if (layer.stages < 2 || g.taps() < 8 || paid > 2 * launch.output().size(0) * launch.output().volume(2)) return false;
+
+  for (int tap = 0; tap < layer.stage_taps; ++tap) {
+    const int z = tap / g.kernel[2] / g.kernel[1] * g.dilation[0], y = tap / g.kernel[2] % g.kernel[1] * g.dilation[1];
+    const int x = tap % g.kernel[2] * g.dilation[2],
+              pixel = (z * layer.patch[1] + y) * layer.patch[2] + x / g.stride[2];
+    layer.tap_vectors[tap] = (pixel * kPixelBytes + x % g.stride[2] * layer.odd_at) / kVectorBytes;
+  }
 
   const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
   const auto pixels_from = [&](int first) {
@@ -183,7 +187,7 @@ bool try_columns(const ConvLaunch& launch, const Device& device) {
   };
   const auto [pair, runs, pairs] = hopper::ColumnOrder(layer.columns).axes(launch.weight, kColumns);
   const CUtensorMap weights = hopper::make_tensor_map(
-      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, stage_taps}});
+      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, layer.stage_taps}});
   const Grid grid = {static_cast<unsigned>(std::min(layer.cube_count, device.sm_count)), kThreads,
                      static_cast<size_t>(layer.stages * layer.stage_bytes + hopper::MbarrierPipeline::kBytes)};
   launch_kernel(g.stride[2] == 2 ? patch_conv<T, kColumns, true> : patch_conv<T, kColumns, false>, grid,
