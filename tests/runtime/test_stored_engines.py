@@ -15,6 +15,8 @@ from trtconv.device import cuda
 
 FOLDER = SAMPLES / "engines"
 SANITIZER = ["compute-sanitizer", "--kernel-name", "kns=trtconv", "--report-api-errors", "no", "--error-exitcode", "1"]
+# These round in other places than in 0.1, so they are only as near to the exact result as its outputs are.
+ON_ANOTHER_KERNEL = {"deform_conv"}
 pytestmark = pytest.mark.gpu
 
 
@@ -38,8 +40,11 @@ def test_it_gives_its_outputs_under_compute_sanitizer(name, tmp_path):
     np.savez(inputs, **{key: arrays[key].astype(np.float32) for key in arrays if key.startswith("in_")})
     printed = run("run", FOLDER / f"{name}.engine", "--inputs", inputs, "-o", outputs, under=SANITIZER)
     assert "ERROR SUMMARY: 0 errors" in printed
-    got, want = np.load(outputs), np.load(FOLDER / f"{name}.npz")
-    assert_same([got[key] for key in want], list(want.values()), 1e-4 if ENGINES[name] == "fp16" else 1e-6)
+    got, then = np.load(outputs), np.load(FOLDER / f"{name}.npz")
+    for key in then:
+        assert np.linalg.norm(got[key] - arrays[key]) <= 1.2 * np.linalg.norm(then[key] - arrays[key])
+    if name not in ON_ANOTHER_KERNEL:
+        assert_same([got[key] for key in then], list(then.values()), 1e-4 if ENGINES[name] == "fp16" else 1e-6)
 
 
 @pytest.mark.parametrize("command", ["inspect", "bench"])
