@@ -179,6 +179,38 @@ def test_narrow_groups_match_torchvision(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_spans_that_fill_half_a_step_or_a_quarter(seed):
+    """A step then holds several offset groups, or runs on into the next tap, and the last one may end early."""
+    pick, arithmetic = random.Random(seed), ("fp16", "bf16", "tf32", "fp32")[seed % 4]
+    span = pick.choice([1, 2, 3, 6]) * 32 // DTYPES[arithmetic].itemsize
+    groups, offset_groups = pick.choice([(1, 1), (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 4)])
+    channels, columns = span * max(groups, offset_groups), groups * pick.choice([20, 72, 128, 264])
+    kernel, stride = pick.choice([(1, 1), (3, 3), (3, 3), (2, 5)]), pick.choice([1, 1, 2])
+    size = pick.randint(9, 60), pick.randint(9, 60)
+    arguments = make(2, channels, columns, size, kernel, stride, 1, 1, groups, offset_groups, dtype=DTYPES[arithmetic])
+    check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arithmetic", ["fp16", "bf16", "tf32"])
+@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (14, 2), (20, 20), (44, 4)])
+def test_many_outputs_from_narrow_spans(channels, offset_groups, arithmetic):
+    """Their columns are stored, and all but the first layer's take several chunks."""
+    dtype = DTYPES[arithmetic]
+    arguments = make(3, channels, 139, (83, 77), (5, 5), padding=2, offset_groups=offset_groups, dtype=dtype, sigma=5)
+    check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "offset_groups"), [(12, 4), (24, 1), (32, 1), (96, 1), (128, 4)])
+def test_3d_layers_whose_columns_exceed_the_workspace(channels, offset_groups):
+    ones, dtype = (1, 1, 1), torch.float16
+    arguments = make(2, channels, 72, (11, 33, 30), (3, 3, 3), ones, ones, ones, 1, offset_groups, dtype=dtype)
+    check_kernel(ops.deform_conv, arguments, grid_sample_result(**in_fp64(on_gpu(arguments))), "fp16")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(16))
 def test_a_joint_mask_in_narrow_offset_groups(seed):
     """Its channels start anywhere in a vector. The offsets share a flow, as in a video."""
@@ -238,10 +270,11 @@ def test_large_fp32_offsets_with_fp16_features(channels):
     check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), "fp16")
 
 
-@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (3, 3), (16, 1), (64, 1), (64, 8)])
+@pytest.mark.parametrize(("channels", "offset_groups"), [(3, 1), (3, 3), (16, 1), (64, 1), (64, 2), (64, 8)])
 @pytest.mark.parametrize("wild", [math.nan, math.inf, -math.inf, 3e9, -1e30, 2.0**30 - 64])
-def test_wild_offsets_contribute_zero(wild, channels, offset_groups, device):
-    arguments = make(2, channels, 8, (6, 7), (3, 3), padding=1, offset_groups=offset_groups, dtype=torch.float32)
+@pytest.mark.parametrize("columns", [8, 136])
+def test_wild_offsets_contribute_zero(wild, columns, channels, offset_groups, device):
+    arguments = make(2, channels, columns, (6, 7), (3, 3), padding=1, offset_groups=offset_groups, dtype=torch.float32)
     spoiled = torch.rand(arguments["offset"].shape) < 0.2
     want = torchvision_result(arguments | {"offset": arguments["offset"].masked_fill(spoiled, 1000)})
     arguments["offset"].masked_fill_(spoiled, wild)
@@ -281,7 +314,7 @@ def test_mistakes_are_named(change, message):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_there_is_no_column_buffer(dtype):
+def test_the_workspace_does_not_grow_with_the_taps(dtype):
     input, weight = torch.empty(1, 64, 256, 256, dtype=dtype), torch.empty(256, 64, 7, 7, dtype=dtype)
     inputs, attributes = split_arguments(
         DEFORM_CONV, (input, torch.empty(1, 98, 256, 256, dtype=dtype), weight), {"pads": [3] * 4}

@@ -31,14 +31,19 @@ struct DeformConvLaunch {
 
   int rank() const { return input.shape.rank() - 2; }
   int channels() const { return static_cast<int>(input.size(1)); }
+  int columns() const { return static_cast<int>(weight.size(0)) / groups; }  // A group's outputs.
   // How many channels in a row are in the same group and the same offset group.
   int span() const { return std::gcd(channels() / groups, channels() / offset_groups); }
   // Whether each starts a vector, and has more than one.
   bool has_wide_spans() const {
     return span() > kChannelAlignment && (span() == channels() || span() % kChannelAlignment == 0);
   }
+  // Whether each so many vectors of 16 bytes have one position.
+  bool shares_positions(int vectors) const { return span() * size_of(input.type) % (16 * vectors) == 0; }
   // A tactic that names a tile or split-K asks for the main loop.
   bool allows_own_kernel() const { return call.tactic.tile_columns == 0 && call.tactic.splits == 0; }
+  // No tactic makes that quick for the narrowest spans.
+  bool may_leave_the_loop() const { return allows_own_kernel() || !has_wide_spans(); }
 };
 
 // On the first of the kernels below that suits it.
@@ -48,12 +53,13 @@ void launch_deform_conv(const DeformConvLaunch& launch);
 bool try_depthwise_kernel(const DeformConvLaunch& launch);
 bool try_channelwise_kernel(const DeformConvLaunch& launch);
 bool try_pieces(const DeformConvLaunch& launch);
+bool try_stored_columns(const DeformConvLaunch& launch);
 
 // A(row, tap) is the input interpolated at the tap's position plus its offset. The loaders differ in how many channels
 // are sampled at one position, which the two kinds of groups decide. All but the last launch only if they suit the
 // layer.
 bool try_windowed_loader(const DeformConvLaunch& launch);
-template <int kRank>
+template <int kRank, int kLanes, class Types>
 bool try_stepwise_loader(const DeformConvLaunch& launch);
 bool try_partial_steps(const DeformConvLaunch& launch);
 void launch_vectorwise_loader(const DeformConvLaunch& launch);

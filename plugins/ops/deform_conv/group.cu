@@ -11,7 +11,7 @@ bool try_stepwise_group(const std::vector<DeformConvLaunch>& launches) {
   }
   dispatch_dtype(HalfTypes{}, launches.front().input.type, [&](auto element) {
     using T = decltype(element);
-    using Loader = StepwiseDeformLoader<T, 2, false>;
+    using Loader = StepwiseDeformLoader<T, 2>;
     gemm::launch_several<Loader, gemm::FusedEpilogue<T>>(launches.size(), [&](size_t index, auto visit) {
       describe_deformable(launches[index], Loader(launches[index]), visit);
     });

@@ -9,9 +9,7 @@ constexpr int kLongestRun = 9;
 
 // Whether warps may blend the layer straight into their registers.
 inline bool suits_registers(const DeformConvLaunch& launch, const Device& device) {
-  // No tactic makes the main loop quick for the narrowest spans.
-  return (launch.allows_own_kernel() || !launch.has_wide_spans()) && launch.rank() == 2 &&
-         HalfTypes::contains(launch.input.type) &&
+  return launch.may_leave_the_loop() && launch.rank() == 2 && HalfTypes::contains(launch.input.type) &&
          device.compute_capability >= launch.call.precision.compute_capability &&
          std::max(launch.window.input[1], launch.window.input[2]) <= kLargestSplitSide;
 }

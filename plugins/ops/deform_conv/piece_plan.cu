@@ -49,14 +49,17 @@ void choose_window(Plan& plan, const WindowGeometry& g, size_t shared_bytes) {
   }
 }
 
-// The main loop works out a position once for up to 64 channels, but leaves a step half empty for 32.
+// The main loop works out a position once for 16, 32 or 64 channels. Other spans leave part of its steps empty.
 bool beats_the_main_loop(const DeformConvLaunch& launch, bool is_tiny) {
   const WindowGeometry& g = launch.window;
   const int span = launch.span();
-  if (!launch.has_wide_spans() || span <= 2 * kRunWidth) return true;
-  if (g.taps() == 1) return false;
-  if (!gemm::uses_hopper_loop(launch.call, false)) return span % 64 != 0 || is_tiny;
-  return span % 64 != 0 && (g.stride[1] * g.stride[2] == 1 || g.taps() > kLongestRun) && span < 128;
+  if (!launch.has_wide_spans() || span < 16) return true;
+  if (!gemm::uses_hopper_loop(launch.call, false)) {
+    if (span == 16 || g.taps() == 1) return span == 16;
+    return span % 64 == 0 ? is_tiny : span % 32 != 0 || launch.columns() <= 96;
+  }
+  if (span % 16 == 0) return span <= 32 && launch.columns() <= 32 && launch.weight.volume(1) <= 400;
+  return g.taps() > 1 && span < 128 && (g.stride[1] * g.stride[2] == 1 || g.taps() > kLongestRun);
 }
 
 }  // namespace
@@ -64,7 +67,7 @@ bool beats_the_main_loop(const DeformConvLaunch& launch, bool is_tiny) {
 bool try_pieces(const DeformConvLaunch& launch) {
   const WindowGeometry& g = launch.window;
   const Device device = current_device();
-  const int columns = static_cast<int>(launch.weight.size(0)) / launch.groups;
+  const int columns = launch.columns();
   const int64_t across = int64_t{ceil_div(columns, 64)} * launch.groups;
   if (!suits_registers(launch, device) || (launch.groups > 1 && launch.channels() / launch.groups % kRunWidth != 0) ||
       across > UINT16_MAX || launch.weight.volume(1) > 1 << 22)

@@ -1,36 +1,42 @@
-// The deformable loader for layers in which enough channels share a position to take a step of K by themselves. It is
-// slow to compile, so each rank has a file of its own.
+// The deformable loader for layers in which several vectors in a row share a position. It is slow to compile, so each
+// form has a file of its own.
 #pragma once
 
 #include "ops/deform_conv/sampler.cuh"
 
 namespace trtconv {
 
-// A load group's eight vectors share a position. Each lane works out one row's sample, and they exchange them.
-// With `kPartial`, some steps end in empty vectors.
-template <class T, int kRank, bool kPartial>
+// Each `kLanes` neighbouring vectors share a position. Their lanes work out the samples of different rows, and exchange
+// them. With `kPartial`, each span has steps of its own, the last of which ends in empty vectors.
+template <class T, int kRank, int kLanes = gemm::kLoadGroupLanes, bool kPartial = false>
 struct StepwiseDeformLoader : DeformSampler<T, kRank> {
   using DeformSampler<T, kRank>::DeformSampler;
-  static constexpr bool kWholeSteps = !kPartial, kHasSpans = kPartial, kOverlaps = true;
+  static constexpr int kOwnRows = ceil_div(gemm::kRowsPerThread, kLanes);
+  static constexpr bool kWholeSteps = kLanes == gemm::kLoadGroupLanes && !kPartial;
+  static constexpr bool kHasSpans = kPartial, kOverlaps = true;
   static constexpr int kStepCycles = 650 << (kRank - 1);
-  static constexpr int kWidestTile = kRank == 2 && !kPartial ? 256 : 128;
+  static constexpr int kWidestTile = kRank == 2 && !kPartial && kOwnRows == 1 ? 256 : 128;
 
   class Cursor {
    public:
     __device__ Cursor(const StepwiseDeformLoader& loader, const gemm::WorkTile& work, const gemm::KSlice& first)
-        : loader_(loader),
-          first_channel_(work.group * loader.group_channels),
-          pixel_(loader.pixel_of(work, gemm::load_lane() % gemm::kRowsPerThread)),
-          offset_start_(loader.offset.pixel(pixel_.index)),
-          mask_start_(loader.mask.pixel(pixel_.index)),
-          own_(loader.locate(pixel_, first, load_offsets(first))) {}
+        : loader_(loader), first_channel_(work.group * loader.group_channels) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        Row& row = rows_[i];
+        row.pixel = loader.pixel_of(work, (i * kLanes + gemm::load_lane() % kLanes) % gemm::kRowsPerThread);
+        row.offset_start = loader.offset.pixel(row.pixel.index), row.mask_start = loader.mask.pixel(row.pixel.index);
+        row.point = loader.locate(row.pixel, first, load_offsets(row, first));
+      }
+    }
 
     // The next step's sample is worked out while this one's corners are on their way.
     template <int kLoads, class Writer>
     __device__ void fetch(const gemm::KSlice& slice, const gemm::KSlice& next, const Writer& writer) {
       constexpr int kBatch = kLoads / Point::kCorners;
-      const auto stored = load_offsets(next);
-      const Point own = own_;
+      typename DeformSampler<T, kRank>::Stored stored[kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) stored[i] = load_offsets(rows_[i], next);
       const int vector = first_channel_ / Vector<T>::kSize + slice.vector;
 #pragma unroll
       for (int first = 0; first < gemm::kRowsPerThread; first += kBatch) {
@@ -38,15 +44,19 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
         Vector<T> corners[kBatch][Point::kCorners];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          points[i] = own.from_lane(first + i, gemm::kLoadGroupLanes);
+          points[i] = rows_[(first + i) / kLanes].point.from_lane((first + i) % kLanes, kLanes);
           points[i].load_corners(loader_.input, vector, corners[i]);
         }
         writer.meanwhile(first, kBatch);
-        if (first + kBatch == gemm::kRowsPerThread) own_ = loader_.locate(pixel_, next, stored);
+#pragma unroll
+        for (int i = 0; i < kOwnRows; ++i) {
+          const int last_use = min((i + 1) * kLanes, gemm::kRowsPerThread) - 1;
+          if (last_use / kBatch == first / kBatch) rows_[i].point = loader_.locate(rows_[i].pixel, next, stored[i]);
+        }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           Vector<T> blended = points[i].blend(corners[i]);
-          if constexpr (kPartial) blended.keep_first(slice.channels);
+          if constexpr (!kWholeSteps) blended.keep_first(slice.channels);
           writer.store(first + i, blended);
         }
       }
@@ -55,24 +65,28 @@ struct StepwiseDeformLoader : DeformSampler<T, kRank> {
    private:
     using Point = Sample<T, kRank>;
 
-    __device__ auto load_offsets(const gemm::KSlice& slice) const {
-      return loader_.load_offsets(offset_start_, mask_start_,
+    struct Row {
+      Pixel pixel;
+      const char *offset_start, *mask_start;
+      Point point;
+    };
+
+    __device__ auto load_offsets(const Row& row, const gemm::KSlice& slice) const {
+      return loader_.load_offsets(row.offset_start, row.mask_start,
                                   loader_.sample_of(slice.tap, first_channel_ + slice.channel));
     }
 
     const StepwiseDeformLoader& loader_;
     int first_channel_;
-    Pixel pixel_;
-    const char *offset_start_, *mask_start_;
-    Point own_;
+    Row rows_[kOwnRows];
   };
 };
 
-template <int kRank>
+template <int kRank, int kLanes, class Types>
 bool try_stepwise_loader(const DeformConvLaunch& launch) {
-  if (launch.span() * size_of(launch.input.type) % gemm::kStepBytes != 0) return false;
-  dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
-    run_deform_loader(launch, StepwiseDeformLoader<decltype(element), kRank, false>(launch));
+  if (launch.rank() != kRank || !launch.shares_positions(kLanes) || !Types::contains(launch.input.type)) return false;
+  dispatch_dtype(Types{}, launch.input.type, [&](auto element) {
+    run_deform_loader(launch, StepwiseDeformLoader<decltype(element), kRank, kLanes>(launch));
   });
   return true;
 }

@@ -2,6 +2,6 @@
 
 namespace trtconv {
 
-template bool try_stepwise_loader<2>(const DeformConvLaunch& launch);
+template bool try_stepwise_loader<2, 8, DeformConvTypes>(const DeformConvLaunch& launch);
 
 }  // namespace trtconv

@@ -2,6 +2,6 @@
 
 namespace trtconv {
 
-template bool try_stepwise_loader<3>(const DeformConvLaunch& launch);
+template bool try_stepwise_loader<3, 8, DeformConvTypes>(const DeformConvLaunch& launch);
 
 }  // namespace trtconv
