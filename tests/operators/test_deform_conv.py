@@ -179,6 +179,18 @@ def test_narrow_groups_match_torchvision(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("arithmetic", ["fp16", "fp32"])
+@pytest.mark.parametrize(
+    ("channels", "offset_groups"), [(3, 1), (13, 1), (16, 2), (27, 1), (32, 4), (64, 2), (64, 8), (96, 3), (125, 1)]
+)
+def test_depthwise_layers_of_any_width(channels, offset_groups, arithmetic):
+    arguments = make(
+        2, channels, channels, (19, 23), (3, 5), 1, 1, 1, channels, offset_groups, dtype=DTYPES[arithmetic]
+    )
+    check_kernel(ops.deform_conv, arguments, torchvision_result(arguments), arithmetic)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 def test_spans_that_fill_half_a_step_or_a_quarter(seed):
     """A step then holds several offset groups, or runs on into the next tap, and the last one may end early."""

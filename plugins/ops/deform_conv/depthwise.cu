@@ -4,15 +4,18 @@
 namespace trtconv {
 namespace {
 
-constexpr int kThreads = 256, kLanes = 8, kChannels = kLanes * kRunWidth, kBlockPixels = 64;
+constexpr int kThreads = 256;
 
-// A block takes 64 channels, and eight lanes share a pixel. With `kShared`, those channels have one position, so each
-// lane works out that of another tap.
-template <class T, bool kShared>
+constexpr int block_pixels(int lanes) { return std::max(64, kThreads / lanes); }
+
+// `kLanes` lanes share a pixel, and a block takes eight channels for each. With `kShared`, those channels have one
+// position, so each lane works out that of another tap.
+template <class T, int kLanes, bool kShared>
 __global__ __launch_bounds__(kThreads) void depthwise(const __grid_constant__ DeformSampler<T, 2> sampler,
                                                       const T* weights, int channels,
                                                       const __grid_constant__ gemm::FusedEpilogue<T> epilogue) {
   constexpr int kSize = Vector<T>::kSize, kVectors = kRunWidth / kSize;
+  constexpr int kChannels = kLanes * kRunWidth, kBlockPixels = block_pixels(kLanes);
   pdl_wait();
   extern __shared__ uint4 filters[];  // [tap, channel]
   const int first_channel = blockIdx.y * kChannels, taps = sampler.taps;
@@ -61,17 +64,24 @@ __global__ __launch_bounds__(kThreads) void depthwise(const __grid_constant__ De
 
 bool try_depthwise_kernel(const DeformConvLaunch& launch) {
   const int channels = launch.channels(), span = channels / launch.offset_groups;
-  const size_t bytes = size_t{kChannels} * launch.window.taps() * size_of(launch.input.type);
+  const auto shares = [&](int lanes) { return span == channels || span % (lanes * kRunWidth) == 0; };
+  // Eight read whole lines of the cache, but no lane should idle or work out a position for nothing.
+  const int runs = ceil_div(channels, kRunWidth);
+  const int lanes = runs <= 2 ? runs : (runs - 1) % 8 < 4 || shares(4) != shares(8) ? 4 : 8;
+  const size_t bytes = size_t{kRunWidth} * lanes * launch.window.taps() * size_of(launch.input.type);
   if (!launch.allows_own_kernel() || launch.rank() != 2 || launch.groups != channels ||
       launch.weight.size(0) != channels || (span != channels && span % kRunWidth != 0) || bytes > 48 * 1024 ||
-      channels > UINT16_MAX * kChannels)
+      runs > UINT16_MAX)
     return false;
   dispatch_dtype(DeformConvTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
     const DeformSampler<T, 2> sampler(launch);
-    const dim3 blocks(block_count(sampler.row_count, kBlockPixels), ceil_div(channels, kChannels));
-    launch_kernel(span == channels || span % kChannels == 0 ? depthwise<T, true> : depthwise<T, false>,
-                  {blocks, kThreads, bytes}, launch.call.stream, sampler, launch.weight.as<const T>(), channels,
+    const dim3 blocks(block_count(sampler.row_count, block_pixels(lanes)), ceil_div(runs, lanes));
+    const auto kernel = lanes == 1   ? depthwise<T, 1, false>
+                        : lanes == 2 ? depthwise<T, 2, false>
+                        : lanes == 4 ? (shares(4) ? depthwise<T, 4, true> : depthwise<T, 4, false>)
+                                     : (shares(8) ? depthwise<T, 8, true> : depthwise<T, 8, false>);
+    launch_kernel(kernel, {blocks, kThreads, bytes}, launch.call.stream, sampler, launch.weight.as<const T>(), channels,
                   gemm::FusedEpilogue<T>(launch.fusion, launch.call.outputs[0]));
   });
   return true;
