@@ -11,6 +11,8 @@ namespace {
 constexpr int kThreads = 256, kBlocks = 2, kSide = 16, kColumns = 64, kMargin = 7,
               kStepSamples = gemm::kQuadLanes * kRunWidth;
 
+constexpr int kAtOnce = 2;  // How many of a lane's samples wait for the input together.
+
 template <class T>
 struct Layer {
   DeformSampler<T, 2> sampler;
@@ -54,16 +56,19 @@ __device__ void fill_window(const Layer<T>& layer, int image, int top, int left,
   }
 }
 
-// For the samples that leave the window.
+// For the samples that leave the window. It takes no branch, so that those of several samples are on their way at once.
 template <class T>
-__device__ __noinline__ uint2 read_corners(const SampledMap<T, 2>& map, int image, int channel, uint32_t y,
-                                           uint32_t x) {
-  const auto corner = [&](uint32_t row, uint32_t column) -> uint32_t {
-    const uint32_t pixel = (image * map.sizes[0] + row) * map.sizes[1] + column;
-    const T* address = map.corners[0].address(pixel * map.corners[0].pitch) + channel;
-    return row < map.sizes[0] && column < map.sizes[1] ? __ldg(reinterpret_cast<const uint16_t*>(address)) : 0;
-  };
-  return {corner(y, x) | corner(y, x + 1) << 16, corner(y + 1, x) | corner(y + 1, x + 1) << 16};
+__device__ void read_corners(const SampledMap<T, 2>& map, int image, int channel, uint32_t y, uint32_t x, bool wanted,
+                             uint16_t (&corners)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t row = y + i / 2, column = x + i % 2, pixel = (image * map.sizes[0] + row) * map.sizes[1] + column;
+    corners[i] = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b16 %0, [%2]; }"
+                 : "+h"(corners[i])
+                 : "r"(int{wanted && row < map.sizes[0] && column < map.sizes[1]}),
+                   "l"(map.corners[0].address(pixel * map.corners[0].pitch) + channel));
+  }
 }
 
 // Eight samples of one pixel, as they are stored.
@@ -154,35 +159,42 @@ __global__ __launch_bounds__(kThreads,
           values[i % 2][i / 2] = sampler.mask.data ? stored[i % 2].masks[i / 2] : 1.f;
         if (sampler.mask.data) sampler.modulate(reinterpret_cast<float (&)[2 * kRunWidth]>(values));
 #pragma unroll
-        for (int k = 0; k < kRunWidth; ++k) {
-          const uint4 words =
-              *reinterpret_cast<const uint4*>(origins + step * kStepSamples + k * gemm::kQuadLanes + gemm::quad_lane());
-          const Origin& origin = reinterpret_cast<const Origin&>(words);
-          uint32_t rows[2], columns[2];
-          float down[2], right[2];
-          uint2 corners[2];
-          bool inside[2];
+        for (int batch = 0; batch < 2 * kRunWidth; batch += kAtOnce) {
+          uint32_t rows[kAtOnce], columns[kAtOnce], channels[kAtOnce];
+          float down[kAtOnce], right[kAtOnce];
+          uint2 corners[kAtOnce];
+          bool inside[kAtOnce], all_inside = true;
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
+          for (int j = 0; j < kAtOnce; ++j) {
+            const int i = j % 2, k = (batch + j) / 2;
+            const uint4 words = *reinterpret_cast<const uint4*>(origins + step * kStepSamples + k * gemm::kQuadLanes +
+                                                                gemm::quad_lane());
+            const Origin& origin = reinterpret_cast<const Origin&>(words);
             const Vector<T>& offsets = stored[i].offsets[k / 4];
-            rows[i] = split_offset(origin.y + line * g.stride[1], offsets[k % 4 * 2], down[i]);
-            columns[i] = split_offset(origin.x + gemm::quad_row(i) * g.stride[2], offsets[k % 4 * 2 + 1], right[i]);
-            inside[i] = rows[i] < layer.height - 1 && columns[i] < width;
-            const uint32_t cell = origin.image + (inside[i] ? rows[i] * width + columns[i] : 0) * sizeof(uint32_t);
-            corners[i] = {gemm::load_shared_word(cell), gemm::load_shared_word(cell + width * sizeof(uint32_t))};
+            rows[j] = split_offset(origin.y + line * g.stride[1], offsets[k % 4 * 2], down[j]);
+            columns[j] = split_offset(origin.x + gemm::quad_row(i) * g.stride[2], offsets[k % 4 * 2 + 1], right[j]);
+            channels[j] = origin.channel;
+            all_inside &= inside[j] = rows[j] < layer.height - 1 && columns[j] < width;
+            const uint32_t cell = origin.image + (inside[j] ? rows[j] * width + columns[j] : 0) * sizeof(uint32_t);
+            corners[j] = {gemm::load_shared_word(cell), gemm::load_shared_word(cell + width * sizeof(uint32_t))};
           }
-          if (!(inside[0] && inside[1])) {
+          if (__builtin_expect(!all_inside, false)) {
+            uint16_t far[kAtOnce][4];
 #pragma unroll
-            for (int i = 0; i < 2; ++i) {
-              if (!inside[i])
-                corners[i] = read_corners(sampler.input, tile.image, origin.channel, top + rows[i], left + columns[i]);
+            for (int j = 0; j < kAtOnce; ++j)
+              read_corners(sampler.input, tile.image, channels[j], top + rows[j], left + columns[j], !inside[j],
+                           far[j]);
+#pragma unroll
+            for (int j = 0; j < kAtOnce; ++j) {
+              if (!inside[j])
+                corners[j] = {far[j][0] | uint32_t{far[j][1]} << 16, far[j][2] | uint32_t{far[j][3]} << 16};
             }
           }
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const Vector<T> v = {{corners[i].x, corners[i].y}};
-            const float upper = fmaf(right[i], v[1] - v[0], v[0]), lower = fmaf(right[i], v[3] - v[2], v[2]);
-            values[i][k] *= fmaf(down[i], lower - upper, upper);
+          for (int j = 0; j < kAtOnce; ++j) {
+            const Vector<T> v = {{corners[j].x, corners[j].y}};
+            const float upper = fmaf(right[j], v[1] - v[0], v[0]), lower = fmaf(right[j], v[3] - v[2], v[2]);
+            values[j % 2][(batch + j) / 2] *= fmaf(down[j], lower - upper, upper);
           }
         }
         Vector<T> a[2] = {Vector<T>::from_floats(values[0]), Vector<T>::from_floats(values[1])};
