@@ -59,6 +59,14 @@ struct AttentionPoints {
     reference_rows = Divisor(given.size(0) * given.size(1)), reference_levels = given.size(2), width = given.size(3);
   }
 
+  // At `base * size + shift - 0.5`. Rounding that would move some samples into the next cell, which has another slope.
+  __device__ static void place(Sample<2>& sample, int axis, int size, float base, float shift) {
+    const auto whole = [](float value) { return fabsf(value) < 0x1p24f ? floorf(value) : 0.f; };
+    const float cell = whole(base * size), steps = whole(shift);
+    sample.place(axis, size, static_cast<int>(cell) + static_cast<int>(steps),
+                 (fmaf(base, size, -cell) - 0.5f) + (shift - steps));
+  }
+
   __device__ Point locate(const Sum& sum, int point, float2 offset) const {
     int index = 0;
     while (point >= first_point[index + 1]) ++index;
@@ -78,8 +86,9 @@ struct AttentionPoints {
         found.shares = {unit * offset.x, unit * offset.y};
       }
     }
-    found.sample.place(0, level.height, 0, fmaf(centre.y, size.y, fmaf(offset.y, found.step.y, -0.5f)));
-    found.sample.place(1, level.width, 0, fmaf(centre.x, size.x, fmaf(offset.x, found.step.x, -0.5f)));
+    const float2 base = reference ? centre : offset;
+    const float2 shift = reference ? float2{offset.x * found.step.x, offset.y * found.step.y} : float2{};
+    place(found.sample, 0, level.height, base.y, shift.y), place(found.sample, 1, level.width, base.x, shift.x);
     return found;
   }
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from samples.demo import relative_error
+from tests.support.kernels import on_gpu
 from trtconv_torch import gradients, ops
 from trtconv_torch.gradients import convolutions, launching
 
@@ -190,6 +191,24 @@ def test_a_sparse_weight_over_many_rows(channels, columns):
         pulled_back(torch.ops.trtconv.sparse_conv, tensors, {}, ["weight"], to) for to in (None, torch.float64)
     )
     assert relative_error(got["weight"], want["weight"]) < 1e-3
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_attention_keeps_a_sample_in_its_cell_on_a_wide_map(relative):
+    """The samples lie nearer to a cell's border than FP32 can tell positions there apart."""
+    torch.manual_seed(0)
+    width, shape = 3001, (1, 500, 1, 1, 1)
+    places = torch.stack([(torch.randint(1500, 3000, shape) + 0.5) / width, torch.rand(shape)], 5)
+    tensors = dict(
+        value=torch.randn(1, 3 * width, 1, 8), attention_weights=torch.rand(shape), sampling_locations=places
+    )
+    if relative:
+        tensors |= dict(
+            reference_points=places[:, :, 0, 0], sampling_locations=torch.randint(-3, 4, places.shape).float()
+        )
+    layer = ops.deform_attention, on_gpu(tensors), dict(spatial_shapes=[(3, width)], level_start_index=None), [*tensors]
+    got, want = pulled_back(*layer), pulled_back(*layer, torch.float64)
+    assert max(relative_error(got[name], want[name]) for name in got) < 1e-4
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
