@@ -108,6 +108,21 @@ def test_conv_transpose3d_matches_pytorch(seed, arithmetic):
 
 
 @every_arithmetic
+@pytest.mark.parametrize(
+    ("channels", "columns", "size", "stride", "dilation"),
+    [(64, 9, (7, 5), 1, 1), (192, 27, (61, 83), 2, 1), (128, 32, (50, 77), 1, 2), (64, 18, (120, 131), 1, 1)],
+)
+def test_few_outputs_in_2d_at_each_size_of_tile(channels, columns, size, stride, dilation, arithmetic):
+    a = make(DTYPES[arithmetic], channels, columns, size, (3, 3))
+    ours = lambda input, weight, bias, groups: torch.ops.trtconv.conv(
+        input, weight, bias=bias, strides=[stride] * 2, pads=[1, 2] * 2, dilations=[dilation] * 2
+    )
+    check(
+        ours, a, exactly(functional.conv2d, a | {"stride": stride, "padding": (1, 2), "dilation": dilation}), arithmetic
+    )
+
+
+@every_arithmetic
 @pytest.mark.parametrize("groups", [1, 24])
 def test_transposed_in_2d(groups, arithmetic):
     a = make(DTYPES[arithmetic], 24, 24, (9, 12), (4, 4), transposed=True, groups=groups)

@@ -16,6 +16,20 @@ __device__ inline void store_shared(uint32_t address, const uint32_t (&words)[4]
                "r"(words[3]));
 }
 
+__device__ inline void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value));
+}
+
+__device__ inline void store_shared(uint32_t address, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y));
+}
+
+__device__ inline float2 load_shared_pair(uint32_t address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
+  return pair;
+}
+
 template <class T>
 __device__ Vector<T> load_shared(uint32_t address) {
   Vector<T> v;

@@ -164,9 +164,7 @@ class WarpTile {
     });
   }
 
-  Accumulator<T> accumulators[kRows / 2][kColumns / 8][4] = {};
-
- private:
+  // `address` is that of this lane's vector of the weights in the first eight columns.
   __device__ void multiply(const Vector<T> (&a)[kRows], uint32_t address, int octet_bytes, int columns) {
 #pragma unroll
     for (int n = 0; n < kColumns / 8; ++n) {
@@ -181,6 +179,8 @@ class WarpTile {
       }
     }
   }
+
+  Accumulator<T> accumulators[kRows / 2][kColumns / 8][4] = {};
 };
 
 }  // namespace trtconv::gemm

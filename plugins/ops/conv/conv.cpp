@@ -9,7 +9,8 @@ bool try_own_kernels(const ConvLaunch& launch) {
   // One output of a few channels is quicker without the tensor cores.
   const bool is_tiny = launch.output().size(1) == 1 && launch.group_channels <= 32;
   return try_thin_input(launch) || try_stem(launch) || (is_tiny && try_thin_output(launch)) ||
-         try_few_outputs(launch) || try_patches(launch) || try_thin_output(launch) || try_portable_patches(launch);
+         try_few_outputs(launch) || try_narrow(launch) || try_patches(launch) || try_thin_output(launch) ||
+         try_portable_patches(launch);
 }
 
 class Conv final : public Operator {

@@ -27,6 +27,7 @@ bool try_depthwise_strips(const ConvLaunch& launch);
 bool try_thin_output(const ConvLaunch& launch);
 bool try_thin_input(const ConvLaunch& launch);
 bool try_few_outputs(const ConvLaunch& launch);
+bool try_narrow(const ConvLaunch& launch);
 bool try_stem(const ConvLaunch& launch);
 bool try_patches(const ConvLaunch& launch);
 bool try_portable_patches(const ConvLaunch& launch);
