@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trtconv import native
+from trtconv.operators import deform_pack
 from trtconv.operators.groups import GROUP, group_attributes
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
@@ -68,20 +69,50 @@ class EngineLaunch(kernels.Launch):
                 held[position] = padded[..., : tensor.shape[1]].movedim(-1, 1)
 
 
-class GroupLaunch:
-    """Several launches of one operator as the plugin that `build` makes of them."""
+class JoinedLaunch:
+    """A plugin that only `build` makes, on the tensors of the launches that it stands for."""
 
-    def __init__(self, members: Sequence[kernels.Launch]) -> None:
-        node_type = members[0]._call.operator.node_type
-        self.members = members
-        self.layer = native.Layer(GROUP, group_attributes(node_type, [member.attributes for member in members]))
-        inputs = [tensor for member in members for tensor in member.tensors[: len(member.inputs)]]
-        outputs = [tensor for member in members for tensor in member.tensors[len(member.inputs) :]]
-        self.tensors = (native.Tensor * (len(inputs) + len(outputs)))(*inputs, *outputs)
-        self.workspace = torch.empty(self.layer.workspace_bytes(self.tensors), dtype=torch.uint8, device="cuda")
+    def __init__(
+        self,
+        members: Sequence[kernels.Launch],
+        node_type: str,
+        attributes: dict[str, Any],
+        tensors: Sequence[native.Tensor],
+    ) -> None:
+        self.members, self.attributes, self.layer = members, attributes, native.Layer(node_type, attributes)
+        self.tensors = (native.Tensor * len(tensors))(*tensors)
+        self.workspace = torch.empty(
+            self.layer.workspace_bytes(self.tensors), dtype=torch.uint8, device=members[0]._call.device
+        )
 
     def __call__(self, tactic: native.Tactic | None = None) -> None:
         self.layer.launch(self.tensors, self.workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, tactic)
+
+
+class GroupLaunch(JoinedLaunch):
+    """Several launches of one operator."""
+
+    def __init__(self, members: Sequence[kernels.Launch]) -> None:
+        attributes = group_attributes(members[0]._call.operator.node_type, [member.attributes for member in members])
+        inputs = [tensor for member in members for tensor in member.tensors[: len(member.inputs)]]
+        outputs = [tensor for member in members for tensor in member.tensors[len(member.inputs) :]]
+        super().__init__(members, GROUP, attributes, inputs + outputs)
+
+
+class PackLaunch(JoinedLaunch):
+    """A deformable layer, and the convolution that makes its offsets and joint mask."""
+
+    def __init__(self, conv: kernels.Launch, deform: kernels.Launch) -> None:
+        given = {
+            prefix + port.name: tensor
+            for prefix, member in (("offset_", conv), ("", deform))
+            for (port, _), tensor in zip(member._call.present, member.tensors, strict=False)
+        }
+        inputs = {name: given[name] for name in deform_pack.INPUTS if name in given}
+        attributes = deform_pack.pack_attributes(deform.attributes, {name: x.type for name, x in inputs.items()})
+        super().__init__(
+            [conv, deform], deform_pack.DEFORM_CONV_PACK, attributes, [*inputs.values(), deform.tensors[-1]]
+        )
 
 
 class Prepared:

@@ -79,6 +79,13 @@ class Sample {
     return other;
   }
 
+  // In 2D and 16 bits, it fits into a vector.
+  __device__ Vector<T> packed() const {
+    static_assert(kCorners * sizeof(T) == 8);
+    return {{weights_[0].words[0], weights_[0].words[1], first_vector_}};
+  }
+  __device__ explicit Sample(const Vector<T>& packed) : first_vector_(packed.words[2]), weights_{packed} {}
+
   // `vector` counts within a pixel.
   __device__ void load_corners(const Map& map, int vector, Vector<T> (&corners)[kCorners]) const {
 #pragma unroll

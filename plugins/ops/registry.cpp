@@ -5,6 +5,7 @@ namespace trtconv {
 // One line an operator. Each function is defined in the operator's folder.
 #define TRTCONV_OPERATORS(X) \
   X(deform_conv_spec)        \
+  X(deform_conv_pack_spec)   \
   X(deform_sample_spec)      \
   X(deform_attention_spec)   \
   X(active_pixels_spec)      \

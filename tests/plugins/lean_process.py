@@ -42,9 +42,8 @@ for example in examples:
         ):
             with pytest.raises(RefusedError):
                 host.run(creator, bad)
-        defaults = {
-            name for name, value in BY_NODE_TYPE[example["type"]].defaults.items() if not isinstance(value, tuple)
-        }
+        operator = BY_NODE_TYPE[example["type"].removesuffix("Pack")]  # A pack has its deformable layer's attributes.
+        defaults = {name for name, value in operator.defaults.items() if not isinstance(value, tuple)}
         for name in example["attributes"].keys() - defaults:
             with pytest.raises(RefusedError):
                 host.build(

@@ -3,6 +3,7 @@
 For a longer fuzz, set TRTCONV_FUZZ_ROUNDS and TRTCONV_FUZZ_SEED.
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ import torch
 
 from tests.support.examples import BY_NAME, as_plugin, example_call
 from tests.support.kernels import ARITHMETICS, DTYPES, arithmetic_of
+from tests.support.packs import as_pack_plugin, square_pack
 from trtconv import native
 from trtconv_torch.calls import Call
 
@@ -77,6 +79,7 @@ def layers(dtype):
         input, weight, pads = (2, channels, 100, 168), (channels, channels, kernel, kernel), [kernel // 2] * 4
         offset = (2, 2 * groups * kernel**2, 100, 168)
         yield call("deform_conv", {"input": input, "offset": offset, "weight": weight}, offset_group=groups, pads=pads)
+        yield call("conv", {"input": input, "weight": (27, *weight[1:])}, pads=pads)
         listed = {"pixels": (2, 1, 100, 168), "count": (1,)}
         yield call("masked_conv", {"input": input, "weight": weight, **listed}, listed, pads=pads)
         sampled = {
@@ -102,5 +105,7 @@ def test_every_launch_fits_every_supported_gpu(tmp_path):
     for arithmetic in ARITHMETICS:
         with arithmetic_of(arithmetic):
             cases += map(as_plugin, layers(DTYPES[arithmetic]))
+    for dtype, channels, side in itertools.product((torch.float16, torch.bfloat16), (64, 512), (7, 60, 400)):
+        cases.append(as_pack_plugin(*square_pack(channels, side, dtype, "meta")))
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     assert sanitized("launches", tmp_path / "cases.json")["launches"] > 30 * len(cases)

@@ -9,6 +9,7 @@ import torch
 
 import trtconv
 from tests.support.examples import BY_NAME, as_plugin, example, example_call
+from tests.support.packs import as_pack_plugin, square_pack
 from tests.support.plugin_host import Host, tensor_array
 from tests.support.stored import NEWEST
 from trtconv import converter, native
@@ -44,6 +45,13 @@ def write_model(operator, path):
     return inputs
 
 
+def store_plugins(host, name, cases):
+    for case in cases:
+        built = host.build(host.creator(case["type"], "1"), case["attributes"], tensor_array(case["tensors"]))
+        case["blob"] = built.blob.hex()
+    (NEWEST / f"{name}.jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases))
+
+
 def main():
     host = Host(11)
     ctypes.CDLL(str(native.library_path("trtconv_trt11")))
@@ -54,11 +62,9 @@ def main():
         inputs = write_model(operator, model)
         np.savez_compressed(model.with_suffix(".npz"), **inputs, **load_runnable(model)(inputs))
         trtconv.convert(model, model.with_suffix(".fp16.onnx"), precision="fp16", conv3d="keep")
-        cases = [as_plugin(example_call(name, dtype)) for dtype in (torch.float32, torch.float16)]
-        for case in cases:
-            built = host.build(host.creator(case["type"], "1"), case["attributes"], tensor_array(case["tensors"]))
-            case["blob"] = built.blob.hex()
-        model.with_suffix(".jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases))
+        store_plugins(host, name, [as_plugin(example_call(name, dtype)) for dtype in (torch.float32, torch.float16)])
+    if not (NEWEST / "deform_conv_pack.jsonl").exists():  # Only engines hold it.
+        store_plugins(host, "deform_conv_pack", [as_pack_plugin(*square_pack(64, 5))])
 
 
 if __name__ == "__main__":

@@ -5,9 +5,12 @@ import gzip
 import json
 import random
 
+import torch
+
 from tests.support import pinned_calls, pins
 from tests.support.examples import BY_NAME
 from tests.support.kernels import ARITHMETICS
+from tests.support.packs import as_pack_plugin, random_pack
 from tests.support.plugin_host import Host
 from tests.support.random_layers import Layers
 from tests.support.stored import NEWEST
@@ -35,14 +38,23 @@ def pin(host, name, number):
     return found
 
 
+def pin_pack(host, number):
+    plugin = as_pack_plugin(*random_pack(random.Random(number), (torch.float16, torch.bfloat16)[number % 2]))
+    return {"layer": {"operator": "deform_conv_pack"}, "plugin": plugin, **pins.requests(host, plugin)}
+
+
+def store(name, found):
+    path = NEWEST / "pins" / f"{name}.{found[0]['plugin']['attributes']['version']}.json.gz"
+    if not path.exists():
+        path.write_bytes(gzip.compress(json.dumps(found).encode(), mtime=0))
+
+
 def main():
     host = Host(11)
     ctypes.CDLL(str(native.library_path("trtconv_trt11")))
     for name in BY_NAME:
-        found = [pin(host, name, number) for number in range(LAYERS)]
-        path = NEWEST / "pins" / f"{name}.{found[0]['plugin']['attributes']['version']}.json.gz"
-        if not path.exists():
-            path.write_bytes(gzip.compress(json.dumps(found).encode(), mtime=0))
+        store(name, [pin(host, name, number) for number in range(LAYERS)])
+    store("deform_conv_pack", [pin_pack(host, number) for number in range(LAYERS)])
 
 
 if __name__ == "__main__":

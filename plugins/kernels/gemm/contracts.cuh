@@ -22,6 +22,7 @@ struct LoaderContract {
                 Loader::kWidestTile <= 256);
   static_assert(Loader::kPortableLoop || Loader::kHopperLoop);
   static_assert(Loader::kSharedBytes == 0 || !Loader::kPortableLoop, "only the Hopper loop lends shared memory");
+  static_assert(Loader::kPrologueBytes == 0 || !Loader::kPortableLoop, "only the Hopper loop runs a prologue");
 
   // The number of the GEMM's rows, and the pixel that a row's result goes to.
   static_assert(std::is_same_v<decltype(some<const Loader>().rows()), int>);

@@ -27,7 +27,8 @@ struct HopperPipeline {
   static constexpr int kStages = !Loader::kCopies ? 3 : kColumns == 32 ? 7 : kColumns == 64 ? 5 : 4;
   static constexpr int kLoaderAt = kStages * kStageBytes;
   static_assert(ClusterTile<kColumns>::kBytes <= kLoaderAt);
-  static constexpr int kBarriersAt = kLoaderAt + Loader::kSharedBytes;
+  static constexpr int kPrologueAt = kLoaderAt + Loader::kSharedBytes;
+  static constexpr int kBarriersAt = kPrologueAt + Loader::kPrologueBytes;
   static constexpr int kSharedBytes = kBarriersAt + hopper::MbarrierPipeline::kBytes;
 };
 
@@ -50,7 +51,8 @@ __device__ void produce(const Loaders& loaders, const Problem& problem, const Te
   int turns_to_wait = kProducerGroups == 1 ? 0 : hopper::warp_number() / 8 - 1;
   if constexpr (Loader::kSharedBytes == 0) pipeline.advance(turns_to_wait);
   for (int block = blockIdx.x; block < schedule.blocks(); block += gridDim.x) {
-    const WorkTile work = schedule.work(block);
+    WorkTile work = schedule.work(block);
+    work.prologue_memory = shared + Pipe::kPrologueAt;
     KSlice slice = slice_of<Loader>(problem, work, work.first_step + turns_to_wait);
     typename Loader::Cursor cursor(member(loaders, work.member), work, slice);
     const CUtensorMap& weights = maps[schedule.weights(work)];
@@ -155,6 +157,7 @@ __global__ __launch_bounds__(HopperPipeline<Single<Loaders>, kColumns>::kBlockTh
   if (threadIdx.x == 32) hopper::prefetch_tensor_map(weights[0]);
   __syncthreads();
   pdl_wait();
+  if constexpr (Loader::kPrologueBytes > 0) loader.template prologue<Pipe>(problem, shared_address(memory));
   if (hopper::warp_number() < kThreads / 32) {
     hopper::set_registers<Pipe::kRegisters, Pipe::kConsumerRegisters>();
     consume<kColumns>(loader, epilogue, problem, memory, pipeline);

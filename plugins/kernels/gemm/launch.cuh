@@ -91,12 +91,16 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     }
   }
 
+  // What the Hopper loop would take.
+  double cycles() { return choose<true, Loader::kNarrowestTile, Loader::kWidestTile>(); }
+
  private:
   using T = typename Loader::Operand;
 
   template <bool kHopper, int kNarrowest, int kWidest>
-  void choose() {
-    int widest = kWidest, widest_sharing = 0;
+  double choose() {
+    int widest = kWidest, widest_sharing = 0, prologue_cycles = 0;
+    if constexpr (Loader::kPrologueBytes > 0) prologue_cycles = loader_.prologue_cycles();
     if constexpr (!kHopper) {
       const auto blocks = [&](int columns) {
         return device_.blocks_that_fit(2 * (kRowTileBytes + columns * kStepBytes));
@@ -105,8 +109,8 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
       for (widest_sharing = kWidestSharingTile<Loader>; widest_sharing > 0 && blocks(widest_sharing) < 2;)
         widest_sharing /= 2;
     }
-    choose_tile(problem_, {kNarrowest, widest, widest_sharing, kHopper, Loader::kStepCycles, request_.rows,
-                           request_.rows_vary, request_.scratch.left(), request_.call.tactic});
+    return choose_tile(problem_, {kNarrowest, widest, widest_sharing, kHopper, Loader::kStepCycles, request_.rows,
+                                  request_.rows_vary, request_.scratch.left(), request_.call.tactic, prologue_cycles});
   }
 
   template <bool kHopper, int kWidest>

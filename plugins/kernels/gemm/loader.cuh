@@ -33,6 +33,9 @@ struct LoaderBase {
   static constexpr bool kHopperLoop = true;
   // Shared memory of the loader's own, in the Hopper loop. Its cursor then needs `enter`.
   static constexpr int kSharedBytes = 0;
+  // Shared memory that its `prologue` fills, which all threads run before they take their roles in the Hopper loop. A
+  // block then has one tile at most, and shares it only within its cluster. `prologue_cycles()` is for a whole tile.
+  static constexpr int kPrologueBytes = 0;
 };
 
 template <class Loader>

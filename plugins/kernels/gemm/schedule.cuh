@@ -61,6 +61,7 @@ struct WorkTile {
   int partial;        // Its number among the split blocks, or -1 if it has all of K.
   uint32_t taps = 0;  // A mask of those that its steps go through, or zero for all.
   int member = 0;
+  uint32_t prologue_memory = 0;
 };
 
 class Schedule : public SplitKPlan {

@@ -8,6 +8,8 @@
 namespace trtconv::gemm {
 namespace {
 
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
 size_t tile_bytes(int columns) { return size_t{kTileRows} * columns * sizeof(float); }
 
 // The constants were fitted on an H200. A step is bound by shared memory, through which both operands pass.
@@ -18,6 +20,10 @@ double cycles(const Problem& problem, const TileOptions& options, int rows) {
   const double step = sharing * (options.loader_cycles + 3.5 * columns);
   const double tile = sharing * (700 + options.loader_cycles + 20 * columns);
   double total = 4700 + ceil_div(plan.whole_tiles, problem.resident_blocks) * (steps * step + tile);
+  if (options.prologue_cycles > 0) {
+    if (plan.blocks() > problem.resident_blocks || (plan.split_tiles > 0 && problem.cluster == 1)) return kNever;
+    total += 1. * options.prologue_cycles / plan.splits + (plan.split_tiles > 0 ? 1500 : 0);
+  }
   if (options.rows_vary && problem.has_second_kernel()) total += plan.split_tiles ? 2100 : 5300;
   if (plan.split_tiles == 0) return total;
   total += ceil_div(steps, plan.splits) * step + tile;
@@ -37,10 +43,10 @@ double cost(const Problem& problem, const TileOptions& options) {
 
 }  // namespace
 
-void choose_tile(Problem& problem, const TileOptions& options) {
+double choose_tile(Problem& problem, const TileOptions& options) {
   const int sm_count = current_device().sm_count, forced = options.tactic.splits;
   Problem trial = problem;
-  double least = std::numeric_limits<double>::infinity();
+  double least = kNever;
   const auto consider = [&](int cluster, int resident_blocks, int split_blocks, int splits) {
     trial.cluster = cluster, trial.resident_blocks = resident_blocks, trial.split_blocks = split_blocks;
     trial.most_splits = std::min({splits, kMaxSplits, trial.k_order.steps()});
@@ -68,9 +74,11 @@ void choose_tile(Problem& problem, const TileOptions& options) {
     }
     if (last || options.tactic.tile_columns > 0) break;
   }
+  if (least == kNever) return least;
   problem.known_plan = problem.plan_split_k(options.rows);
   // Clusters leave some SMs unused, and cost a little to launch.
   if (!options.rows_vary && problem.known_plan.split_tiles == 0) problem.most_splits = problem.cluster = 1;
+  return least;
 }
 
 }  // namespace trtconv::gemm

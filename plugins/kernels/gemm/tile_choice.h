@@ -17,9 +17,11 @@ struct TileOptions {
   bool rows_vary;  // Whether `rows` is a capacity, of which a small share is usually real.
   size_t scratch_bytes;
   Tactic tactic;
+  int prologue_cycles;  // Of a whole tile, or zero for a loader without one.
 };
 
-// Fills in `problem` from `tile_columns` on.
-void choose_tile(Problem& problem, const TileOptions& options);
+// Fills in `problem` from `tile_columns` on, and gives its cost: the cycles, unless the rows vary. They are infinite if
+// no choice suits a prologue.
+double choose_tile(Problem& problem, const TileOptions& options);
 
 }  // namespace trtconv::gemm

@@ -6,6 +6,13 @@
 
 namespace trtconv::hopper {
 
+__device__ inline void wait_for_phase(uint32_t barrier, int phase) {
+  TRTCONV_SM90A_ASM(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          barrier),
+      "r"(phase) : "memory");
+}
+
 // A thread's place in the pipeline. Each stage has a barrier that says it is full, and one that says it is free.
 class MbarrierPipeline {
  public:
@@ -27,8 +34,8 @@ class MbarrierPipeline {
     if ((stage_ += steps) >= stages_) stage_ -= stages_, phase_ ^= 1;
   }
 
-  __device__ void wait_until_free() const { wait(full() + 8, phase_ ^ 1); }
-  __device__ void wait_until_full() const { wait(full(), phase_); }
+  __device__ void wait_until_free() const { wait_for_phase(full() + 8, phase_ ^ 1); }
+  __device__ void wait_until_full() const { wait_for_phase(full(), phase_); }
   // One arrival for each warp.
   __device__ void mark_full() const { arrive(full()); }
   __device__ void mark_free(int stage) const { arrive(barriers_ + 16 * stage + 8); }
@@ -60,12 +67,6 @@ class MbarrierPipeline {
   __device__ static void arrive(uint32_t barrier) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) TRTCONV_SM90A_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
-  __device__ static void wait(uint32_t barrier, int phase) {
-    TRTCONV_SM90A_ASM(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-            barrier),
-        "r"(phase) : "memory");
   }
 
   uint32_t barriers_;

@@ -10,7 +10,7 @@ class DeformConv final : public Operator {
   explicit DeformConv(const Attributes& attributes)
       : convolution_(attributes),
         offset_groups_(attributes.integer("offset_group", 1)),
-        modulation_{attributes.flag("joint_mask"), attributes.flag("mask_sigmoid"), attributes.real("mask_gain")},
+        modulation_(Modulation::from(attributes)),
         activation_(Activation::from(attributes)) {
     require(convolution_.rank() >= 2, "a deformable convolution has two or three spatial axes");
     require(convolution_.input_channels() % offset_groups_ == 0, offset_groups_, " offset groups do not divide ",
@@ -83,7 +83,7 @@ OperatorSpec deform_conv_spec() {
                        {"weight", Role::kWeights},
                        {"mask", Role::kPositions, true}}),
           {{"output", Role::kFeatures}},
-          convolution_attributes({{"offset_group", 1}, {"joint_mask", 0}, {"mask_sigmoid", 0}, {"mask_gain", 1.f}}),
+          deformable_attributes(),
           make_operator<DeformConv>};
 }
 

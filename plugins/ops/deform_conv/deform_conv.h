@@ -11,10 +11,18 @@ using DeformConvTypes = FloatTypes;
 
 // What turns the stored mask into the factor on a sample.
 struct Modulation {
+  static Modulation from(const Attributes& attributes) {
+    return {attributes.flag("joint_mask"), attributes.flag("mask_sigmoid"), attributes.real("mask_gain")};
+  }
+
   bool joint;    // The mask's channels follow the offsets in their tensor.
   bool sigmoid;  // Applied before the gain.
   float gain;
 };
+
+inline std::vector<AttributeSpec> deformable_attributes() {
+  return convolution_attributes({{"offset_group", 1}, {"joint_mask", 0}, {"mask_sigmoid", 0}, {"mask_gain", 1.f}});
+}
 
 struct DeformConvLaunch {
   const Call& call;

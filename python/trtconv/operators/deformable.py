@@ -7,7 +7,7 @@ from trtconv.operators.packing import CHANNEL_ALIGNMENT, block_diagonal
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape, with_channels
 from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
-_TILE_COLUMNS, _STEP_CHANNELS = 128, 64
+_TILE_COLUMNS, STEP_CHANNELS = 128, 64
 
 
 def _resolve_deform_conv(a: Arguments) -> Resolution:
@@ -35,7 +35,7 @@ def _groups_to_merge(weight: tuple[int, ...], groups: int, offset_groups: int) -
         """For one tap, and many times as many where vectors would cross groups."""
         is_aligned = merged == groups or merged * channels % CHANNEL_ALIGNMENT == 0
         tiles = -(-merged * columns // _TILE_COLUMNS) * groups // merged
-        return tiles * -(-merged * channels // _STEP_CHANNELS) * (1 if is_aligned else CHANNEL_ALIGNMENT)
+        return tiles * -(-merged * channels // STEP_CHANNELS) * (1 if is_aligned else CHANNEL_ALIGNMENT)
 
     counts = range(1, min(groups, _TILE_COLUMNS) + 1)
     return min((count for count in counts if groups % count == 0), key=steps)
