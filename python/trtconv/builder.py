@@ -15,6 +15,7 @@ from trtconv.errors import Error, located
 from trtconv.files import PathLike, check_distinct, check_writable, write_bytes
 from trtconv.graph import inference, nodes
 from trtconv.graph.importing import axes
+from trtconv.graph.lowering.deform_packs import pack_deformable_layers
 from trtconv.graph.lowering.grouping import group_layers
 from trtconv.graph.precision.rules import check_precision
 from trtconv.graph.rows import capacities
@@ -102,4 +103,5 @@ def compile_model(
     converter.prepare(prepared, precision, keep_fp32, target=backend.target)
     axes.unname_unequal_axes(prepared, profiles)
     group_layers(prepared)
+    pack_deformable_layers(prepared)
     return build_plan(backend, prepared, profiles, timing_cache, progress)

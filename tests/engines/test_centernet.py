@@ -60,7 +60,7 @@ def test_engine_matches_pytorch(exported, precision):
         layers = engines.report("inspect", engine)["layers"]
         plugins = [layer for layer in layers if layer["plugin"]]
         ours = {tensor["name"] for layer in plugins for tensor in layer["inputs"][:1] + layer["outputs"]}
-        assert len(plugins) == 6  # With the layers that make their offsets.
+        assert len(plugins) == 3  # Each makes its own offsets.
         assert not [
             layer
             for layer in layers

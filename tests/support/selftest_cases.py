@@ -63,6 +63,13 @@ GRAPHS = {
         => (float[1,8,6,7] y0, float[1,8,3,4] y1) {{ {TOWER.format(0, MASKED)} {TOWER.format(1, MASKED)} }}""",
         {"w": graphs.random_arrays(w=(8, 8, 3, 3))["w"] / 8, "zero": np.float32(0)},
     ),
+    "deform_pack": (
+        """g (float[1,64,6,7] in_x) => (float[1,8,6,7] y) {
+            offset = Conv<pads=[1,1,1,1]>(in_x, v)
+            y = DeformConv<pads=[1,1,1,1]>(in_x, w, offset)
+        }""",
+        {"v": graphs.random_arrays(v=(18, 64, 3, 3))["v"] / 32, "w": (8, 64, 3, 3)},
+    ),
     "batch": (
         """g (float[n,8,4,5] in_x, float[n,18,4,5] in_offset) => (float[n,8,4,5] y) {
             y = DeformConv<pads=[1,1,1,1]>(in_x, w, in_offset)

@@ -50,6 +50,14 @@ def get_input(node: ir.Node, port: str) -> ir.Value | None:
     return edit.input_at(node, operator.port(port)) if operator.has_port(port) else None
 
 
+def plugin_inputs(node: ir.Node) -> dict[str, ir.Value]:
+    """By their ports' names, for a node with a precision, which leaves no gaps between its inputs."""
+    types = node.attributes.get_ints("input_types", ())
+    return dict(
+        zip(BY_NODE_TYPE[node.op_type].present([kind or None for kind in types]), edit.inputs_of(node), strict=True)
+    )
+
+
 def set_input(node: ir.Node, port: str, value: ir.Value | None) -> None:
     index = BY_NODE_TYPE[node.op_type].port(port)
     previous = edit.input_at(node, index)

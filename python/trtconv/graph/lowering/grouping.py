@@ -1,6 +1,6 @@
 """Joins layers that do not depend on each other into one plugin, which launches them together.
 
-It is the last pass before TensorRT's parser. A group is in no file.
+It runs just before TensorRT's parser. A group is in no file.
 """
 
 import collections
@@ -19,10 +19,10 @@ from trtconv.operators.volumetric import CONV, GROUP_STATISTICS
 
 def _kind(node: ir.Node) -> Hashable | None:
     """What the members of a group have in common, or None for a layer that gains nothing from one."""
-    operator, attributes, inputs = nodes.operator_of(node), edit.attributes_of(node), edit.inputs_of(node)
+    operator, attributes = nodes.operator_of(node), edit.attributes_of(node)
     if operator is None or "input_types" not in attributes:
         return None
-    ports = dict(zip(operator.present([kind or None for kind in attributes["input_types"]]), inputs, strict=True))
+    ports = nodes.plugin_inputs(node)
     weight = edit.shape_of(ports.get("weight"))
     shared: Hashable
     if operator is SPARSE_MAP:
