@@ -12,13 +12,26 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, deformable, engines, masked, models, points, sweeps, tile_rule, training, volumetric
+from benchmarks import (
+    attention,
+    deformable,
+    engines,
+    masked,
+    models,
+    offset_conv,
+    points,
+    sweeps,
+    tile_rule,
+    training,
+    volumetric,
+)
 from benchmarks.timing import Row, Rows
 from trtconv.files import write_json
 
 SUITES: dict[str, Callable[[], Rows]] = {
     "deform_conv": deformable.convolution,
     "deform_irregular": deformable.irregular,
+    "offset_conv": offset_conv.packs,
     "deform_sample": deformable.sampling,
     "deform_attention": attention.attention,
     "masked_conv": masked.convolution,
@@ -36,7 +49,17 @@ SUITES: dict[str, Callable[[], Rows]] = {
 # They build many more engines, which takes TensorRT minutes.
 ON_REQUEST = ("precisions", "int8", "native_3d")
 # These are timed again in a process that keeps to the kernels that every GPU gets.
-ALSO_PORTABLE = ("deform_conv", "deform_irregular", "deform_sweep", "masked_conv", "pyramids", "conv3d", "points")
+ALSO_PORTABLE = (
+    "deform_conv",
+    "deform_irregular",
+    "deform_sweep",
+    "offset_conv",
+    "offset_conv_sweep",
+    "masked_conv",
+    "pyramids",
+    "conv3d",
+    "points",
+)
 
 
 def is_right(row: Row) -> bool:

@@ -77,6 +77,14 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Portable": "portable",
         "Portable's speed-up": _ratio("dense", "portable"),
     },
+    "offset_conv": {
+        "One plugin": "ours",
+        "Two plugins": "in_series",
+        "Speed-up": _ratio("in_series", "ours"),
+        "cuDNN's convolution and our layer": "with_cudnn",
+        "Our layer alone": "given_offsets",
+        "One plugin, portable": "portable",
+    },
     "pyramids": {
         "One launch": "ours",
         "One for each layer": "in_series",

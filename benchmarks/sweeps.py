@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Callable
 
-from benchmarks import deformable, masked, points, volumetric
+from benchmarks import deformable, masked, offset_conv, points, volumetric
 from benchmarks.timing import Row, Rows
 
 _WIDTHS = (16, 24, 32, 48, 64, 64, 96, 128, 128, 160, 192, 256, 256, 384, 512)
@@ -32,6 +32,15 @@ def deformable_shape(pick: random.Random) -> tuple[int, ...]:
 def _deformable(pick: random.Random) -> Row:
     shape = deformable_shape(pick)
     return deformable.beside_torchvision(_name(*shape), shape)
+
+
+def _offset_conv(pick: random.Random) -> Row:
+    channels, stride = pick.choice([width for width in _WIDTHS if width % 64 == 0]), pick.choice((1, 1, 1, 2))
+    columns = channels if pick.random() < 0.6 else pick.choice(_WIDTHS)
+    pixels = 2 ** pick.uniform(16, 23) / max(channels, columns) * stride**2
+    height = round(math.sqrt(pixels / pick.uniform(1, 1.8)))
+    shape = pick.choice((1, 1, 2, 6)), channels, columns, height, round(pixels / height), stride
+    return offset_conv.measure(_name(*shape), *shape)
 
 
 def _masked(pick: random.Random) -> Row:
@@ -73,6 +82,7 @@ def _flex(pick: random.Random) -> Row:
 # How to draw and measure a layer, how many, and the key of the baseline's time.
 SWEEPS: dict[str, tuple[Callable[[random.Random], Row], int, str]] = {
     "deform_sweep": (_deformable, 200, "torchvision"),
+    "offset_conv_sweep": (_offset_conv, 40, "in_series"),
     "masked_sweep": (_masked, 16, "dense"),
     "conv3d_sweep": (_volumetric, 16, "cudnn"),
     "sparse_sweep": (_sparse, 16, "products"),
