@@ -1,7 +1,9 @@
 #include "core/group.h"
 
 #include <algorithm>
+#include <map>
 
+#include "core/branches.h"
 #include "core/layer.h"
 
 namespace trtconv {
@@ -9,59 +11,18 @@ namespace {
 
 constexpr int kMostMembers = 64;
 
-using Nodes = std::vector<cudaGraphNode_t>;
-
-// What the stream's next launch would wait for, or nothing if it is not captured.
-std::optional<Nodes> last_captured(cudaStream_t stream) {
-  cudaStreamCaptureStatus status;
-  const cudaGraphNode_t* nodes = nullptr;
-  size_t count = 0;
-#if CUDART_VERSION >= 13000
-  const cudaError_t result = cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, nullptr, &count);
-#else
-  const cudaError_t result = cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count);
-#endif
-  // It fails where an earlier node has an edge of a special kind, which only this stream's own order keeps.
-  if (result != cudaSuccess) cudaGetLastError();
-  if (result != cudaSuccess || status != cudaStreamCaptureStatusActive) return std::nullopt;
-  return Nodes(nodes, nodes + count);
-}
-
-void continue_after(cudaStream_t stream, Nodes nodes) {
-#if CUDART_VERSION >= 13000
-  const cudaError_t result = cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(),
-                                                                 cudaStreamSetCaptureDependencies);
-#else
-  const cudaError_t result =
-      cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nodes.size(), cudaStreamSetCaptureDependencies);
-#endif
-  check_cuda(result, "branch a graph");
-}
-
 }  // namespace
 
 void Operator::launch_group(const Members& members) const {
-  const cudaStream_t stream = members.front().call.stream;
-  const std::optional<Nodes> start = group_branches() > 1 ? last_captured(stream) : std::nullopt;
-  if (!start) {
-    for (const Member& member : members) member.op->launch(member.call);
-    return;
+  std::map<int, Members> by_branch;
+  for (const Member& member : members) by_branch[member.call.branch].push_back(member);
+  std::vector<Branch> branches;
+  for (const auto& branch : by_branch) {
+    branches.push_back([&branch] {
+      for (const Member& member : branch.second) member.op->launch(member.call);
+    });
   }
-  Nodes ends;
-  for (auto first = members.begin(); first != members.end(); ++first) {
-    const auto shares = [&](const Member& member) { return member.call.branch == first->call.branch; };
-    if (std::any_of(members.begin(), first, shares)) continue;
-    continue_after(stream, *start);
-    for (const Member& member : members) {
-      if (shares(member)) member.op->launch(member.call);
-    }
-    const std::optional<Nodes> end = last_captured(stream);
-    require(end.has_value(), "the capture of a graph has failed");
-    for (cudaGraphNode_t node : *end) {
-      if (std::find(ends.begin(), ends.end(), node) == ends.end()) ends.push_back(node);
-    }
-  }
-  continue_after(stream, ends);
+  launch_branches(members.front().call.stream, branches);
 }
 
 const OperatorSpec& group_spec() {

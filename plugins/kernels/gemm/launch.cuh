@@ -4,6 +4,7 @@
 #include <climits>
 #include <functional>
 
+#include "core/branches.h"
 #include "kernels/gemm/contracts.cuh"
 #include "kernels/gemm/hopper_loop.cuh"
 #include "kernels/gemm/portable_loop.cuh"
@@ -21,7 +22,7 @@ struct Request {
   Scratch scratch;
   bool rows_vary = false;  // Whether usually far fewer are real.
   // Launches a kernel that needs nothing of the main loop's, and may run on the SMs that it leaves idle.
-  std::function<void()> beside = [] {};
+  std::function<void()> beside = nullptr;
 };
 
 // wgmma cuts FP32 off at TF32. So only a loader that computes, and can round, brings TF32 to it.
@@ -145,9 +146,11 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     const unsigned cluster = problem_.cluster, resident = problem_.resident_blocks;
     const unsigned needed = ceil_div<unsigned>(problem_.known_plan.blocks(), cluster) * cluster;
     const unsigned blocks = Loader::kRowsOnDevice ? resident : std::min(needed, resident);
-    launch_kernel(hopper_gemm<Loaders, kColumns, Epilogues>, {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster},
-                  request_.call.stream, weights, loader_, epilogue_, problem_);
-    finish();
+    launch_all([&] {
+      launch_kernel(hopper_gemm<Loaders, kColumns, Epilogues>,
+                    {blocks, Pipe::kBlockThreads, Pipe::kSharedBytes, cluster}, request_.call.stream, weights, loader_,
+                    epilogue_, problem_);
+    });
   }
 
   template <class Multiply>
@@ -156,13 +159,23 @@ class Launcher : LoaderContract<Single<Loaders>>, EpilogueContract<Single<Epilog
     const unsigned blocks = Loader::kRowsOnDevice ? problem_.resident_blocks : problem_.known_plan.blocks();
     problem_.stages = portable_stages(device_, Multiply::kColumns, Loader::kCopies, Pipe::kResidentBlocks == 2);
     const size_t bytes = size_t{Pipe::kStageBytes} * problem_.stages;
-    launch_kernel(portable_gemm<Loaders, Multiply, Epilogues>, {blocks, kThreads, bytes}, request_.call.stream, loader_,
-                  epilogue_, problem_);
-    finish();
+    launch_all([&] {
+      launch_kernel(portable_gemm<Loaders, Multiply, Epilogues>, {blocks, kThreads, bytes}, request_.call.stream,
+                    loader_, epilogue_, problem_);
+    });
   }
 
-  void finish() {
-    request_.beside();
+  // With PDL, the kernel beside the main loop overlaps it within the stream.
+  template <class MainLoop>
+  void launch_all(MainLoop main_loop) {
+    if (request_.beside && !device_.pdl)
+      return launch_branches(request_.call.stream, {[&] { main_loop(), reduce(); }, request_.beside});
+    main_loop();
+    if (request_.beside) request_.beside();
+    reduce();
+  }
+
+  void reduce() {
     if (!problem_.has_second_kernel()) return;
     const int most = 8 * device_.sm_count;
     const int parts = problem_.known_plan.split_tiles * problem_.tile_columns / kRunWidth;
@@ -206,7 +219,9 @@ void launch_several(size_t count, Describe describe) {
     Request all = requests.front();
     all.rows = static_cast<int>(rows);
     all.beside = [&] {
-      for (const Request& request : requests) request.beside();
+      for (const Request& request : requests) {
+        if (request.beside) request.beside();
+      }
     };
     Launcher(loaders, epilogues, all, weights).launch();
   }
