@@ -54,7 +54,6 @@ ALSO_PORTABLE = (
     "deform_irregular",
     "deform_sweep",
     "offset_conv",
-    "offset_conv_sweep",
     "masked_conv",
     "pyramids",
     "conv3d",
