@@ -8,17 +8,51 @@ namespace trtconv::gemm {
 
 template <class T, int kTileColumns, bool kTensorCores = true>
 class WarpMultiply {
+  static constexpr int kWarpsAcross = kTileColumns == 256 ? 4 : 2;
+  static constexpr int kRowBlocks = kWarpsAcross;                        // Of 16 rows.
+  static constexpr int kColumnBlocks = kTileColumns / kWarpsAcross / 8;  // Of 8 columns.
+
  public:
   static constexpr int kColumns = kTileColumns;
 
+  // The tensor cores' operands for a quarter of a step.
+  struct Fragments {
+    uint32_t a[kRowBlocks][4], b[kColumnBlocks / 2][4];
+  };
+
+  __device__ WarpMultiply() : a_(first_row() * kStepBytes), b_(kRowTileBytes + first_column() * kStepBytes) {
+    if constexpr (kTensorCores) {
+      a_ += swizzled(lane() % 16, lane() / 16), b_ += swizzled(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2);
+      asm volatile("" : "+r"(a_), "+r"(b_));  // Or they are worked out in each step.
+    }
+  }
+
   // Or some of its four quarters.
   __device__ void add_step(uint32_t stage, int first_quarter = 0, int quarters = 4) {
-    const uint32_t a = stage + first_row() * kStepBytes;
-    const uint32_t b = stage + kRowTileBytes + first_column() * kStepBytes;
     if constexpr (!kTensorCores) {
-      multiply_scalars(a, b, 2 * first_quarter, 2 * (first_quarter + quarters));
+      multiply_scalars(stage + a_, stage + b_, 2 * first_quarter, 2 * (first_quarter + quarters));
     } else {
-      multiply_matrices(a, b, 2 * first_quarter, 2 * (first_quarter + quarters));
+#pragma unroll
+      for (int i = 0; i < quarters; ++i) add(load(stage, first_quarter + i));
+    }
+  }
+
+  __device__ Fragments load(uint32_t stage, int quarter) const {
+    const uint32_t a = (stage + a_) ^ quarter * kStepBytes / 4, b = (stage + b_) ^ quarter * kStepBytes / 4;
+    Fragments loaded;
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) load_operand(loaded.a[m], a + m * 16 * kStepBytes);
+#pragma unroll
+    for (int n = 0; n < kColumnBlocks / 2; ++n) load_operand(loaded.b[n], b + n * 16 * kStepBytes);
+    return loaded;
+  }
+
+  __device__ void add(const Fragments& fragments) {
+#pragma unroll
+    for (int n = 0; n < kColumnBlocks; ++n) {
+      const uint32_t* b = fragments.b[n / 2] + n % 2 * 2;
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) mma<T>(accumulators_[m][n], fragments.a[m], b[0], b[1]);
     }
   }
 
@@ -38,10 +72,6 @@ class WarpMultiply {
   }
 
  private:
-  static constexpr int kWarpsAcross = kColumns == 256 ? 4 : 2;
-  static constexpr int kRowBlocks = kWarpsAcross;                    // Of 16 rows.
-  static constexpr int kColumnBlocks = kColumns / kWarpsAcross / 8;  // Of 8 columns.
-
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int first_row() { return threadIdx.x / (32 * kWarpsAcross) * (16 * kRowBlocks); }
   __device__ static int first_column() { return threadIdx.x / 32 % kWarpsAcross * (8 * kColumnBlocks); }
@@ -51,27 +81,6 @@ class WarpMultiply {
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
       for (uint32_t& word : words) round_to_tf32(word);
-    }
-  }
-
-  __device__ void multiply_matrices(uint32_t a_tile, uint32_t b_tile, int first, int end) {
-#pragma unroll
-    for (int vector = first; vector < end; vector += 2) {
-      uint32_t a[kRowBlocks][4];
-#pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m) {
-        load_operand(a[m], a_tile + m * 16 * kStepBytes + swizzled(lane() % 16, vector + lane() / 16));
-      }
-#pragma unroll
-      for (int n = 0; n < kColumnBlocks; n += 2) {
-        uint32_t b[4];
-        load_operand(b, b_tile + n * 8 * kStepBytes + swizzled(lane() / 16 * 8 + lane() % 8, vector + lane() / 8 % 2));
-#pragma unroll
-        for (int m = 0; m < kRowBlocks; ++m) {
-          mma<T>(accumulators_[m][n], a[m], b[0], b[1]);
-          mma<T>(accumulators_[m][n + 1], a[m], b[2], b[3]);
-        }
-      }
     }
   }
 
@@ -93,6 +102,7 @@ class WarpMultiply {
     }
   }
 
+  uint32_t a_, b_;  // Where in a stage this thread's reads start.
   Accumulator<T> accumulators_[kRowBlocks][kColumnBlocks][4] = {};
 };
 

@@ -3,7 +3,7 @@
 
 #include "kernels/gemm/loader.cuh"
 #include "kernels/gemm/multiply_warp.cuh"
-#include "kernels/gemm/results.cuh"
+#include "kernels/gemm/portable_results.cuh"
 
 namespace trtconv::gemm {
 
@@ -15,10 +15,7 @@ template <class Loader, int kColumns>
 struct PortablePipeline {
   static constexpr int kStageBytes = kRowTileBytes + kColumns * kStepBytes;
   static constexpr int kResidentBlocks = kColumns <= kWidestSharingTile<Loader> ? 2 : 1;
-  // The accumulators pass through shared memory in slabs, to reach the epilogue in runs of eight channels.
-  static constexpr int kSlabColumns = kColumns < 64 ? kColumns : 64;
-  static constexpr int kSlabPitch = kSlabColumns + 8;
-  static_assert(kTileRows * kSlabPitch * sizeof(float) <= 2 * kStageBytes);
+  static_assert(ResultSlab<kColumns>::kBytes <= 2 * kStageBytes);
 };
 
 // Two blocks on an SM gain more than a third stage. A loader that computes reads through L1, which is whatever the
@@ -30,6 +27,120 @@ inline int portable_stages(const Device& device, int columns, bool copies, bool 
   return copies && device.compute_capability >= 80 && blocks(3) == blocks(2) ? 3 : 2;
 }
 
+// A thread's part in copying a tile's weights. The columns past the last get zeros.
+template <class T, int kColumns>
+class WeightCopier {
+ public:
+  static constexpr int kRows = kColumns / kLoadGroups;
+
+  __device__ WeightCopier(const Problem& problem, const WorkTile& work, const void* weights)
+      : weights_(static_cast<const T*>(weights)),
+        tap_channels_(problem.padded_channels),
+        depth_(problem.taps * problem.padded_channels),
+        first_((work.group * problem.columns + work.first_column + load_group()) * depth_),
+        columns_left_(problem.columns - work.first_column - load_group()) {
+    // Or they are worked out in each step. Beside a narrow tile, their registers are worth more.
+    if constexpr (kColumns >= 128) asm volatile("" : "+r"(first_), "+r"(columns_left_));
+  }
+
+  __device__ void operator()(uint32_t stage, const KSlice& slice, int first_row = 0, int end = kRows) const {
+    const StageWriter<> writer(stage + kRowTileBytes);
+    const uint32_t first = first_ + slice.tap * tap_channels_ + slice.channel;
+    const int columns = slice.channels ? columns_left_ : 0;
+#pragma unroll
+    for (int i = first_row; i < end; ++i)
+      copy_async_if<Cache::kL2Only>(i * kLoadGroups < columns, writer.address(i),
+                                    weights_ + (first + i * kLoadGroups * depth_));
+  }
+
+ private:
+  const T* weights_;
+  uint32_t tap_channels_, depth_, first_;
+  int columns_left_;
+};
+
+// Copies without a branch. Beside the widest tile's stages, L1 is too small to be worth passing through.
+template <int kColumns>
+struct StraightWriter : StageWriter<> {
+  using StageWriter<>::StageWriter;
+
+  template <Cache kCache>
+  __device__ void copy(int i, const void* source, int bytes) const {
+    copy_async<kColumns == 256 ? Cache::kL2Only : kCache>(address(i), source, bytes);
+  }
+  template <Cache kCache, class Map>
+  __device__ void copy_rows(const Map& map, const uint32_t (&vectors)[kRowsPerThread],
+                            const bool (&wanted)[kRowsPerThread], int channels) const {
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i)
+      copy<kCache>(i, map.address(wanted[i] ? vectors[i] : 0), wanted[i] ? channels * sizeof(*map.address(0)) : 0);
+  }
+};
+
+// For a loader that copies. A step has no branch, so its copies and their addresses run between its products. A block
+// with an SM to itself keeps the last quarter's products for after the barrier, where they cover the first loads.
+template <class Loader, class Multiply>
+__device__ void accumulate_copied(const Loader& loader, const Problem& problem, const WorkTile& work,
+                                  const void* weights, uint32_t shared, Multiply& multiply) {
+  using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
+  using Copier = WeightCopier<typename Loader::Operand, Multiply::kColumns>;
+  const Copier copy_weights(problem, work, weights);
+  KSlice slice = slice_of<Loader>(problem, work, work.first_step), next;
+  typename Loader::Cursor cursor(loader, work, slice);
+
+  const int lead = problem.stages - 1;
+  const auto after = [&](uint32_t stage) {
+    return stage == shared + lead * Pipe::kStageBytes ? shared : stage + Pipe::kStageBytes;
+  };
+  uint32_t fetch_stage = shared, multiply_stage = shared;
+  const auto fetch_rows = [&](int step) {
+    next = slice_of<Loader>(problem, work, work.first_step + step + 1);
+    cursor.template fetch<8>(slice, next, StraightWriter<Multiply::kColumns>(fetch_stage));
+  };
+  const auto finish_fetch = [&](int first_weights) {
+    copy_weights(fetch_stage, slice, first_weights);
+    commit_copies();
+    slice = next, fetch_stage = after(fetch_stage);
+  };
+  const auto wait_for_stage = [&] {
+    lead == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
+    __syncthreads();
+  };
+
+#pragma unroll 1
+  for (int step = 0; step < lead; ++step) step < work.steps ? (fetch_rows(step), finish_fetch(0)) : commit_copies();
+  typename Multiply::Fragments odd = {};
+#pragma unroll 1
+  for (int step = lead; step < work.steps; ++step, multiply_stage = after(multiply_stage)) {
+    wait_for_stage();
+    if constexpr (Pipe::kResidentBlocks == 1) {
+      auto even = multiply.load(multiply_stage, 0);
+      fetch_rows(step);
+      multiply.add(odd);
+      odd = multiply.load(multiply_stage, 1);
+      copy_weights(fetch_stage, slice, 0, Copier::kRows / 2);
+      multiply.add(even);
+      even = multiply.load(multiply_stage, 2);
+      finish_fetch(Copier::kRows / 2);
+      multiply.add(odd);
+      odd = multiply.load(multiply_stage, 3);
+      multiply.add(even);
+    } else {
+      multiply.add_step(multiply_stage, 0, 1);
+      fetch_rows(step), finish_fetch(0);
+      multiply.add_step(multiply_stage, 1, 3);
+    }
+  }
+  if constexpr (Pipe::kResidentBlocks == 1) {
+    if (work.steps > lead) multiply.add(odd);
+  }
+#pragma unroll 1
+  for (int left = min(lead, work.steps); left > 0; --left, multiply_stage = after(multiply_stage)) {
+    wait_for_stage(), commit_copies();
+    multiply.add_step(multiply_stage);
+  }
+}
+
 // Lets the products of one step run while a loader waits for the next one's loads.
 template <class Body>
 struct OverlappingWriter : StageWriter<> {
@@ -38,109 +149,43 @@ struct OverlappingWriter : StageWriter<> {
   Body meanwhile;
 };
 
+// For a loader that computes, with two stages.
 template <class Loader, class Multiply>
-__device__ void accumulate(const Loader& loader, const Problem& problem, const WorkTile& work, const void* all_weights,
-                           uint32_t shared, Multiply& multiply) {
-  using T = typename Loader::Operand;
+__device__ void accumulate_computed(const Loader& loader, const Problem& problem, const WorkTile& work,
+                                    const void* weights, uint32_t shared, Multiply& multiply) {
   using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
   constexpr int kLoads = Pipe::kResidentBlocks == 1 ? 16 : 8;
-  const int stages = Loader::kCopies ? problem.stages : 2, lead = stages - 1;
-
-  const int depth = problem.taps * problem.padded_channels;
-  const T* weights = static_cast<const T*>(all_weights) + work.group * problem.columns * depth;
+  const WeightCopier<typename Loader::Operand, Multiply::kColumns> copy_weights(problem, work, weights);
   KSlice slice = slice_of<Loader>(problem, work, work.first_step);
   typename Loader::Cursor cursor(loader, work, slice);
 
   // Of a scheduler's two warps, one then keeps the tensor cores busy while the other works out addresses.
   constexpr bool kStaggers = Multiply::kColumns >= 128, kOverlaps = Loader::kOverlaps && !kStaggers;
-  const bool multiplies_first = kStaggers && (!Loader::kCopies || stages == 3) && threadIdx.x >= kThreads / 2;
+  const bool multiplies_first = kStaggers && threadIdx.x >= kThreads / 2;
 
-  // The first turns only fetch, and the last ones only multiply.
-  int fetch_stage = 0, multiply_stage = 0;
+  // The first turn only fetches, and the last one only multiplies.
 #pragma unroll 1
-  for (int step = -lead; step < work.steps; ++step) {
-    if (step >= 0) {
-      lead == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
-      __syncthreads();
-    }
+  for (int step = -1; step < work.steps; ++step) {
+    if (step >= 0) wait_for_copies<0>(), __syncthreads();
     const auto multiply_quarters = [&](int first, int count) {
       static_assert(kRowsPerThread == 4, "a loader's rows stand for a step's quarters");
-      if (step >= 0) multiply.add_step(shared + multiply_stage * Pipe::kStageBytes, first, count);
+      if (step >= 0) multiply.add_step(shared + (step & 1) * Pipe::kStageBytes, first, count);
     };
     if (multiplies_first) multiply_quarters(0, 4);
-    const bool fetches = step + lead < work.steps;
+    const bool fetches = step + 1 < work.steps;
     if (fetches) {
-      const uint32_t stage = shared + fetch_stage * Pipe::kStageBytes;
-      const StageWriter<> weight_writer(stage + kRowTileBytes);
-      const int k = slice.tap * problem.padded_channels + slice.channel;
-#pragma unroll
-      for (int i = 0; i < Multiply::kColumns / kLoadGroups; ++i) {
-        const int column = min(work.first_column + thread_row(i), problem.columns - 1);
-        weight_writer.copy<Cache::kL2Only>(i, weights + (column * depth + k), slice.channels ? kVectorBytes : 0);
-      }
-      const KSlice next = slice_of<Loader>(problem, work, work.first_step + step + lead + 1);
+      const uint32_t stage = shared + (~step & 1) * Pipe::kStageBytes;
+      copy_weights(stage, slice);
+      const KSlice next = slice_of<Loader>(problem, work, work.first_step + step + 2);
       if constexpr (kOverlaps) {
         cursor.template fetch<kLoads>(slice, next, OverlappingWriter(stage, multiply_quarters));
       } else {
         cursor.template fetch<kLoads>(slice, next, StageWriter<>(stage));
       }
       slice = next;
-      fetch_stage = fetch_stage + 1 == stages ? 0 : fetch_stage + 1;
     }
     commit_copies();
     if (!multiplies_first && !(kOverlaps && fetches)) multiply_quarters(0, 4);
-    if (step >= 0) multiply_stage = multiply_stage + 1 == stages ? 0 : multiply_stage + 1;
-  }
-}
-
-// Reads rows of accumulators from a slab in shared memory.
-template <int kPitch>
-struct SlabReader {
-  template <int kRows>
-  __device__ void operator()(const int (&rows)[kRows], AccumulatorRun (&accumulators)[kRows]) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) load_run(first + rows[i] * kPitch, accumulators[i]);
-  }
-
-  const float* first;
-};
-
-template <class Loader, class Multiply, class Epilogue>
-__device__ void write_accumulators(const Loader& loader, const Epilogue& epilogue, const Problem& problem,
-                                   WorkTile work, int rows, float* slab, const Multiply& multiply) {
-  using Pipe = PortablePipeline<Loader, Multiply::kColumns>;
-  constexpr int kRuns = Pipe::kSlabColumns / kRunWidth, kRowStride = kThreads / kRuns;
-  if (work.partial >= 0) {
-    float* partials = problem.partial_tile(work.partial);
-    return multiply.for_each_pair([&](int row, int column, float sum, float next) {
-      if (work.first_row + row < rows)
-        *reinterpret_cast<float2*>(partials + row * Multiply::kColumns + column) = {sum, next};
-    });
-  }
-  work.partial = -1;
-  const bool across_channels = epilogue.channels_last();
-  const int slab_column = (across_channels ? threadIdx.x % kRuns : threadIdx.x / kRowStride) * kRunWidth;
-  const int top_row = across_channels ? threadIdx.x / kRuns : threadIdx.x % kRowStride;
-  // Each may wait for a list of pixels, so that is done once for all slabs.
-  RowPair<Epilogue> pair(loader, epilogue, work, rows, top_row, top_row + kRowStride);
-  RowPair<Epilogue> other(loader, epilogue, work, rows, top_row + 2 * kRowStride, top_row + 3 * kRowStride);
-
-#pragma unroll 1
-  for (int first = 0; first < Multiply::kColumns && work.first_column + first < problem.columns;
-       first += Pipe::kSlabColumns) {
-    __syncthreads();
-    multiply.for_each_pair([&](int row, int column, float sum, float next) {
-      if (column / Pipe::kSlabColumns * Pipe::kSlabColumns == first) {
-        *reinterpret_cast<float2*>(slab + row * Pipe::kSlabPitch + column % Pipe::kSlabColumns) = {sum, next};
-      }
-    });
-    __syncthreads();
-#pragma unroll 1
-    for (int turn = 0; turn < kTileRows / (2 * kRowStride); ++turn) {
-      pair.deliver(epilogue, problem, work, first + slab_column, SlabReader<Pipe::kSlabPitch>{slab + slab_column});
-      const RowPair<Epilogue> done = pair;
-      if (4 * kRowStride == kTileRows) pair = other, other = done;
-    }
   }
 }
 
@@ -156,7 +201,12 @@ __launch_bounds__(kThreads, PortablePipeline<Single<Loaders>, Multiply::kColumns
     const WorkTile work = schedule.work(block);
     const auto& loader = member(loaders, work.member);
     Multiply multiply;
-    accumulate(loader, problem, work, problem.weights[schedule.weights(work)], shared_address(shared), multiply);
+    const void* weights = problem.weights[schedule.weights(work)];
+    if constexpr (Single<Loaders>::kCopies) {
+      accumulate_copied(loader, problem, work, weights, shared_address(shared), multiply);
+    } else {
+      accumulate_computed(loader, problem, work, weights, shared_address(shared), multiply);
+    }
     write_accumulators(loader, member(epilogues, work.member), problem, work, schedule.rows(work), shared, multiply);
     if constexpr (!kPlansOnDevice<Loaders>) break;
     __syncthreads();

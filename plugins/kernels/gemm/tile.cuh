@@ -65,9 +65,9 @@ class StageWriter {
     }
   }
 
- private:
   __device__ uint32_t address(int i) const { return address_ + i * kLoadGroups * kStepBytes; }
 
+ private:
   uint32_t address_;
 };
 
