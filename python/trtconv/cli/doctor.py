@@ -61,11 +61,11 @@ def _run_checks(report: dict[str, Any], save: Callable[[], None]) -> int:
         return 1
     checks = checks_for(backend)
     outcomes = run_checks(backend, checks)
-    print(f"\n{'check':<22}{'precision':<11}{'result':<8}{'error':>8}{'seconds':>9}")
+    print(f"\n{'check':<24}{'precision':<11}{'result':<8}{'error':>8}{'seconds':>9}")
     for check in checks:
         report["unfinished"] = f"{check.name} in {check.precision}"
         save()
-        print(f"{check.name:<22}{check.precision:<11}", end="", flush=True)
+        print(f"{check.name:<24}{check.precision:<11}", end="", flush=True)
         outcome = next(outcomes)
         report["checks"].append(asdict(outcome))
         status = outcome.status.replace("failed", "FAILED")

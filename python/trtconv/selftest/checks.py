@@ -95,6 +95,7 @@ _GRAPHS = (
     Check("uint8 frame", "frame", "fp16"),
     Check("dynamic batch", "batch", "fp16", _run_each_batch),
     Check("captured CUDA graph", "deform_conv", "fp16", _run_captured),
+    Check("mask after the capture", "masked_conv", "fp16", _run_captured),
     Check("grouped layers", "pyramid", "fp16", _run_captured),
     Check("own offset convolution", "deform_pack", "fp16", _run_captured),
     Check("saving and loading", "masked_conv", "fp16", _run_elsewhere),
