@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torchvision
 
+from benchmarks import indoor
 from samples.ceasc import model as ceasc
 from samples.centernet import model as centernet
 from samples.centerpoint import model as centerpoint
@@ -73,6 +74,7 @@ MODELS: dict[str, Callable[[], Sample]] = {
     "ceasc-dense": ceasc.dense_twin,
     "centerpoint": centerpoint.sample,
     "flexconv": flexconv.sample,
+    "minkunet": indoor.minkunet,
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
 TIMED = ("dynunet", "r3d18")
