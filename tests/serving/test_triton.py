@@ -184,7 +184,7 @@ def test_a_sequence_starts_from_the_zeros_of_its_implicit_state(tmp_path, protoc
         x, want = stateful.Stream(0).frame()
         inputs = [protocol.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
         for identifier in (1, 2):
-            reply = client.infer(service.name, inputs, sequence_id=identifier, sequence_start=True)
+            reply = client.infer(service.name, inputs, sequence_id=identifier, sequence_start=True, sequence_end=True)
             np.testing.assert_array_equal(reply.as_numpy("y"), want)
         for options, words in (({}, "correlation ID"), ({"sequence_id": 3}, "START flag")):
             with pytest.raises(InferenceServerException, match=words):

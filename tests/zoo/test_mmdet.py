@@ -113,6 +113,7 @@ def test_a_dense_detector_from_an_image_to_boxes(tmp_path):
     assert predicts(detector(DENSE["vfnet"], edit), tmp_path / "model.onnx")["NonMaxSuppression"] == 1
 
 
+@pytest.mark.slow
 def test_dino(tmp_path):
     config = zoo.shrunk(zoo.mmdet_config("dino/dino-4scale_r50_8xb2-12e_coco.py"), 256)
     config.update(num_queries=20)
