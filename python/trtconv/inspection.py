@@ -1,7 +1,5 @@
 """`inspect`: what an ONNX file or an engine holds."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,11 +18,11 @@ from trtconv.graph.precision import rules
 from trtconv.onnx_files.model_file import load_model
 from trtconv.operators.groups import GROUP
 from trtconv.runtime import plan_file
+from trtconv.runtime.layers import layers_of
 from trtconv.runtime.loading import is_onnx
 from trtconv.signature import TensorSpec, format_shape, specs_of
 
 FORMAT_VERSION = 1
-_COMPILER_SUFFIX = re.compile(r"_myl\d+_\d+$")
 
 
 def inspect(path: PathLike, plugin_libs: Iterable[PathLike]) -> dict[str, Any]:
@@ -108,26 +106,4 @@ def _inspect_engine(path: PathLike, plugin_libs: Iterable[PathLike], report: dic
     engine = plan_file.deserialise(backend, backend.runtime(), plan, str(path))
     report["inputs"], report["outputs"] = map(_ports, plan_file.read_specs(backend, engine))
     report["limits"], report["not_fused"] = [str(limit) for limit in limits.of_engine(engine.name)], []
-    inspector = engine.create_engine_inspector()
-    report["layers"] = engine_layers(inspector.get_engine_information(backend.trt.LayerInformationFormat.JSON))
-
-
-def engine_layers(information: str) -> list[dict[str, Any]]:
-    """From the engine inspector's JSON. TensorRT 11 and RTX call a plugin a custom layer, and add to its name."""
-    layers = []
-    for entry in json.loads(information)["Layers"]:
-        entry = {"Name": entry} if isinstance(entry, str) else entry  # An engine built without details has only names.
-        name, *fused = _COMPILER_SUFFIX.sub("", entry["Name"]).split(" + ")
-        kind = entry.get("LayerType", "")
-        is_plugin = "plugin" in kind.lower() or kind == "custom_layer"
-        layer = {"name": name, "type": entry.get("PluginType", kind), "plugin": is_plugin, "fused": fused}
-        for side in ("Inputs", "Outputs"):
-            layer[side.lower()] = [
-                {"name": tensor["Name"], "format": _format(tensor)} for tensor in entry.get(side, ())
-            ]
-        layers.append(layer)
-    return layers
-
-
-def _format(tensor: Mapping[str, Any]) -> str:
-    return " ".join(tensor[key] for key in ("Format/Datatype", "Format", "Datatype") if tensor.get(key))
+    report["layers"] = layers_of(backend, engine)

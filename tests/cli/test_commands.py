@@ -15,9 +15,9 @@ from tests.support import foreign, graphs
 from tests.support.graphs import assert_same
 from trtconv.building import backend
 from trtconv.building import network as networks
-from trtconv.inspection import engine_layers
 from trtconv.onnx_files.model_file import load_model
 from trtconv.operators import OPERATORS
+from trtconv.runtime.layers import engine_layers
 from trtconv.runtime.loading import load_runnable
 from trtconv.selftest.checks import CASES
 from trtconv.serving.endpoints import Endpoints

@@ -22,7 +22,7 @@ from trtconv.runtime.execution_context import _make_allocator
 FILES = (
     "building/backend.py", "building/layer_timer.py", "building/logger.py", "building/network.py", "building/plan.py",
     "building/builder_settings.py", "building/timing_cache.py",
-    "building/progress.py", "inspection.py", "runtime/execution_context.py", "runtime/plan_file.py",
+    "building/progress.py", "runtime/layers.py", "runtime/execution_context.py", "runtime/plan_file.py",
 )  # fmt: skip
 CLASSES = {
     "builder": "Builder", "cache": "ITimingCache", "config": "IBuilderConfig", "engine": "ICudaEngine",

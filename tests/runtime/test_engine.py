@@ -194,5 +194,7 @@ def test_bench(path, tmp_path):
     assert report["shapes"]["x"] == [2, 16, 8, 8]
     assert all(0 < report[kind]["p50_ms"] <= report[kind]["p99_ms"] for kind in ("on_device", "with_copies"))
     assert any("dcn" in layer["name"] for layer in report["layers"])
+    assert sum(report["shares"].values()) == pytest.approx(1) and report["context_bytes"] > 0
+    assert ["dcn" in layer["name"] for layer in report["layers"] if layer["kind"] == "trtconv"] == [True]
     ((name, (kernel,)),) = report["kernels"].items()
     assert name in [layer["name"] for layer in report["layers"]] and kernel.split()[0] in done.stdout

@@ -23,7 +23,7 @@ def bench(
     json: options.Json = None,
     plugin_libs: options.PluginLibs = None,
 ) -> None:
-    """Measure an engine's latency and throughput, with and without copies, and each layer's time and kernel.
+    """Measure an engine's latency and throughput, with and without copies, its memory, and where its time goes.
 
     It runs on the first of the inputs, or without any on random floats and zero integers. Of a sequence it takes the
     last frame.
@@ -46,6 +46,9 @@ def bench(
         (kind.replace("_", " "), *(_figure(report[kind][key]) for key in keys)) for kind in ("on_device", "with_copies")
     ]
     print_table(("", "p50 ms", "p90 ms", "p99 ms", "calls/s"), rows)
+    kinds = {"trtconv": "trtconv's plugins", "reformat": "reformats and copies", "other": "TensorRT's other layers"}
+    print_table(("layers", "share of the time"), [(kinds[kind], f"{x:.0%}") for kind, x in report["shares"].items()])
+    print(f"A context takes {report['context_bytes'] / 2**20:.1f} MiB of GPU memory for activations and workspace.")
     slowest = sorted(report["layers"], key=lambda layer: -layer["ms"])[:15]
     print_table(
         ("slowest layers, each timed alone", "ms"), [(layer["name"][:100], f"{layer['ms']:.4f}") for layer in slowest]

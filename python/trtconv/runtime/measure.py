@@ -17,6 +17,7 @@ from trtconv.device import cuda
 from trtconv.device.device_array import DeviceArray, upload
 from trtconv.errors import Error, quoted
 from trtconv.inputs import Item, Sources, read_items
+from trtconv.runtime import layers
 from trtconv.runtime.engine import Engine
 from trtconv.runtime.loading import Runnable
 from trtconv.runtime.pool import ContextPool
@@ -75,8 +76,14 @@ def benchmark(engine: Engine, arrays: Mapping[str, Array], seconds: float) -> di
         "shapes": {name: list(array.shape) for name, array in on_device.items()},
         "on_device": _summary(device_milliseconds(engine, on_device, seconds)),
         "with_copies": _summary(wall_milliseconds(lambda: engine(arrays), seconds)),
+        "context_bytes": _context_bytes(engine._engine),
         **_by_layer(engine, on_device),
     }
+
+
+def _context_bytes(engine: Any) -> int:
+    """Its activations and workspace. TensorRT 10.1 renamed the property."""
+    return int(engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size)
 
 
 def _summary(milliseconds: list[float]) -> dict[str, float]:
@@ -130,10 +137,12 @@ def _by_layer(engine: Engine, inputs: Mapping[str, DeviceArray]) -> dict[str, An
     profiled._pool = ContextPool(lambda _: execution, 1)
     for _ in range(4 * _WARM_UP_CALLS):
         profiled(inputs)
-    layers = [{"name": name, "ms": float(np.median(values))} for name, values in times.items()]
+    medians = {name: float(np.median(values)) for name, values in times.items()}
+    with cuda.Context.current():
+        timed = layers.with_kinds(medians, layers.layers_of(get_backend(), engine._engine))
     with native.watching_choices() as choices:
         profiled(inputs)
-    return {"layers": layers, "kernels": kernels_by_layer(choices)}
+    return {"layers": timed, "shares": layers.shares(timed), "kernels": kernels_by_layer(choices)}
 
 
 def kernels_by_layer(choices: Iterable[native.Choice]) -> dict[str, list[str]]:
