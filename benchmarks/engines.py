@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class Export(NamedTuple):
 
 def _export(build: Build) -> Export:
     sample = MODELS[build.model]()
-    model = sample.export(FOLDER / build.precision)
+    model = sample.export(FOLDER / build.precision, check=False)  # The engine is judged, which is quicker.
     if build.precision == "int8":
         floats = model.rename(model.with_suffix(".floats.onnx"))
         trtconv.quantize(floats, {key: tensor.numpy() for key, tensor in sample.inputs.items()}, model, cpu=True)
@@ -65,13 +65,18 @@ def _judge(export: Export, role: str, outputs: Path) -> Row:
 
 @torch.no_grad()
 def _in_pytorch(sample: Sample) -> float:
-    """In FP16, in the faster of the two layouts of a volume."""
+    """In FP16, in the faster of the two layouts. A point cloud's coordinates need FP32, so that gets autocast."""
+    is_dense = all(tensor.dim() > 3 for tensor in sample.inputs.values())
+    dtype = torch.float16 if is_dense else None
+    model, inputs = sample.model.to("cuda", dtype), [tensor.to("cuda", dtype) for tensor in sample.inputs.values()]
     times = []
-    for layout in (torch.contiguous_format, torch.channels_last_3d):
-        place: dict[str, Any] = {"device": "cuda", "dtype": torch.float16, "memory_format": layout}
-        run = partial(sample.model.to(**place), *(tensor.to(**place) for tensor in sample.inputs.values()))
-        run()
-        times.append(queued(run, wait_cycles=60_000_000))
+    with torch.autocast("cuda", torch.float16, enabled=not is_dense):
+        for channels_last in (False, True)[: 1 + is_dense]:
+            for weight in model.parameters():
+                if channels_last and weight.dim() > 3:
+                    weight.data = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+            model(*inputs)
+            times.append(queued(partial(model, *inputs), wait_cycles=60_000_000))
     return min(times)
 
 
@@ -102,12 +107,12 @@ def measure(suite: str) -> Rows:
             if (build := row.int8 or row.fp32)
         }
         _build(exports)
-    tensorrt, times = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
-    microseconds = dict(zip(exports, times, strict=True))
+    tensorrt, reports = json.loads(_in_engine_python("engine_times", *(export.engine for export in exports.values())))
+    measured = dict(zip(exports, reports, strict=True))
     for row in rows:
-        result: Row = {"name": row.ours.model, "tensorrt": tensorrt}
+        result: Row = {"name": row.ours.model, "tensorrt": tensorrt, **measured[row.ours]["profile"]}
         for role, build in row.builds.items():
-            result[role] = microseconds[build]
+            result[role] = measured[build]["microseconds"]
             result |= _judge(exports[build], role, exports[build].engine.with_suffix(".out.npz"))
         if simulated := row.int8 or row.fp32:
             result |= _judge(exports[simulated], "simulated", simulations[row].result())

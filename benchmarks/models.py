@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 import torchvision
 
-from benchmarks import indoor
+from benchmarks import indoor, restoration
 from samples.ceasc import model as ceasc
 from samples.centernet import model as centernet
 from samples.centerpoint import model as centerpoint
 from samples.demo import Sample
+from samples.detr import model as detr
 from samples.flexconv import model as flexconv
 from samples.medical3d import model as medical3d
 from trtconv import converter
@@ -28,8 +29,8 @@ class TensorRtAlone(Sample):
     TensorRT 8.5 can take minutes over each of the first, and the others would cost it reformats.
     """
 
-    def export(self, folder: Path) -> Path:
-        path = super().export(folder)
+    def export(self, folder: Path, check: bool = True) -> Path:
+        path = super().export(folder, check)
         model = converter.load_converted(path, "plugin")
         layers = nodes.our_nodes(model, CONV, CONV_TRANSPOSE)
         choices = {
@@ -39,6 +40,31 @@ class TensorRtAlone(Sample):
         pipeline.run(model, pipeline.routing_passes(choices))
         save_model(model, path)
         return path
+
+
+@dataclasses.dataclass
+class StandardNodes(Sample):
+    """As `convert --standard` writes it, which needs no plugin."""
+
+    def export(self, folder: Path, check: bool = True) -> Path:
+        floats = (path := super().export(folder, check)).rename(path.with_suffix(".plugins.onnx"))
+        converter.convert(floats, path, standard=True)
+        return path
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.model(pixel_values=pixel_values).logits
+        return logits
+
+
+def _deformable_detr(kind: type[Sample], name: str) -> Sample:
+    sample = detr.sample(layers=2, size=(800, 1216))
+    return kind(name, _Logits(sample.model).eval(), sample.inputs)
 
 
 def _on_tensorrt_alone(sample: Sample) -> Sample:
@@ -60,6 +86,10 @@ def _routed(sample: Sample, mode: str) -> Sample:
 
 
 MODELS: dict[str, Callable[[], Sample]] = {
+    "deformable-detr": lambda: _deformable_detr(Sample, "deformable-detr"),
+    "deformable-detr-standard": lambda: _deformable_detr(StandardNodes, "deformable-detr-standard"),
+    "edvr": restoration.edvr,
+    "flow-guided": restoration.flow_guided,
     "mednext-plugin": lambda: _routed(medical3d.mednext(), "plugin"),
     "mednext-native": lambda: _on_tensorrt_alone(medical3d.mednext()),
     "dynunet": medical3d.dynunet,
@@ -78,8 +108,8 @@ MODELS: dict[str, Callable[[], Sample]] = {
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
 TIMED = ("dynunet", "r3d18")
-# They have no layer of TensorRT's in common with their namesakes, and so need not wait for them.
-_UNRELATED = ("mednext-plugin", "ceasc-dense")
+# They have few layers of TensorRT's in common with their namesakes, and so need not wait for them.
+_UNRELATED = ("mednext-plugin", "ceasc-dense", "deformable-detr", "deformable-detr-standard", "flow-guided")
 
 
 class Build(NamedTuple):
@@ -99,7 +129,7 @@ class Comparison(NamedTuple):
     twin: Build | None = None
     fp32: Build | None = None  # With it, FP16 is simulated too.
     int8: Build | None = None  # Calibrated on the sample's input, and simulated too.
-    pytorch: bool = False  # Whether PyTorch is a baseline, which suits a model that needs none of our operators.
+    pytorch: bool = False  # Whether eager PyTorch is the baseline, for a model that TensorRT alone cannot build.
 
     @property
     def builds(self) -> dict[str, Build]:
@@ -107,12 +137,19 @@ class Comparison(NamedTuple):
 
 
 SUITES = {
+    "models": [
+        Comparison(Build("deformable-detr"), Build("deformable-detr-standard")),
+        Comparison(Build("edvr"), pytorch=True),
+        Comparison(Build("flow-guided"), pytorch=True),
+        Comparison(Build("minkunet"), pytorch=True),
+        Comparison(Build("centerpoint"), pytorch=True),
+        Comparison(Build("ceasc"), Build("ceasc-dense")),
+        Comparison(Build("dynunet"), Build("dynunet-native")),
+    ],
     "engines": [
         Comparison(Build("mednext-plugin"), pytorch=True),
         Comparison(Build("resnet50-dcn"), Build("resnet50-plain")),
         Comparison(Build("centernet"), Build("centernet-plain")),
-        Comparison(Build("ceasc"), Build("ceasc-dense")),
-        Comparison(Build("centerpoint")),
         Comparison(Build("flexconv")),
     ],
     "precisions": [

@@ -30,6 +30,10 @@ def _accuracies(row: Row) -> str:
     return ", ".join(f"{row[key]:.1%}" for key in ("fp32_accuracy", "accuracy", "simulated_accuracy") if key in row)
 
 
+def _share(kind: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[f'{kind}_share']:.0%}"
+
+
 def _pair(key: str) -> Callable[[Row], str]:
     return lambda row: ", ".join(_cell(row[f"{who}_{key}"], False) for who in ("ours", "torchvision"))
 
@@ -132,6 +136,17 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up over FP16": _ratio("ours", "int8"),
         "INT8 error": "int8_error",
         "Simulated INT8 error": "simulated_error",
+    },
+    "models": {
+        "trtconv": "ours",
+        "TensorRT alone": "twin",
+        "PyTorch": "pytorch",
+        "Speed-up": _ratio("twin", "ours", otherwise="pytorch"),
+        "Memory (MiB)": "mib",
+        "Error": "error",
+        "Our kernels": _share("trtconv"),
+        "Reformats": _share("reformat"),
+        "Other layers": _share("other"),
     },
     "engines": {
         "trtconv": "ours",

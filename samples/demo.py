@@ -42,16 +42,15 @@ class Sample:
     build_options: tuple[str, ...] = ()
     accuracy: Callable[[Outputs], float] | None = None  # Of a trained model's outputs on `inputs`.
 
-    def export(self, folder: Path) -> Path:
+    def export(self, folder: Path, check: bool = True) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         dynamic = {
             name: [axis for axis, low in enumerate(shapes[0]) if low != shapes[2][axis]]
             for name, shapes in self.profiles.items()
         }
-        trtconv_torch.export(
-            self.model, tuple(self.inputs.values()), folder / f"{self.name}.onnx", dynamic or None, list(self.inputs)
-        )
-        return folder / f"{self.name}.onnx"
+        path, example = folder / f"{self.name}.onnx", tuple(self.inputs.values())
+        trtconv_torch.export(self.model, example, path, dynamic or None, list(self.inputs), check=check, example=check)
+        return path
 
     def build(self, model: Path, precision: str) -> Path:
         return engines.build(model, precision, self.profiles, *self.build_options)
