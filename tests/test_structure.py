@@ -47,7 +47,7 @@ def test_the_library_includes_only_downwards():
 
 def test_graph_imports_only_downwards():
     order = ["kinds", "edit", "nodes", "canonicalize", "guards", "folding", "inference"]
-    order += ["standard", "rows", "int8", "fusing", "precision", "importing", "lowering", "pipeline"]
+    order += ["standard", "rows", "batches", "int8", "fusing", "precision", "importing", "lowering", "pipeline"]
     folder = ROOT / "python/trtconv/graph"
     graph = imports_between(folder, r"^\s*from trtconv\.graph\.(\w+)")
     for part, lists in imports_between(folder, r"^\s*from trtconv\.graph import (\([^)]+|.+)").items():

@@ -36,6 +36,80 @@ def test_a_position_embedding_is_stored_once_for_the_batch(batch, precision, tmp
     assert (tmp_path / "portable.onnx").stat().st_size < size / 3
 
 
+# The same, from the sizes of x.
+OF_SIZES = """
+    sizes = Shape(x) batch = Slice(sizes, first, second) map = Slice(sizes, third, last)
+    image = Concat<axis=0>(batch, second, large) level = Concat<axis=0>(batch, second, map)
+"""
+SIZES = {"first": [0], "second": [1], "third": [2], "last": [4], "large": [70, 90], "two": np.array(2)}
+SIZES |= {"three": np.array(3), "periods": np.geomspace(1, 1e4, 8, dtype=np.float32).reshape(-1, 1, 1)}
+
+
+def of_sizes(tmp_path, axes, body, smallest, largest):
+    """The types of the nodes, having checked the result at both shapes."""
+    text = f"g (float[{axes}] x) => (float[] y) {{ {OF_SIZES} {body} }}"
+    source, path = graphs.write(tmp_path / "m.onnx", text, 17, **SIZES), tmp_path / "engine.onnx"
+    trtconv.convert(source, path, precision="fp32", shapes={"x": (smallest, smallest, largest)})
+    for feeds in (graphs.random_arrays(x=shape) for shape in (smallest, largest)):
+        assert_same(onnx_runtime(path, feeds), onnx_runtime(source, feeds))
+    return {node.op_type for node in onnx.load(path).graph.node}
+
+
+@pytest.mark.parametrize("use", ["y = Add(x, positions)", "y = Concat<axis=1>(x, positions)"])
+@pytest.mark.parametrize(
+    ("axes", "largest", "is_constant"),
+    [
+        ("n,8,h,w", (2, 8, 9, 11), True),
+        ("n,8,9,11", (5, 8, 9, 11), True),
+        ("n,8,h,w", (5, 8, 9, 11), True),
+        ("n,8,h,w", (2, 8, 9, 12), False),
+    ],
+    ids=["one size", "any batch", "any batch of one size", "two sizes"],
+)
+def test_an_embedding_of_sizes_is_a_constant_if_only_the_batch_varies(axes, largest, is_constant, use, tmp_path):
+    kinds = of_sizes(tmp_path, axes, POSITIONS + use, (2, 8, 9, 11), largest)
+    assert kinds.isdisjoint({"CumSum", "Resize", "Sin"}) == is_constant
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "c = CumSum(positions, first)",
+        "count = Cast<to=1>(batch) c = Div(positions, count)",
+        "total = ReduceSum(positions, first) c = Sub(positions, total)",
+        "c = Softmax<axis=0>(positions)",
+    ],
+)
+def test_what_depends_on_the_batch_is_computed(step, tmp_path):
+    kinds = of_sizes(tmp_path, "n,8,9,11", f"{POSITIONS} {step} y = Add(x, c)", (1, 8, 9, 11), (3, 8, 9, 11))
+    assert "Sin" in kinds
+
+
+def test_a_file_for_one_size_refuses_another(tmp_path):
+    of_sizes(tmp_path, "n,8,h,w", POSITIONS + "y = Add(x, positions)", (1, 8, 9, 1), (1, 8, 9, 1))
+    assert onnx.load(tmp_path / "engine.onnx").graph.input == onnx.load(tmp_path / "m.onnx").graph.input
+    with pytest.raises(trtconv.Error, match="the one size that it was converted for"):
+        trtconv.build(tmp_path / "engine.onnx", tmp_path / "m.engine", shapes={"x": (1, 8, 9, 5)})
+    with pytest.raises(Exception, match="shape limit"):
+        onnx_runtime(tmp_path / "engine.onnx", graphs.random_arrays(x=(1, 8, 9, 5)))
+
+
+@pytest.mark.parametrize(
+    ("mask", "kept"),
+    [([[False], [False]], False), ([[True], [False]], True), ([[[False]], [[False]]], True), ([[True], [True]], True)],
+)
+def test_a_mask_that_fills_nothing_goes(mask, kept, tmp_path):
+    kinds, _ = for_engine(tmp_path, (2, 3), "y = Where(mask, fill, x)", mask=mask, fill=np.float32(7))
+    assert ("Where" in kinds) == kept
+
+
+@pytest.mark.parametrize(("axis", "index", "kept"), [(1, -1, False), (-2, 1, False), (0, 1, True), (1, [1], True)])
+def test_of_a_stack_only_the_item_that_is_read_is_computed(axis, index, kept, tmp_path):
+    body = "e = Exp(x) a = Unsqueeze(e, one) b = Unsqueeze(x, one) s = Concat<axis=1>(a, b) "
+    kinds, _ = for_engine(tmp_path, (2, 3), f"{body} y = Gather<axis={axis}>(s, i)", one=[1], i=np.array(index))
+    assert ("Exp" in kinds) == kept
+
+
 @pytest.mark.parametrize(
     ("steps", "kept"),
     [

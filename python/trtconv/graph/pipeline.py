@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtconv.errors import Error, quoted
 from trtconv.graph import canonicalize, guards, inference, nodes
+from trtconv.graph.batches import sized_constants
 from trtconv.graph.folding import axes, constants, precomputing, sorting
 from trtconv.graph.fusing import (
     attention,
@@ -17,6 +18,7 @@ from trtconv.graph.fusing import (
     grouping,
     masking,
     modulation,
+    offset_arithmetic,
     offset_convs,
     padding,
     sharing,
@@ -110,8 +112,11 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield partial(nearest.index_long_axes, profiles=profiles)
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)
     yield partial(quirks.mend, target=target)
+    fixed_axes = sized_constants.FixedAxes(profiles)
     if precision and not specialised:
+        yield fixed_axes.fix
         yield precomputing.precompute
+        yield sized_constants.precompute_for_any_batch
     if target == quirks.TRT8:
         yield partial(quirks.report_obstacles, target=target)
         yield tensorrt8.lower_for_tensorrt8
@@ -130,12 +135,14 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield fp16_io.narrow_ports
     if precision:
         yield guards.guard_outputs
+    yield fixed_axes.release
     yield guards.write_limits
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)  # Limits may have floats,
     yield guards.write_limits  # and tables of floats have limits.
     yield partial(quirks.mend, target=target)  # Some findings depend on the types.
     yield partial(axes.unname_unequal_axes, profiles=profiles)
     if precision:
+        yield offset_arithmetic.fuse_offset_arithmetic
         yield grouping.group_layers
         yield deform_packs.pack_deformable_layers
     if target == quirks.ANY:

@@ -42,6 +42,18 @@ def picked_rows(node: ir.Node, emit: edit.Emitter) -> Results:
     return [emit("Gather", node.inputs[0], emit.constant(rows[..., 0]), axis=0)]
 
 
+def stacked_item(node: ir.Node, _: edit.Emitter) -> Results:
+    """`stack(items)[i]`, after which the other items may need no computing."""
+    stack, index = edit.producer(node.inputs[0], "Concat"), edit.constant(edit.input_at(node, 1))
+    if stack is None or index is None or index.ndim or not (rank := edit.rank_of(node.inputs[0])):
+        return None
+    axis, parts = node.attributes.get_int("axis", 0) % rank, [edit.producer(x, "Unsqueeze") for x in stack.inputs]
+    if stack.attributes.get_int("axis") not in (axis, axis - rank) or not -len(parts) <= index < len(parts):
+        return None
+    items = [part.inputs[0] for part in parts if part and edit.integers(part, 1, "axes") in ([axis], [axis - rank])]
+    return [item] if len(items) == len(parts) and (item := items[int(index)]) else None
+
+
 def _overwrites(node: ir.Node) -> bool:
     return node.attributes.get_string("reduction", "none") == "none"
 

@@ -79,8 +79,12 @@ def _dropout(node: ir.Node, emit: _Rewriter) -> Results:
 
 
 def _where(node: ir.Node, emit: _Rewriter) -> Results:
-    """ONNX Runtime cannot choose between booleans."""
+    """A mask of constants may choose one side everywhere. ONNX Runtime cannot choose between booleans."""
     condition, first, second = edit.inputs_of(node)
+    if (mask := edit.constant(condition)) is not None and (mask.all() or not mask.any()):
+        chosen = first if mask.all() else second
+        if edit.same_shape(edit.shape_of(chosen), edit.shape_of(node.outputs[0])):
+            return [chosen]
     if first.dtype != ir.DataType.BOOL:
         return None
     return [emit("Or", emit("And", condition, first), emit("And", emit("Not", condition), second))]
@@ -173,6 +177,7 @@ _RULES: dict[str, Callable[[ir.Node, _Rewriter], Results]] = {
     "ConcatFromSequence": _concat_from_sequence,
     "Dropout": _dropout,
     "Expand": _same_shape,
+    "Gather": indexing.stacked_item,
     "GatherND": indexing.picked_rows,
     "Identity": lambda node, _: None if node.outputs[0].is_graph_output() else edit.inputs_of(node),
     "If": _branch,

@@ -7,10 +7,10 @@ from functools import partial
 import onnx_ir as ir
 
 from trtconv.graph import edit, nodes
+from trtconv.graph.batches.facts import BATCH, Content, Facts, Rows, equal, expect, has_batch, quotient
 from trtconv.graph.kinds import ELEMENTWISE, INT32, INT64, RESHAPES
 from trtconv.graph.rows.axes import row_axis
-from trtconv.independence.facts import BATCH, Content, Facts, Rows, equal, expect, has_batch, quotient
-from trtconv.operators import attention, deformable, masked, points, volumetric
+from trtconv.operators import arithmetic, attention, deformable, masked, points, volumetric
 from trtconv.operators.groups import GROUP
 from trtconv.operators.shapes import Dim
 from trtconv.operators.spec import DOMAIN, Role
@@ -22,6 +22,7 @@ _DENSE = (
     attention.DEFORM_ATTENTION, deformable.DEFORM_CONV, deformable.DEFORM_CONV_PACK, deformable.DEFORM_SAMPLE,
     masked.ACTIVE_PIXELS, masked.MASKED_CONV, points.FLEX_CONV, points.FLEX_POOL, points.KNN, volumetric.COL2VOL,
     volumetric.CONV, volumetric.CONV_TRANSPOSE, volumetric.GROUP_NORM, volumetric.GROUP_STATISTICS, volumetric.VOL2COL,
+    arithmetic.CHANNEL_ARITHMETIC,
 )  # fmt: skip
 _DENSE_TYPES = tuple(operator.node_type for operator in _DENSE)
 _PARAMETERS = (

@@ -1,0 +1,1 @@
+"""Follows the rows of a batch through a graph, to prove that each is computed by itself."""

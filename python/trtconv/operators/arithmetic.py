@@ -1,0 +1,40 @@
+"""The plugin that does the element-wise arithmetic on offsets in one pass: plugins/ops/channel_arithmetic."""
+
+import enum
+
+from trtconv.operators.spec import Operator, Port, Role
+
+MOST_SOURCES = 4
+NO_SOURCE = -1  # The step's operand is its constant.
+
+
+class Operation(enum.IntEnum):
+    """What a step makes of a channel's number x, and of its operand y. Engines store these numbers."""
+
+    KEEP = 0  # x
+    LOAD = 1  # y
+    ADD = 2
+    SUB = 3  # x - y
+    SUB_FROM = 4  # y - x
+    MUL = 5
+    DIV = 6  # x / y
+    DIV_INTO = 7  # y / x
+    MAX = 8
+    MIN = 9
+    TANH = 10
+    SIGMOID = 11
+    EXP = 12
+    ABS = 13
+
+
+# `steps` is [step, channel, (operation, source, source's channel)], and `constants` is [step, channel].
+CHANNEL_ARITHMETIC = Operator(
+    "channel_arithmetic",
+    (
+        Port("steps", Role.INDICES),
+        Port("constants", Role.FLOATS),
+        *(Port(f"source{number}", Role.POSITIONS, optional=number > 0) for number in range(MOST_SOURCES)),
+    ),
+    (Port("output", Role.FLOATS),),
+    {},
+)
