@@ -26,7 +26,7 @@ from trtconv.runtime.unrolling import carried, unrolled
 from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX, Sizes, TensorSpec, check_names
 
 FORMAT_VERSION = 1
-_WARM_UP_CALLS = 5
+WARM_UP_CALLS = 5
 
 
 def made_up_inputs(specs: Mapping[str, TensorSpec], shapes: Mapping[str, Sizes]) -> dict[str, Array]:
@@ -57,8 +57,8 @@ def input_to_time(model: Runnable, sources: Sources | None, shapes: Mapping[str,
         return deque(unrolled(model, [item]), maxlen=1)[0]
     if not model.state:
         return item
-    *_, last = carried(model, [item] * (_WARM_UP_CALLS + 1))
-    return last._replace(name=f"{item.name}, with the state after {_WARM_UP_CALLS} such frames")
+    *_, last = carried(model, [item] * (WARM_UP_CALLS + 1))
+    return last._replace(name=f"{item.name}, with the state after {WARM_UP_CALLS} such frames")
 
 
 def to_device(engine: Engine, arrays: Mapping[str, Array]) -> dict[str, DeviceArray]:
@@ -94,11 +94,11 @@ def _summary(milliseconds: list[float]) -> dict[str, float]:
 def wall_milliseconds(call: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while len(times) <= _WARM_UP_CALLS or time.perf_counter() < end:
+    while len(times) <= WARM_UP_CALLS or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(1000 * (time.perf_counter() - start))
-    return times[_WARM_UP_CALLS:]
+    return times[WARM_UP_CALLS:]
 
 
 def device_milliseconds(engine: Engine, inputs: Mapping[str, DeviceArray], seconds: float) -> list[float]:
@@ -111,7 +111,7 @@ def device_milliseconds(engine: Engine, inputs: Mapping[str, DeviceArray], secon
         outputs = engine(inputs, stream=stream)
         # With arrays of ours for the counts, no call waits to trim the rows.
         outputs = {name: array for name, array in outputs.items() if name.endswith((COUNT_SUFFIX, OVERFLOW_SUFFIX))}
-        for _ in range(_WARM_UP_CALLS):
+        for _ in range(WARM_UP_CALLS):
             engine(inputs, stream=stream, outputs=outputs)
         end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
@@ -135,7 +135,7 @@ def _by_layer(engine: Engine, inputs: Mapping[str, DeviceArray]) -> dict[str, An
         execution = engine._pool.make(False)
     execution.execution.profiler, execution.graphs.enabled = profiler, False
     profiled._pool = ContextPool(lambda _: execution, 1)
-    for _ in range(4 * _WARM_UP_CALLS):
+    for _ in range(4 * WARM_UP_CALLS):
         profiled(inputs)
     medians = {name: float(np.median(values)) for name, values in times.items()}
     with cuda.Context.current():
