@@ -146,7 +146,10 @@ def assert_file_matches(path, model, x):
 def test_the_readme(tmp_path, monkeypatch):
     """It must run as it stands, so it gets no files and no variables."""
     monkeypatch.chdir(tmp_path)
-    assert run_example("README", "export", {}).report.passed
+    found = run_example("README", "export", {})
+    assert found.report.passed and isinstance(found.fast, torch.nn.Module)
+    if torch.cuda.is_available():
+        graphs.assert_same([found.y.cpu().numpy()], [found.model(found.x, found.offset).detach().numpy()], 5e-3)
     assert b"TrtconvDeformConv" in Path("model.engine").read_bytes()
 
 
