@@ -1,9 +1,8 @@
 """`build`: an ONNX file to a TensorRT engine."""
 
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir as ir
 
@@ -14,7 +13,7 @@ from trtconv.building.compiling import compile_model
 from trtconv.checking import references
 from trtconv.checking.engine_check import CheckReport, EngineCheck, not_checked
 from trtconv.checking.references import References
-from trtconv.converter import checked_profiles
+from trtconv.converter import with_profiles
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import PathLike, check_writable, sparing_inputs, write_bytes
@@ -25,6 +24,7 @@ from trtconv.independence.proof import obstacle_within
 from trtconv.inputs import Sources
 from trtconv.onnx_files.model_file import load_model
 from trtconv.precisions import float_precision
+from trtconv.profiles import Ranges
 from trtconv.runtime.engine import Engine
 from trtconv.signature import Profile
 
@@ -33,7 +33,7 @@ def build(
     model: PathLike,
     engine: PathLike,
     precision: str | None = None,
-    shapes: Mapping[str, Any] | None = None,
+    shapes: Ranges | None = None,
     *,
     keep_fp32: Collection[str] = (),
     keep_float: Collection[str] = (),
@@ -56,7 +56,8 @@ def build(
     Args:
         precision: "fp32", "tf32", "fp16", "bf16", or "int8" for a file with Q/DQ pairs. The default is "fp32", or what
             the file was converted for.
-        shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes.
+        shapes: For each input with dynamic axes, its (smallest, usual, largest) shapes. A list of such dicts gives
+            the engine several optimization profiles.
         keep_fp32: Layers or modules that stay in FP32.
         keep_float: Quantised layers or modules that run in FP16 instead of INT8.
         conv3d: Which 3D convolutions are plugins. With a GPU, "auto" times both ways for each distinct layer.
@@ -97,7 +98,9 @@ class Checking:
         if self.expected is not None and self.inputs is None:
             raise Error("expected outputs need the inputs that they belong to. Give --inputs or --loader too.")
 
-    def references(self, path: PathLike, model: ir.Model, profiles: Mapping[str, Profile]) -> References | CheckReport:
+    def references(
+        self, path: PathLike, model: ir.Model, profiles: Sequence[Mapping[str, Profile]]
+    ) -> References | CheckReport:
         """What to run the engine on, or why it will not be run."""
         if not self.wanted:
             return not_checked("--no-check (check=False) was given")
@@ -115,7 +118,7 @@ def write_engine(
     model: PathLike,
     engine: PathLike,
     settings: Settings,
-    shapes: Mapping[str, Any] | None,
+    shapes: Ranges | None,
     builder: BuilderSettings,
     checking: Checking,
     timing_cache: PathLike | None,
@@ -126,10 +129,10 @@ def write_engine(
     check_writable(engine, timing_cache)
     graph = load_model(model)
     pipeline.make_portable(graph, settings)
-    settings = replace(settings, profiles=checked_profiles(graph, shapes))
+    settings = with_profiles(settings, graph, shapes)
     backend, obstacle = get_backend(plugin_libs), obstacle_within(graph, settings.profiles)
     builder.require_in(backend)
-    settled, found = nodes.precision_of(graph), checking.references(model, graph, settings.profiles)
+    settled, found = nodes.precision_of(graph), checking.references(model, graph, settings.each_profile)
     precision = settings.precision or settled or "fp32"
     if settings.conv3d == "auto" and cuda.has_gpu() and not settled:
         usual = {name: profile[1] for name, profile in settings.profiles.items()}

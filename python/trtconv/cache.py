@@ -51,7 +51,11 @@ class Entry:
     @classmethod
     def of(cls, kind: str, key: object, most_bytes: int) -> "Entry":
         """`key` is told apart by its `repr`."""
-        return cls(folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry", most_bytes)
+        return cls.named(kind, hashlib.sha256(repr(key).encode()).hexdigest()[:32], most_bytes)
+
+    @classmethod
+    def named(cls, kind: str, name: str, most_bytes: int) -> "Entry":
+        return cls(folder() / kind / f"{name}.entry", most_bytes)
 
     def read(self) -> bytes:
         """Nothing, if it is missing or damaged."""

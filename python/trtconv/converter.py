@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from trtconv.graph.rows import capacities
 from trtconv.graph.standard import to_standard
 from trtconv.onnx_files.model_file import load_model, save_model, set_domain
 from trtconv.operators.spec import DOMAIN
-from trtconv.profiles import resolve_profiles
+from trtconv.profiles import Ranges, resolve_profiles, spanning
 from trtconv.signature import Profile, format_shape, specs_of
 
 
@@ -27,7 +28,7 @@ def convert(
     destination: PathLike,
     *,
     precision: str | None = None,
-    shapes: Mapping[str, Any] | None = None,
+    shapes: Ranges | None = None,
     keep_fp32: Collection[str] = (),
     keep_float: Collection[str] = (),
     conv3d: str = "auto",
@@ -66,7 +67,7 @@ def convert_model(
     source: PathLike,
     destination: PathLike,
     settings: Settings,
-    shapes: Mapping[str, Any] | None,
+    shapes: Ranges | None,
     outputs: Sequence[str],
     standard: bool,
     domain: str,
@@ -95,7 +96,7 @@ def convert_model(
     if standard:
         make_standard(model)
     elif precision or tensorrt8 or nodes.precision_of(model):
-        pipeline.make_for_engine(model, replace(settings, profiles=checked_profiles(model, shapes) if shapes else {}))
+        pipeline.make_for_engine(model, with_profiles(settings, model, shapes) if shapes else settings)
     set_domain(model, domain)
     save_model(model, destination)
     set_domain(model, DOMAIN)
@@ -109,7 +110,22 @@ def load_converted(path: PathLike, conv3d: str = "keep", capacity: capacities.Ca
     return model
 
 
-def checked_profiles(model: ir.Model, shapes: Mapping[str, Any] | None) -> dict[str, Profile]:
+def with_profiles(settings: Settings, model: ir.Model, shapes: Ranges | None) -> Settings:
+    """All the profiles of an engine share one graph, which is prepared for every size between them."""
+    is_list = isinstance(shapes, list | tuple) and all(isinstance(each, Mapping) for each in shapes)
+    given: Sequence[Any] = list(shapes or [None]) if is_list else [shapes]
+    several: list[dict[str, Profile]] = []
+    for number, each in enumerate(given, 1):
+        with located(f"in profile {number} of {len(given)}") if len(given) > 1 else nullcontext():
+            if (profile := checked_profiles(model, each)) not in several:
+                several.append(profile)
+    if len(several) == 1:
+        return replace(settings, profiles=several[0], several_profiles=())
+    with located("the profiles of one engine must also allow their smallest and their largest sizes together"):
+        return replace(settings, profiles=checked_profiles(model, spanning(several)), several_profiles=several)
+
+
+def checked_profiles(model: ir.Model, shapes: Any) -> dict[str, Profile]:
     inputs = specs_of(model.graph.inputs)
     states = state.find(inputs, specs_of(model.graph.outputs), limits.of_model(model))
     following = {each.input: each for each in states if None not in each.sizes and each.input not in (shapes or ())}

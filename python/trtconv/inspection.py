@@ -17,6 +17,7 @@ from trtconv.graph.pipeline import Settings
 from trtconv.graph.precision import rules
 from trtconv.onnx_files.model_file import load_model
 from trtconv.operators.groups import GROUP
+from trtconv.profiles import format_ranges
 from trtconv.runtime import plan_file
 from trtconv.runtime.layers import layers_of
 from trtconv.runtime.loading import is_onnx
@@ -104,6 +105,9 @@ def _inspect_engine(path: PathLike, plugin_libs: Iterable[PathLike], report: dic
     plan_file.require_loadable(plan, str(path))
     backend = get_backend(plugin_libs)
     engine = plan_file.deserialise(backend, backend.runtime(), plan, str(path))
-    report["inputs"], report["outputs"] = map(_ports, plan_file.read_specs(backend, engine))
+    inputs, outputs, profiles = plan_file.read_specs(backend, engine)
+    report["inputs"], report["outputs"] = _ports(inputs), _ports(outputs)
+    if len(profiles) > 1:
+        report["notes"].append(f"It has {len(profiles)} optimization profiles: {format_ranges(profiles)}.")
     report["limits"], report["not_fused"] = [str(limit) for limit in limits.of_engine(engine.name)], []
     report["layers"] = layers_of(backend, engine)

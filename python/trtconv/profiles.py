@@ -1,14 +1,16 @@
 """Shape profiles: reading them as people type them, and holding them against a model's inputs."""
 
+import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trtconv.errors import Error, quoted
 from trtconv.signature import Profile, Sizes, TensorSpec, format_shape
 
 LARGEST_SIZE = 2**31 - 1
+Ranges = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # What a user gives as `shapes`: one profile, or several.
 
 _TIMES = r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*"
 # It may hold colons, as in input:0, but not the start of a shape.
@@ -47,6 +49,65 @@ def join_profiles(smallest: dict[str, Sizes], usual: dict[str, Sizes], largest: 
         middle = usual.get(name) or largest.get(name) or smallest[name]
         profiles[name] = (smallest.get(name, middle), middle, largest.get(name, middle))
     return profiles
+
+
+def parse_profiles(*options: Iterable[str]) -> list[dict[str, Profile]]:
+    """Takes the smallest, the usual and the largest shapes. An input's second shape is of a second profile."""
+    given: list[dict[str, list[Sizes]]] = [{} for _ in options]
+    for texts, found in zip(options, given, strict=True):
+        for text in texts:
+            for name, shape in parse_shapes([text]).items():
+                found.setdefault(name, []).append(shape)
+    count = max((len(shapes) for found in given for shapes in found.values()), default=1)
+    for option, found in zip(("--min-shapes", "--opt-shapes", "--max-shapes"), given, strict=True):
+        for name, shapes in found.items():
+            if len(shapes) not in (1, count):
+                raise Error(
+                    f"{option} gives {f'{name!r}' if name else 'the input'} {len(shapes)} shapes, but there are "
+                    f"{count} profiles. Give it one for each, or one for all."
+                )
+    return [
+        join_profiles(*({name: shapes[index % len(shapes)] for name, shapes in found.items()} for found in given))
+        for index in range(count)
+    ]
+
+
+def spanning(profiles: Sequence[Mapping[str, Profile]]) -> dict[str, Profile]:
+    """The narrowest profile that holds them all, with the usual shapes of the first."""
+    spans = {}
+    for name, (_, usual, _) in profiles[0].items():
+        smallest, _, largest = zip(*(profile[name] for profile in profiles), strict=True)
+        spans[name] = tuple(map(min, usual, *smallest)), usual, tuple(map(max, usual, *largest))
+    return spans
+
+
+def nearest_profile(profiles: Sequence[Mapping[str, Profile]], shapes: Mapping[str, Sizes]) -> int | None:
+    """Of those that hold the shapes, the index of the one whose usual shapes differ by the least factor."""
+    distances = {}
+    for index, profile in enumerate(profiles):
+        axes = [axis for name, three in profile.items() for axis in zip(*three, shapes[name], strict=True)]
+        if all(low <= size <= high for low, _, high, size in axes):
+            distances[index] = sum(abs(math.log1p(size) - math.log1p(usual)) for _, usual, _, size in axes)
+    return min(distances, key=distances.__getitem__, default=None)
+
+
+def require_profile(profiles: Sequence[Mapping[str, Profile]], shapes: Mapping[str, Sizes]) -> None:
+    """The shapes have their inputs' ranks."""
+    if nearest_profile(profiles, shapes) is None:
+        given = " with ".join(f"'{name}' of {format_shape(shapes[name])}" for name in profiles[0])
+        raise Error(
+            f"the engine has no profile for {given}. It takes {format_ranges(profiles)}. Build it again with "
+            "--min-shapes and --max-shapes that include these shapes."
+        )
+
+
+def format_ranges(profiles: Sequence[Mapping[str, Profile]]) -> str:
+    return ", or ".join(
+        " with ".join(
+            f"'{name}' from {format_shape(low)} to {format_shape(high)}" for name, (low, _, high) in each.items()
+        )
+        for each in profiles
+    )
 
 
 def resolve_profiles(shapes: Mapping[str, Any] | None, inputs: Mapping[str, TensorSpec]) -> dict[str, Profile]:

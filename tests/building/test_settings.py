@@ -1,5 +1,7 @@
 """tests/plugins/bindings_process.py holds the same settings against the bindings of TensorRT 10 and 11."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -97,6 +99,17 @@ def test_a_state_keeps_its_type(tmp_path):
     )
     specs = specs_of((*model.graph.inputs, *model.graph.outputs))
     assert specs["sum__state"].dtype == specs["sum__next"].dtype == np.float32
+
+
+def test_a_package_has_each_profile(tmp_path):
+    model, least = small_engine.write_model(tmp_path), ("--min-shapes", "x:1x16x4x4,offset:1x2x4x4")
+    wide, deep = (("--max-shapes", f"x:{n}x16x{side}x4,offset:{n}x2x{side}x4") for n, side in ((2, 32), (16, 8)))
+    config = package(model, tmp_path / "out", *least, *wide, *deep)
+    assert list(config.instance_group[0].profile) == ["0", "1"] and list(config.input[0].dims) == [-1, 16, -1, 4]
+    flags = r"--profile=0 --minShapes=x:1x16x4x4.* --maxShapes=x:2x16x32x4\S* --profile=1 .* --maxShapes=x:16x16x8x4"
+    assert re.search(flags, (tmp_path / "out/build-engine.sh").read_text())
+    with pytest.raises(trtconv.Error, match="a batch that no profile holds"):
+        package(model, tmp_path / "batched", *least, *wide, *deep, "--max-batch", 8)
 
 
 def test_a_package_passes_them_on(plain, tmp_path):

@@ -75,7 +75,9 @@ def refusing():
 
 def check(precision, engine, fp32=unwanted, inputs=None, expected=None, warns=None):
     model = load_converted("m.onnx")
-    found = references.of_inputs(inputs, expected, model, {}) if inputs else references.of_example("m.onnx", model, {})
+    found = (
+        references.of_inputs(inputs, expected, model, [{}]) if inputs else references.of_example("m.onnx", model, [{}])
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         report = EngineCheck("m.onnx", precision, found).run(engine, fp32)
@@ -204,7 +206,7 @@ def test_our_nodes_get_a_reference_without_pytorch(tmp_path):
 import sys, numpy
 from trtconv.checking.references import of_inputs
 from trtconv.converter import load_converted
-found = of_inputs("in.npz", None, load_converted({str(small_engine.write_model(tmp_path))!r}), {{}})
+found = of_inputs("in.npz", None, load_converted({str(small_engine.write_model(tmp_path))!r}), [{{}}])
 found.start()
 numpy.save("y.npy", found.expected(found.cases[0])["y"])
 assert "torch" not in sys.modules"""

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import trtconv
-from trtconv.profiles import join_profiles, parse_shapes
+from trtconv.profiles import join_profiles, parse_profiles, parse_shapes
 
 ONE = {"x": (1, 3, 8)}
 TWO = {"x": (1, 3, 8), "y": (4,)}
@@ -48,6 +48,13 @@ def test_refusal(text):
 
 def test_a_shape_that_is_left_out_is_the_nearest_one():
     assert join_profiles({"x": (1,)}, {"y": (2,)}, {"x": (4,)}) == {"x": ((1,), (4,), (4,)), "y": ((2,), (2,), (2,))}
+
+
+def test_an_input_s_second_shape_is_of_a_second_profile():
+    found = parse_profiles(["x:1", "y:5"], [], ["x:2,y:6", "x:9"])
+    assert found == [{"x": ((1,), (size,), (size,)), "y": ((5,), (6,), (6,))} for size in (2, 9)]
+    with pytest.raises(trtconv.Error, match="--min-shapes gives 'x' 2 shapes, but there are 3 profiles"):
+        parse_profiles(["x:1", "x:2"], [], ["x:1", "x:2", "x:3"])
 
 
 NAMES = st.from_regex(r"[A-Za-z_/][A-Za-z0-9_./]{0,8}(::[A-Za-z_]{1,4}|:0)?", fullmatch=True)

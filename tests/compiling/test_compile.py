@@ -1,9 +1,11 @@
 """The engines are real. Without a GPU, the CPU runner takes the calls on the file that they were built from."""
 
+import copy
 import runpy
 import statistics
 import time
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -48,7 +50,7 @@ def compile_for(device, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:the file is right only within")
-def test_a_weight_and_a_line_miss_the_cache_and_a_moved_line_does_not(tmp_path):
+def test_a_weight_and_a_line_miss_the_cache_and_a_moved_line_does_not(tmp_path, monkeypatch):
     def is_cached(source=SOURCE, name="model.py", **options):
         (tmp_path / name).write_text(source)
         model = runpy.run_path(str(tmp_path / name))["Model"]()
@@ -56,7 +58,9 @@ def test_a_weight_and_a_line_miss_the_cache_and_a_moved_line_does_not(tmp_path):
 
     assert not is_cached()
     same = {"precision": "fp32", "progress": False, "keep_fp32": [], "shapes": {"x": [[1, 4], [2, 4], [8, 4]]}}
-    assert is_cached(f"# Moved, and on another example.\n{SOURCE}", "other.py", **same)
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler.exporter, "export")  # A hit needs only the trace.
+        assert is_cached(f"# Moved, and on another example.\n{SOURCE}", "other.py", **same)
     assert not is_cached(SOURCE.replace("arange(4.0)", "arange(4.0) * 1.001"))
     assert not is_cached(SOURCE.replace("+ 1", "- 1"))
 
@@ -70,6 +74,9 @@ def test_a_setting_misses_it_and_a_damaged_entry_is_built_again(folder):
     (entry,) = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert not is_cached() and entry.read_bytes()[33:36] == b"trt"
+    (record,) = folder.with_name("traces").iterdir()
+    record.write_bytes(record.read_bytes()[:-1])
+    assert is_cached()  # By its graph.
     assert not is_cached(optimization_level=1)
 
 
@@ -86,14 +93,19 @@ class Deformable(nn.Module):
 @torch.no_grad()
 def test_a_deformable_model(compile_for, device):
     model, x = Deformable(), torch.randn(3, 8, 6, 6)
-    shapes = {"x": ((1, 8, 6, 6), (2, 8, 6, 6), (4, 8, 6, 6))}
+    shapes = [{"x": ((1, 8, 6, 6), (2, 8, 6, 6), (4, 8, 6, 6))}, {"x": (9, 8, 6, 6)}]
     fast = compile_for(model, (x[:2],), dynamic_shapes={"x": [0]}, shapes=shapes, kwargs={"gain": 2.0})
     for given in (x.to(device), x.to(memory_format=torch.channels_last)):
         got = fast(given, 2.0)
         assert got["y"].device.type == device
         torch.testing.assert_close(got, model(x, 2.0), check_device=False, atol=1e-4, rtol=1e-4)
-    with pytest.raises(trtconv.Error, match=r"compiled for 1x8x6x6 to 4x8x6x6.*shapes="):
+    torch.testing.assert_close(fast(x.repeat(3, 1, 1, 1), 2.0)["y"][6:], got["y"], atol=1e-4, rtol=1e-4)
+    with pytest.raises(trtconv.Error, match=r"compiled for \?x8x6x6.*dynamic_shapes="):
         fast(torch.randn(2, 8, 6, 7), 2.0)
+    with pytest.raises(trtconv.Error, match=r"has shape 6x8x6x6, .* from 1x8x6x6 to 4x8x6x6, or .*shapes="):
+        fast(x.repeat(2, 1, 1, 1), 2.0) if device == "cuda" else fast._ports.check_shapes({"x": (6, 8, 6, 6)})
+    with pytest.raises(trtconv.Error, match="cannot be copied or saved"):
+        copy.deepcopy(fast)
     with pytest.raises(trtconv.Error, match="'gain' is not as in the example"):
         fast(x)
 
@@ -124,10 +136,21 @@ class Running(nn.Module):
 
 
 def test_a_model_with_state(compile_for, device):
-    fast = compile_for(Running(), torch.ones(4))
-    for _ in range(2):
+    compiled = [compile_for(Running(), torch.ones(4)) for _ in range(2)]
+    assert [fast.cached for fast in compiled] == [False, True]
+    for fast in compiled * 2:
         assert [fast(torch.ones(4, device=device))[0].item() for _ in range(3)] == [4, 6, 8]
         fast.reset()
+
+
+def test_metadata_in_numpy(compile_for, device):
+    class Moves(nn.Module):
+        def forward(self, x, meta):
+            return x + x.new_tensor(meta["shift"]) * meta["gain"]
+
+    x = torch.ones(2, device=device)
+    fast = compile_for(Moves(), (x, {"shift": np.zeros(2), "gain": 1.0}), numpy_inputs=["shift", "gain"])
+    assert fast(x, {"shift": np.arange(2.0)[::-1], "gain": 3.0}).tolist() == [4, 1]
 
 
 def test_what_is_refused(folder):
@@ -148,6 +171,29 @@ def test_without_a_gpu_it_builds_and_says_that_it_cannot_run(capfd):
     assert capfd.readouterr().err.endswith("The engine was not checked: there is no GPU to run it on.\n")
     with pytest.raises(trtconv.Error, match="needs a GPU"):
         fast(torch.ones(4))
+
+
+@pytest.mark.gpu
+def test_an_example_that_the_cached_engine_gets_wrong_is_exported_anew():
+    model, x = torchvision.ops.DeformConv2d(8, 8, 1).cuda(), torch.randn(1, 8, 4, 4, device="cuda")
+    offset = torch.rand_like(x[:, :2])
+    compiled = [trtconv_torch.compile(model, (example, offset), "fp16") for example in (x, -x, x * 1e6)]
+    assert [fast.cached for fast in compiled] == [False, True, False]
+    torch.testing.assert_close(compiled[2](x * 1e6, offset), model(x * 1e6, offset), atol=10, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_results_are_pytorchs_own_also_in_a_graph_and_under_torch_compile():
+    x = torch.randn(64, device="cuda")
+    fast, graph = trtconv_torch.compile(nn.ReLU(), x), torch.cuda.CUDAGraph()
+    kept = [fast(x + index) for index in range(40)]
+    assert all(y.equal((x + index).relu()) for index, y in enumerate(kept))
+    with torch.cuda.graph(graph):
+        y = fast(x * 2) + 1
+    x.neg_()
+    graph.replay()
+    assert y.equal((x * 2).relu() + 1)
+    assert torch.compile(lambda x: fast(x * 2) + 1, backend="eager")(x).equal(y)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trtconv
-from tests.support import stateful
+from tests.support import graphs, stateful
 from trtconv.device import cuda
 from trtconv.device.device_array import upload
 from trtconv.runtime.loading import load_runnable
@@ -94,6 +94,28 @@ def test_one_context_holds_the_graphs_of_many_sequences(tmp_path):
         for sequence, stream in sequences:
             follow(sequence, stream, 1)
     assert engine._pool.graph_count() >= 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("contexts", [1, 4])
+def test_threads_give_the_bits_of_each_alone_with_a_plugin_in_fp16(contexts, tmp_path):
+    text = """g (float[1,64,24,24] x, float[1,18,24,24] offset, float[1,64,24,24] h__state)
+        => (float[1,64,24,24] y, float[1,64,24,24] h__next) {
+        aligned = DeformConv<pads=[1,1,1,1]>(h__state, w, offset)
+        h__next = Add(aligned, x)
+        y = DeformConv<pads=[1,1,1,1]>(h__next, w, offset)
+    }"""
+    model = graphs.write(tmp_path / "m.onnx", text, w=graphs.random_arrays(w=(64, 64, 3, 3))["w"] / 30)
+    trtconv.build(model, tmp_path / "m.engine", "fp16")
+    clips = [graphs.random_arrays(seed, x=(30, 1, 64, 24, 24), offset=(30, 1, 18, 24, 24)) for seed in range(8)]
+    plain = trtconv.Engine(tmp_path / "m.engine", cuda_graphs=False)
+    alone = [run_frames(plain.sequence(), clip)["y"] for clip in clips]
+    engine = trtconv.Engine(tmp_path / "m.engine", contexts=contexts)
+    sequences = [engine.sequence() for _ in clips]
+    with ThreadPoolExecutor(8) as threads:
+        together = [outputs["y"] for outputs in threads.map(run_frames, sequences, clips)]
+    assert np.isfinite(alone).all() and engine._pool.graph_count() >= 16
+    np.testing.assert_array_equal(together, alone)
 
 
 @pytest.mark.gpu

@@ -1,34 +1,61 @@
-"""All that an engine depends on. The model enters as its exported graph, so no change to it can be overlooked."""
+"""All that an engine depends on. The model enters as its trace or as its graph, so no change to it is overlooked."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
+import onnxscript
+import sympy
+import torch
 
 import trtconv
 from trtconv import limits, native
 from trtconv.building.backend import Backend
 from trtconv.device import cuda
 from trtconv.files import digest_of
+from trtconv_torch.exporting.capture import Tracer
+from trtconv_torch.exporting.state import carrying
+from trtconv_torch.exporting.state.phases import Phases
+
+_CHOOSING_KERNELS = ("TRTCONV_PORTABLE", "TRTCONV_SHARED_KIB")
 
 
-def engine_key(model: ir.Model, settings: Mapping[str, Any], backend: Backend) -> tuple[object, ...]:
+def graph_key(model: ir.Model, settings: Mapping[str, Any], backend: Backend) -> tuple[object, ...]:
     """`settings` are arguments of `trtconv.build`."""
     graph = hashlib.sha256()
     for part in _parts(model):
         graph.update(hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest())
+    return graph.hexdigest(), *_of_the_build(settings, backend)
+
+
+def trace_key(
+    tracer: Tracer, phases: Phases | None, digests: Sequence[str | None], settings: Mapping[str, Any], backend: Backend
+) -> tuple[object, ...]:
+    """It is known long before the graph is, and so it also covers what would translate the traces."""
+    frames = phases and (carrying.ports_of(phases), phases.again)
+    translators = (
+        [package.__version__ for package in (torch, onnx, ir, onnxscript, sympy)],
+        _sources(Path(__file__).parents[1]),
+    )
+    return digests, list(tracer.names), list(tracer.axes), frames, translators, *_of_the_build(settings, backend)
+
+
+def _of_the_build(settings: Mapping[str, Any], backend: Backend) -> tuple[object, ...]:
     options = dict(settings) | {"plugin_libs": digest_of(map(Path, settings["plugin_libs"]))}
     gpu = cuda.Context.current().describe() if cuda.has_gpu() else None
     return (
-        graph.hexdigest(),
         json.dumps(options, sort_keys=True, default=_plain),
         gpu,
         backend.name,
-        _ours(backend.adapter),
+        _libraries(backend.adapter),
+        _sources(Path(trtconv.__file__).parent),
+        [os.environ.get(name) for name in _CHOOSING_KERNELS],
     )
 
 
@@ -64,11 +91,19 @@ def _marks(metadata: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def _plain(value: Any) -> object:
-    return dict(value) if isinstance(value, Mapping) else sorted(value) if isinstance(value, Iterable) else repr(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(value) if isinstance(value, Set) else list(value) if isinstance(value, Iterable) else repr(value)
 
 
 @functools.cache
-def _ours(adapter: str) -> str:
-    """Of our libraries and of the Python that prepares a graph, which may change under one version number."""
-    sources = sorted(Path(trtconv.__file__).parent.rglob("*.py"))
-    return digest_of([native.library_path("trtconv"), native.library_path(adapter), *sources])
+def _libraries(adapter: str) -> str:
+    """Like our sources, they may change under one version number."""
+    return digest_of(map(native.library_path, ("trtconv", adapter)))
+
+
+@functools.cache
+def _sources(package: Path) -> str:
+    return digest_of(sorted(package.rglob("*.py")))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trtconv.errors import Error
-from trtconv_torch.exporting.flat import is_data_element, parts_of
+from trtconv_torch.exporting.flat import is_data_element, numpy_leaves, parts_of
 from trtconv_torch.internals.dispatch import pytree
 from trtconv_torch.recognisers.spconv import is_sparse, with_rows
 
@@ -24,15 +24,22 @@ _PLAIN = (type(None), bool, int, float, str)
 class Arguments:
     """The example's. All but its tensors are constants of the engine, so a call must repeat them."""
 
-    def __init__(self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        signature: inspect.Signature,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        numpy_inputs: Collection[str] = (),
+    ) -> None:
         self._signature = signature
         named = self._named(args, kwargs)
         given = [*list(named)[: len(args)], *kwargs]  # In the order of the engine's inputs.
         leaves, self._structure = pytree.tree_flatten_with_path({name: named[name] for name in (*given, *named)})
+        arrays = numpy_leaves(leaves, numpy_inputs)
         self._leaves = []  # Each with its place, whether it is an input, and what a call must repeat.
         for path, leaf in leaves:
             name, keys = cast(Any, path[0]).key, pytree.keystr(path[1:])
-            is_input = name in given and (isinstance(leaf, Tensor) or (is_sparse(leaf) and not keys))
+            is_input = name in given and (isinstance(leaf, Tensor) or path in arrays or (is_sparse(leaf) and not keys))
             self._leaves.append((name + keys, is_input, _fixed_part(leaf, is_input)))
         # A call that is spelled as the example was, and nests nothing, needs no binding and no walk.
         is_flat = [place for place, _, _ in self._leaves[: len(given)]] == given
@@ -55,7 +62,7 @@ class Arguments:
                     "dynamic sizes may change. Compile the model again for this call."
                 )
             if is_input:
-                tensors += [leaf] if isinstance(leaf, Tensor) else [leaf.features, leaf.indices]
+                tensors += [leaf] if isinstance(leaf, Tensor) else _tensors_in(leaf)
         return tensors
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +77,11 @@ class Arguments:
         return named
 
 
+def _tensors_in(leaf: Any) -> list[Tensor]:
+    """Of a sparse tensor, or of an array or a number that is an input."""
+    return [leaf.features, leaf.indices] if is_sparse(leaf) else [torch.from_numpy(np.array(leaf))]
+
+
 def _fixed_part(leaf: Any, is_input: bool) -> tuple[type, Any]:
     """A copy, since the caller may change an object in place."""
     if is_input and isinstance(leaf, Tensor):
@@ -77,6 +89,8 @@ def _fixed_part(leaf: Any, is_input: bool) -> tuple[type, Any]:
     if is_input and is_sparse(leaf):
         grid = {name: np.asarray(getattr(leaf, name)).tolist() for name in _GRID if hasattr(leaf, name)}
         return type(leaf), (leaf.features.dtype, leaf.indices.dtype, grid)
+    if is_input and isinstance(leaf, np.ndarray | np.generic | int | float):
+        return np.ndarray, np.asarray(leaf).dtype
     if isinstance(leaf, _PLAIN):
         return type(leaf), repr(leaf)
     try:

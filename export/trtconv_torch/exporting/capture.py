@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 import sympy
@@ -50,6 +50,7 @@ from trtconv_torch.internals.hooks import Hook, hooked
 # Other branches are traced until they have cost so many operators, and so many times the model's own.
 _LEAST_BUDGET, _BUDGET_IN_TRACES = 1000, 3
 _START_OF_A_TRACE = 50  # Its cost in operators.
+Made = TypeVar("Made")
 
 
 @dataclass
@@ -82,6 +83,7 @@ class Tracer:
     axes: Sequence[Axes]
     followed: ExampleValues | None
     wrap: patching.Wrap
+    traced: list[Shapes] = field(default_factory=list)  # For each trace that it has given, the inputs' shapes.
     _lengths: DataLengths = field(default_factory=DataLengths)
     _frames: LastFrames = field(default_factory=LastFrames)
 
@@ -90,6 +92,9 @@ class Tracer:
         return {name: tuple(example.shape) for name, example in zip(self.names, self.model.examples, strict=True)}
 
     def capture(self, enlarge: bool) -> tuple[ir.Model, Trace]:
+        return self.first_made(self._translate, enlarge)
+
+    def first_made(self, make: Callable[[Trace], Made], enlarge: bool) -> Made:
         """Tries the most general trace first.
 
         Args:
@@ -102,15 +107,15 @@ class Tracer:
         }
         builtins = SymbolicBuiltins()
         try:
-            return self._translate(self.trace(shapes, builtins))
+            return make(self.trace(shapes, builtins))
         except failures.Retry as retry:
             failure = retry
         if failure.in_operator:  # PyTorch could not decide something without looking at the sizes.
             with contextlib.suppress(failures.Retry):
-                return self._translate(self.trace(shapes, builtins, look_at_sizes=True))
+                return make(self.trace(shapes, builtins, look_at_sizes=True))
         if shapes != given or builtins.replaced:
             try:
-                return self._translate(self.trace(given, SymbolicBuiltins(enabled=False)))
+                return make(self.trace(given, SymbolicBuiltins(enabled=False)))
             except failures.Retry as retry:
                 failure = retry
         raise Error(str(failure))
@@ -131,6 +136,8 @@ class Tracer:
                 if on_data.flagged == flagged:
                     result = _without_harmless_decisions(first, again)
                     result.conditions = proving.origins | result.conditions
+                    vars(self.model.last_call).update(result.outputs)
+                    self.traced.append(result.shapes)
                     return result
             except Restart:
                 continue
@@ -195,7 +202,6 @@ class Tracer:
             graph = translation.to_onnx(trace.program, size_arithmetic.TRANSLATIONS)
             size_arithmetic.shorten_divisions(graph)
         trace.conditions = trace.recorder.conditions(trace.program) | trace.conditions
-        vars(self.model.last_call).update(trace.outputs)
         return graph, trace
 
     @contextlib.contextmanager

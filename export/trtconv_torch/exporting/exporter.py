@@ -61,7 +61,7 @@ class ExportReport:
     uncompared: dict[str, str]
     state: dict[str, tuple[str, str]]
     example: Path | None
-    _model: FlatModel = dataclasses.field(repr=False, compare=False)  # For `compile`.
+    _tracer: capture.Tracer = dataclasses.field(repr=False, compare=False)  # For `compile`.
 
 
 def export(
@@ -103,17 +103,10 @@ def export(
     check_writable(path)
     settings = pipeline.Settings(conv3d=conv3d)
     args, kwargs = example_call(args, kwargs)
-    module, method = _unwrapped(model)
-    originals = Originals()
     with torch.inference_mode(False), torch.no_grad(), capture.quiet():
-        self_test.prove_hooks()
-        held = state if isinstance(state, Mapping) else dict.fromkeys([state] if isinstance(state, str) else state)
-        flat = FlatModel(module, args, kwargs, method, held, numpy_inputs)
-        inputs = _names("input", input_names, flat.input_names)
-        followed = ExampleValues() if follow_example else None
-        tracer = capture.Tracer(flat, inputs, flat.dynamic_axes(dynamic_shapes, inputs), followed, originals.wrap)
-        job = _Job(tracer, originals, check)
+        job = _start(model, args, kwargs, dynamic_shapes, input_names, follow_example, check, state, numpy_inputs)
         graph, guards = job.make_graph(output_names, settings)
+    tracer, originals = job._tracer, job._originals
     job.note_ranges(graph)
     found = tuple(guard.limit for guard in guards)
     limits.record(graph, found)
@@ -121,7 +114,45 @@ def export(
     for message in (*dict.fromkeys(originals.warnings), *job.warnings, *_of_limits(guards, tracer.example_shapes)):
         warnings.warn(message, stacklevel=2)
     kept = keep_example(path, graph, job.checker, progress) if example else None
-    return ExportReport(originals.replaced, found, job.checked, originals.uncompared, job.state, kept, flat)
+    return ExportReport(originals.replaced, found, job.checked, originals.uncompared, job.state, kept, tracer)
+
+
+def trace(
+    model: nn.Module | Callable[..., Any],
+    args: Sequence[Any],
+    dynamic_shapes: Any,
+    see: Callable[[capture.Trace], capture.Made],
+    *,
+    kwargs: Mapping[str, Any],
+    follow_example: bool,
+    check: bool,
+    numpy_inputs: Collection[str],
+) -> tuple[capture.Tracer, phases.Phases | None, list[capture.Made]]:
+    """The start of `export`, up to its first trace of each phase. Gives what `see` makes of each, untranslated."""
+    with torch.inference_mode(False), torch.no_grad(), capture.quiet():
+        job = _start(model, args, kwargs, dynamic_shapes, None, follow_example, check, (), numpy_inputs)
+        return job.look(see)
+
+
+def _start(
+    model: nn.Module | Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    input_names: Sequence[str] | None,
+    follow_example: bool,
+    check: bool,
+    state: Mapping[str, Any] | Collection[str],
+    numpy_inputs: Collection[str],
+) -> "_Job":
+    module, method = _unwrapped(model)
+    self_test.prove_hooks()
+    held = state if isinstance(state, Mapping) else dict.fromkeys([state] if isinstance(state, str) else state)
+    flat, originals = FlatModel(module, args, kwargs, method, held, numpy_inputs), Originals()
+    inputs = _names("input", input_names, flat.input_names)
+    followed = ExampleValues() if follow_example else None
+    tracer = capture.Tracer(flat, inputs, flat.dynamic_axes(dynamic_shapes, inputs), followed, originals.wrap)
+    return _Job(tracer, originals, check)
 
 
 def example_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -190,6 +221,18 @@ class _Job:
             f"the exported graph differs from the model {difference}. PyTorch's tracer or its translation to ONNX has "
             f"changed a result. Export parts of the model to find the step. {_TO_SKIP}"
         )
+
+    def look(
+        self, see: Callable[[capture.Trace], capture.Made]
+    ) -> tuple[capture.Tracer, phases.Phases | None, list[capture.Made]]:
+        if failure := self._run_example(self._tracer.followed):
+            raise failure
+
+        def make(tracer: capture.Tracer) -> capture.Made:
+            return tracer.first_made(see, enlarge=True)
+
+        made = carrying.each_phase(self._tracer, self._phases, {}, make) if self._phases else [make(self._tracer)]
+        return self._tracer, self._phases, list(made)
 
     def note_ranges(self, graph: ir.Model) -> None:
         try:

@@ -75,7 +75,7 @@ class FlatModel(nn.Module):
             self._arguments | {name: _rows(value) for name, value in self._sparse.items()}
         )
         self.modes: tuple[Any, ...] = ()  # Entered around the model. The last one sees a call first.
-        arrays = _numpy_leaves(leaves, numpy_inputs)
+        arrays = numpy_leaves(leaves, numpy_inputs)
         self._constants = [leaf.__class__ if isinstance(leaf, Tensor) else leaf for _, leaf in leaves]
         self._is_input = [isinstance(leaf, Tensor) or path in arrays for path, leaf in leaves]
         given = [entry for entry, is_input in zip(leaves, self._is_input, strict=True) if is_input]
@@ -227,7 +227,7 @@ def _entry_at(wanted: Any, path: Path) -> Any:
     return {} if wanted is None else wanted
 
 
-def _numpy_leaves(leaves: Sequence[tuple[Any, Any]], keys: Collection[str]) -> set[Any]:
+def numpy_leaves(leaves: Sequence[tuple[Any, Any]], keys: Collection[str]) -> set[Any]:
     """The paths of the arrays and numbers under these keys."""
     found = set()
     for key in [keys] if isinstance(keys, str) else keys:

@@ -39,4 +39,4 @@ def compile_model(
     def add_mark(network: Any) -> None:
         network.name = mark.marked(network.name, obstacle)
 
-    return build_plan(backend, prepared, settings.profiles, timing_cache, progress, add_mark, builder)
+    return build_plan(backend, prepared, settings.each_profile, timing_cache, progress, add_mark, builder)

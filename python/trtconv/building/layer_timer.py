@@ -31,7 +31,7 @@ def _time(backend: Backend, path: str, timing_cache: str | None) -> float:
                 formats = backend.trt.TensorFormat
                 tensor.allowed_formats = 1 << int(formats.DHWC8 if len(tensor.shape) == 5 else formats.HWC8)
 
-    plan = build_plan(backend, load_model(path), {}, timing_cache, adjust=as_inside_a_network)
+    plan = build_plan(backend, load_model(path), [{}], timing_cache, adjust=as_inside_a_network)
     engine = backend.runtime().deserialize_cuda_engine(plan)
     execution = engine.create_execution_context() if engine else None
     if execution is None:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -29,7 +29,7 @@ from trtconv.signature import Profile
 def build_plan(
     backend: Backend,
     model: ir.Model,
-    profiles: Mapping[str, Profile],
+    profiles: Sequence[Mapping[str, Profile]],
     timing_cache: PathLike | None = None,
     progress: bool = False,
     adjust: Callable[[Any], None] = lambda _: None,
@@ -49,7 +49,8 @@ def build_plan(
         config = builder.create_builder_config()
         _set_precision(backend, config, network, model)
         settings.apply(backend, config)
-        _add_profile(builder, config, profiles)
+        for profile in profiles:
+            _add_profile(builder, config, profile)
         config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
         if backend.is_8:
             _drop_missing_libraries(backend, config)

@@ -13,6 +13,7 @@ from trtconv.errors import Error, located
 from trtconv.files import PathLike
 from trtconv.graph import nodes
 from trtconv.inputs import Sources, as_options, read_items
+from trtconv.profiles import nearest_profile, require_profile, spanning
 from trtconv.runtime.cpu import CpuModel
 from trtconv.runtime.unrolling import with_first_state
 from trtconv.signature import Profile, specs_of
@@ -54,25 +55,28 @@ class References:
             return {}
 
 
-def of_example(path: PathLike, model: ir.Model, profiles: Mapping[str, Profile]) -> References:
+def of_example(path: PathLike, model: ir.Model, profiles: Sequence[Mapping[str, Profile]]) -> References:
     """The Error says why the example cannot be used."""
     example = example_file.find(path)
     try:
         case = Cases(model, example.path, example.path, extras="refused")[0]
     except Error:
         raise Error(f"{example.path} is damaged") from None
+    shapes = {name: array.shape for name, array in case.inputs.items()}
     for name, spec in specs_of(model.graph.inputs).items():
         try:
-            replace(spec, profile=profiles.get(name)).check_shape(case.inputs[name].shape)
+            replace(spec, profile=spanning(profiles).get(name)).check_shape(shapes[name])
         except Error:
             raise Error(f"the example's '{name}' is outside the engine's profile") from None
+    if nearest_profile(profiles, shapes) is None:
+        raise Error("the example is in none of the engine's profiles")
     options = ["--inputs", str(example.path), "--expected", str(example.path)]
     noise = {name: example.noise.get(name, math.inf) for name in case.expected}
     return References(model, [case], "the example", "PyTorch", options, noise)
 
 
 def of_inputs(
-    inputs: Sources, expected: Sources | None, model: ir.Model, profiles: Mapping[str, Profile]
+    inputs: Sources, expected: Sources | None, model: ir.Model, profiles: Sequence[Mapping[str, Profile]]
 ) -> References:
     """A mistake in them is an Error now, before a build that may take minutes."""
     specs, frames = specs_of(model.graph.inputs), inputs
@@ -81,9 +85,11 @@ def of_inputs(
     cases = Cases(model, frames, expected, extras="ignored")
     for case in cases:
         with located(case.name):
-            for name, profile in profiles.items():
-                replace(specs[name], profile=profile).check_shape(case.inputs[name].shape)
-            limits.check(limits.of_model(model), {name: array.shape for name, array in case.inputs.items()})
+            shapes = {name: array.shape for name, array in case.inputs.items()}
+            for name, profile in spanning(profiles).items():
+                replace(specs[name], profile=profile).check_shape(shapes[name])
+            require_profile(profiles, shapes)
+            limits.check(limits.of_model(model), shapes)
     title = case.name if len(cases) == 1 else f"{len(cases)} inputs"
     options = as_options(inputs) + ([] if expected is None else as_options(expected, "--expected"))
     return References(model, cases, title, None if expected is None else "the expected outputs", options)

@@ -91,17 +91,25 @@ MinShapes = Annotated[
     list[str] | None, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPES, help="The smallest inputs.")
 ]
 OptShapes = Annotated[
-    list[str] | None, typer.Option("--opt-shapes", "--optShapes", "--shapes", metavar=_SHAPES, help="The usual inputs.")
+    list[str] | None,
+    typer.Option(
+        "--opt-shapes",
+        "--optShapes",
+        "--shapes",
+        metavar=_SHAPES,
+        help="The usual inputs. Repeat the three options for more profiles.",
+    ),
 ]
 MaxShapes = Annotated[
     list[str] | None, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPES, help="The largest inputs.")
 ]
 
 
-def profiles(smallest: list[str] | None, usual: list[str] | None, largest: list[str] | None) -> dict[str, "Profile"]:
-    from trtconv.profiles import join_profiles, parse_shapes
+def profiles(*texts: list[str] | None) -> list[dict[str, "Profile"]]:
+    """Of --min-shapes, --opt-shapes and --max-shapes. Without them there is none."""
+    from trtconv.profiles import parse_profiles
 
-    return join_profiles(*(parse_shapes(texts or ()) for texts in (smallest, usual, largest)))
+    return parse_profiles(*(each or () for each in texts)) if any(texts) else []
 
 
 def optional_inputs(files: list[Path] | None, loader: str | None) -> "Sources | None":

@@ -49,7 +49,13 @@ def package(
     builder = BuilderSettings(workspace, optimization_level, version_compatible, hardware_compatibility)
     capacities = options.capacities(model, capacity)
     build = Settings(
-        precision, tuple(keep_fp32 or ()), tuple(keep_float or ()), conv3d, capacities, shapes, fp16_io=fp16_io
+        precision,
+        tuple(keep_fp32 or ()),
+        tuple(keep_float or ()),
+        conv3d,
+        capacities,
+        fp16_io=fp16_io,
+        several_profiles=tuple(shapes),
     )
     targets = {parse_gpu(word) for text in gpus or () for word in text.split(",")}
     advice = repository.write_package(model, output, build, max_batch, image, plugin_libs or (), targets, builder)

@@ -22,6 +22,10 @@ def device_view(spec: TensorSpec, value: Any) -> DeviceView | None:
     """None for an array on the host. One on the device is used in place, so it must be just what the engine takes."""
     if type(value) is np.ndarray:
         return None
+    if type(value) is DeviceView:  # Its maker has checked it.
+        return value
+    if type(value) is DeviceArray and value.dtype == spec.dtype:
+        return DeviceView(value._memory.address, value.shape, value._stream)
     try:
         interface = getattr(value, "__cuda_array_interface__", None)
     except (RuntimeError, TypeError) as error:

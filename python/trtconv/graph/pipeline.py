@@ -1,6 +1,6 @@
 """The two lists of passes: any ONNX graph to the portable form, and that to what TensorRT's parser gets."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -46,6 +46,11 @@ class Settings:
     pointwise: str | None = None  # How the weights of libspconv's 1x1x1 layers are read.
     target: str = quirks.ANY  # Naming the TensorRT spares the graph the rewrites that only others need.
     fp16_io: bool = False
+    several_profiles: Sequence[Mapping[str, Profile]] = ()  # If the engine has several. `profiles` then spans them.
+
+    @property
+    def each_profile(self) -> Sequence[Mapping[str, Profile]]:
+        return self.several_profiles or [self.profiles]
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *STORAGE):
@@ -140,7 +145,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)  # Limits may have floats,
     yield guards.write_limits  # and tables of floats have limits.
     yield partial(quirks.mend, target=target)  # Some findings depend on the types.
-    yield partial(axes.unname_unequal_axes, profiles=profiles)
+    yield from (partial(axes.unname_unequal_axes, profiles=each) for each in settings.each_profile)
     if precision:
         yield offset_arithmetic.fuse_offset_arithmetic
         yield grouping.group_layers

@@ -11,7 +11,7 @@ from trtconv import limits
 from trtconv.building.backend import get_backend
 from trtconv.building.builder_settings import BuilderSettings
 from trtconv.building.network import missing_plugins
-from trtconv.converter import checked_profiles
+from trtconv.converter import with_profiles
 from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import read_bytes
@@ -36,6 +36,7 @@ class Contents:
     trtexec_flags: tuple[str, ...] = ()
     release: str | None = None  # Of the TensorRT that built an engine.
     shape_limits: tuple[limits.Limit, ...] = ()
+    profiles: Sequence[Mapping[str, Profile]] = ()
 
 
 def of_onnx(
@@ -45,27 +46,32 @@ def of_onnx(
     pipeline.make_portable(graph, options)
     if missing := missing_plugins(graph, lambda _: bool(plugin_libs)):
         raise Error("\n\n".join(missing))
-    profiles = checked_profiles(graph, options.profiles)
+    options = with_profiles(options, graph, options.several_profiles or options.profiles)
+    profiles = options.profiles
     if max_batch > 1:
         refuse_batching(obstacle_within(graph, profiles))
     settled = nodes.precision_of(graph)
-    pipeline.run(graph, pipeline.capacity_passes(replace(options, profiles=profiles), bool(settled)))
+    pipeline.run(graph, pipeline.capacity_passes(options, bool(settled)))
     _give_scalars_an_axis(graph)
     inputs = {name: _narrowed(spec, profiles.get(name)) for name, spec in specs_of(graph.graph.inputs).items()}
     outputs = specs_of(graph.graph.outputs) if settled else _outputs_within(graph, profiles)
     precision = options.precision or settled or "fp32"
-    pipeline.make_for_engine(graph, replace(options, precision=precision, profiles=profiles))
+    pipeline.make_for_engine(graph, replace(options, precision=precision))
     builder.require_for(graph)
     typed = specs_of((*graph.graph.inputs, *graph.graph.outputs))
     inputs, outputs = (
         {name: replace(spec, dtype=typed[name].dtype) for name, spec in specs.items()} for specs in (inputs, outputs)
     )
     flags = builder.trtexec_flags() + ([] if precision == "tf32" else ["--noTF32"])
-    for index, option in enumerate(("minShapes", "optShapes", "maxShapes") if profiles else ()):
-        shapes = (f"{_for_trtexec(name)}:{format_shape(profile[index])}" for name, profile in profiles.items())
-        flags.append(f"--{option}={','.join(shapes)}")
+    for number, profile in enumerate(options.each_profile if profiles else ()):
+        flags += [f"--profile={number}"] * bool(options.several_profiles)
+        for index, option in enumerate(("minShapes", "optShapes", "maxShapes")):
+            shapes = (f"{_for_trtexec(name)}:{format_shape(three[index])}" for name, three in profile.items())
+            flags.append(f"--{option}={','.join(shapes)}")
     requirement = "The container builds the engine when it first starts. Its image must have TensorRT 10 or 11."
-    return Contents(inputs, outputs, requirement, graph, tuple(flags), shape_limits=limits.of_model(graph))
+    return Contents(
+        inputs, outputs, requirement, graph, tuple(flags), None, limits.of_model(graph), options.each_profile
+    )
 
 
 def _give_scalars_an_axis(model: ir.Model) -> None:
@@ -132,4 +138,11 @@ def of_engine(
     backend, engine = get_backend(plugin_libs), Engine(path, plugin_libs=plugin_libs)
     requirement = f"{rule}: {backend.name}, {cuda.Context.current().describe()[0]}."
     release = ".".join(backend.trt.__version__.split(".")[:3])
-    return Contents(engine.inputs, engine.outputs, requirement, release=release, shape_limits=engine.limits)
+    return Contents(
+        engine.inputs,
+        engine.outputs,
+        requirement,
+        release=release,
+        shape_limits=engine.limits,
+        profiles=engine.profiles,
+    )

@@ -19,7 +19,7 @@ def model_config(name: str, contents: Contents, max_batch: int) -> str:
     carried = {*pairs, *pairs.values()}
     for kind, specs in (("input", contents.inputs), ("output", contents.outputs)):
         lines += [f"{kind} {{ {_tensor(spec, batched)} }}" for spec in specs.values() if spec.name not in carried]
-    lines.append("instance_group { count: 1 kind: KIND_GPU }")
+    lines.append(f"instance_group {{ count: 1 kind: KIND_GPU{_profiles(contents, batched)} }}")
     if batched:
         lines.append("dynamic_batching { }")
     if pairs:
@@ -31,6 +31,18 @@ def model_config(name: str, contents: Contents, max_batch: int) -> str:
             "}",
         ]
     return "\n".join(lines) + "\n"
+
+
+def _profiles(contents: Contents, batched: bool) -> str:
+    """Triton takes only an engine's first profile, unless the others are listed."""
+    if len(profiles := contents.profiles) < 2:
+        return ""
+    if batched and any(len({(each[name][0][0], each[name][2][0]) for each in profiles}) > 1 for name in profiles[0]):
+        raise Error(
+            "Triton could join requests to a batch that no profile holds. Give all profiles one range of batch sizes, "
+            "or leave out --max-batch."
+        )
+    return f" profile: {json.dumps(list(map(str, range(len(profiles)))))}"
 
 
 def _state(spec: TensorSpec, output: str) -> str:

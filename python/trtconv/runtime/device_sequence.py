@@ -9,6 +9,7 @@ from cuda.bindings import driver
 from trtconv.device import cuda
 from trtconv.device.device_array import DeviceView, device_view
 from trtconv.errors import Error, quoted
+from trtconv.runtime.execution_context import Allocate
 from trtconv.runtime.sequence import Sequence, Tensors
 
 
@@ -31,14 +32,22 @@ class DeviceSequence(Sequence):
         **named: Any,
     ) -> Tensors:
         """Takes and gives arrays as the engine does."""
-        frame, handle = self._frame(inputs, named), None if stream is None else cuda.stream_handle(stream)
+        frame = self._frame(inputs, named)
         if outputs and (unknown := outputs.keys() - self.outputs.keys()):
             raise Error(f"the sequence has no output {quoted(sorted(unknown))}. It has {quoted(self.outputs)}.")
-        with self._lock, self._context:
-            if handle is not None and cuda.check(driver.cuStreamIsCapturing(handle)):
+        return self.submit(frame, stream, outputs)
+
+    def submit(
+        self, frame: Tensors, stream: Any, outputs: Mapping[str, Any] | None = None, allocate: Allocate | None = None
+    ) -> Tensors:
+        """As the engine's."""
+        handle = None if stream is None else cuda.stream_handle(stream)
+        with self._lock:
+            # A stream knows its context, but for the default ones. The legacy one cannot be captured.
+            if handle not in (None, cuda.LEGACY_STREAM) and driver.cuStreamIsCapturing(handle)[1]:
                 raise Error("a sequence swaps its buffers, so it cannot be captured. Capture a call of the engine.")
             views = self._start(frame) if self._state is None else self._state
-            results: Tensors = self._model._run(frame, handle, outputs, views)
+            results: Tensors = self._model.submit(frame, handle, outputs, allocate, views)
             self._state, self._stream = {}, handle
             for each in self._pairs:
                 read, written = views[each.input], views[each.output]
@@ -52,12 +61,13 @@ class DeviceSequence(Sequence):
         given = {name: device_view(spec, frame[name]) or spec.accept(frame[name]) for name, spec in self.inputs.items()}
         shapes, views = self._state_shapes({name: array.shape for name, array in given.items()}), {}
         stream = self._stream or cuda.LEGACY_STREAM
-        for each in self._pairs:
-            shape = shapes[each.input]
-            size = math.prod(shape) * self._model.inputs[each.input].dtype.itemsize
-            for name in (each.input, each.output):
-                if name not in self._memory or self._memory[name].size < size:
-                    self._memory[name] = cuda.DeviceMemory(self._context, size)
-                views[name] = DeviceView(self._memory[name].address, shape, stream)
-            cuda.check(driver.cuMemsetD8Async(views[each.input].address, 0, size, stream))
+        with self._context:
+            for each in self._pairs:
+                shape = shapes[each.input]
+                size = math.prod(shape) * self._model.inputs[each.input].dtype.itemsize
+                for name in (each.input, each.output):
+                    if name not in self._memory or self._memory[name].size < size:
+                        self._memory[name] = cuda.DeviceMemory(self._context, size)
+                    views[name] = DeviceView(self._memory[name].address, shape, stream)
+                cuda.check(driver.cuMemsetD8Async(views[each.input].address, 0, size, stream))
         return views

@@ -1,7 +1,7 @@
 """`Engine`: a TensorRT engine as a function of named arrays."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -13,11 +13,12 @@ from trtconv.device import cuda
 from trtconv.device.device_array import DeviceView, device_view
 from trtconv.errors import Error, quoted
 from trtconv.files import PathLike, read_bytes
+from trtconv.profiles import require_profile
 from trtconv.runtime import plan_file, rows
 from trtconv.runtime.device_sequence import DeviceSequence
-from trtconv.runtime.execution_context import ExecutionContext, Given
+from trtconv.runtime.execution_context import Allocate, ExecutionContext, Given
 from trtconv.runtime.pool import ContextPool
-from trtconv.signature import Sizes, TensorSpec, join_inputs
+from trtconv.signature import Profile, Sizes, TensorSpec, join_inputs
 
 
 class Engine:
@@ -32,6 +33,8 @@ class Engine:
 
     Attributes:
         inputs, outputs: By name, each tensor's `dtype`, its `shape` with -1 on dynamic axes, and its `profile`.
+        profiles: The optimization profiles, each with the (smallest, usual, largest) shapes of the dynamic inputs. A
+            call takes the nearest one that holds its shapes. An input's own `profile` spans them all.
         limits: The conditions on the inputs' sizes that the export recorded. A call outside them is an Error.
         state: The pairs of an `input` and an `output` that a `sequence` carries from frame to frame.
     """
@@ -55,7 +58,7 @@ class Engine:
         with context:
             runtime = backend.runtime()
             self._engine = engine = plan_file.deserialise(backend, runtime, plan, name)
-            self.inputs, self.outputs = inputs, outputs = plan_file.read_specs(backend, engine)
+            self.inputs, self.outputs, self.profiles = inputs, outputs, profiles = plan_file.read_specs(backend, engine)
             self.limits = limits.of_engine(engine.name)
             # In TensorRT 8 a profile serves one context, so each context needs an engine of its own.
             spare_plan = plan if backend.is_8 and any(spec.profile for spec in inputs.values()) else None
@@ -64,12 +67,12 @@ class Engine:
                 own = (
                     engine if first or spare_plan is None else plan_file.deserialise(backend, runtime, spare_plan, name)
                 )
-                return ExecutionContext(backend, context, own, inputs, outputs, cuda_graphs)
+                return ExecutionContext(backend, context, own, inputs, outputs, profiles, cuda_graphs)
 
             self._pool = ContextPool(make_context, contexts)
         self.state = state.find(inputs, outputs, self.limits)
         self._has_counts = rows.has_counts(outputs)
-        self._check_shapes = functools.lru_cache(256)(functools.partial(_check_shapes, inputs, self.limits))
+        self._check_shapes = functools.lru_cache(256)(functools.partial(_check_shapes, inputs, profiles, self.limits))
 
     def __call__(
         self,
@@ -92,22 +95,26 @@ class Engine:
         """
         if named or type(inputs) is not dict or inputs.keys() != self.inputs.keys():
             inputs = join_inputs(inputs, named, self.inputs)
-        return self._run(inputs, stream, outputs)
+        return self.submit(inputs, stream, outputs)
 
     def sequence(self) -> DeviceSequence:
         """For one stream of frames, whose state it keeps on the device. Any number of them may share the engine."""
         return DeviceSequence(self, self._context)
 
-    def _run(
+    def submit(
         self,
         inputs: Mapping[str, Any],
         stream: Any,
-        outputs: Mapping[str, Any] | None,
+        outputs: Mapping[str, Any] | None = None,
+        allocate: Allocate | None = None,
         placed: Mapping[str, DeviceView] = MappingProxyType({}),
     ) -> dict[str, Any]:
-        """The `placed` inputs and outputs are a sequence's. They are not returned, and do not move the others."""
+        """A call for trtconv's own callers, whose inputs have the right names.
+
+        The `placed` inputs and outputs are a sequence's. They are not returned, and do not move the others.
+        """
         given: list[Given] = []
-        on_device = bool(outputs)
+        on_device = bool(outputs or allocate)
         for name, spec in self.inputs.items():
             if name in placed:
                 given.append(placed[name])
@@ -118,12 +125,13 @@ class Engine:
         shapes = tuple([item.shape for item in given])
         self._check_shapes(shapes)
         targets = self._output_views(outputs) if outputs else {}
-        targets |= {each.output: placed[each.output] for each in self.state if placed}
+        for each in self.state if placed else ():
+            targets[each.output] = placed[each.output]
         handle = None if stream is None else cuda.stream_handle(stream)
         with self._context:
             execution = self._pool.take(shapes)
             try:
-                results = execution.run(given, shapes, targets, handle, on_device)
+                results = execution.run(given, shapes, targets, handle, on_device, allocate)
             finally:
                 self._pool.give_back(execution)
         if outputs:
@@ -152,7 +160,15 @@ class Engine:
             )
 
 
-def _check_shapes(inputs: Mapping[str, TensorSpec], known: Iterable[limits.Limit], shapes: tuple[Sizes, ...]) -> None:
-    for spec, shape in zip(inputs.values(), shapes, strict=True):
-        spec.check_shape(shape)
-    limits.check(known, dict(zip(inputs, shapes, strict=True)))
+def _check_shapes(
+    inputs: Mapping[str, TensorSpec],
+    profiles: Sequence[Mapping[str, Profile]],
+    known: Iterable[limits.Limit],
+    shapes: tuple[Sizes, ...],
+) -> None:
+    named = dict(zip(inputs, shapes, strict=True))
+    for name, shape in named.items():
+        inputs[name].check_shape(shape)
+    if len(profiles) > 1:
+        require_profile(profiles, named)
+    limits.check(known, named)

@@ -1,7 +1,7 @@
 """One execution context with its stream, buffers and graphs. It serves one call at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ from trtconv.device import cuda
 from trtconv.device.device_array import DeviceArray, DeviceView
 from trtconv.device.graphs import CAPACITY, GraphCache
 from trtconv.errors import Error
-from trtconv.signature import Sizes, TensorSpec, format_shape
+from trtconv.profiles import nearest_profile
+from trtconv.signature import Profile, Sizes, TensorSpec, format_shape
 
 Given = Array | DeviceView
+# For an output's name and shape: a new array with its aligned address, or None to leave that output to the engine.
+Allocate = Callable[[str, Sizes], tuple[Any, int] | None]
 _GRAPHS_WITH_STATE = 256  # Each sequence has two sets of addresses.
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address. An array that starts elsewhere is copied.
 
@@ -29,10 +32,11 @@ class ExecutionContext:
         engine: Any,
         inputs: Mapping[str, TensorSpec],
         outputs: Mapping[str, TensorSpec],
+        profiles: Sequence[Mapping[str, Profile]],
         graphs: bool,
     ) -> None:
         self._backend, self._context, self._engine = backend, context, engine
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self._outputs, self._profiles = inputs, outputs, profiles
         with backend.lock:
             self.execution = engine.create_execution_context()
         if self.execution is None:
@@ -55,6 +59,7 @@ class ExecutionContext:
         given_outputs: Mapping[str, DeviceView],
         stream: int | None,
         on_device: bool,
+        allocate: Allocate | None,
     ) -> dict[str, Any]:
         """Gives the outputs that were not given. It waits, unless they are on the device and there is a stream."""
         waits = stream is None or not on_device
@@ -63,12 +68,16 @@ class ExecutionContext:
         if not capturing:
             self._order_after_earlier_work(inputs, input_shapes, stream)
         if input_shapes != self.shapes:
-            self._set_shapes(input_shapes)
+            self._set_shapes(input_shapes, stream)
         addresses = [self._input_address(name, inputs[index], stream) for index, name in enumerate(self._inputs)]
         memory: dict[str, cuda.DeviceMemory] = {}
-        for name in self._outputs:
+        results: dict[str, Any] = {}
+        for name, shape in self.output_shapes.items():
             if name in given_outputs:
                 addresses.append(self._output_address(name, given_outputs[name]))
+            elif allocate and -1 not in shape and (made := allocate(name, shape)):
+                results[name], address = made
+                addresses.append(address or self._buffer(self._device, cuda.DeviceMemory, name, 0).address)
             else:
                 memory[name] = self._output_memory(name)
                 addresses.append(memory[name].address)
@@ -89,7 +98,6 @@ class ExecutionContext:
                 cuda.check(driver.cuMemcpyDtoDAsync(view.address, self._device[name].address, size, stream))
 
         shapes = self.output_shapes if self._allocator is None else self.output_shapes | self._allocator.shapes
-        results: dict[str, Any] = {}
         for name, block in memory.items():
             dtype = self._outputs[name].dtype
             if on_device:
@@ -115,15 +123,15 @@ class ExecutionContext:
             elif self._busy_on != stream:
                 cuda.check(driver.cuStreamWaitEvent(stream, self._event, 0))
         for given in inputs:
-            if isinstance(given, DeviceView) and given.stream not in (None, stream):
+            if type(given) is DeviceView and given.stream not in (None, stream):
                 cuda.check(driver.cuEventRecord(self._event, given.stream))
                 cuda.check(driver.cuStreamWaitEvent(stream, self._event, 0))
 
-    def _set_shapes(self, shapes: tuple[Sizes, ...]) -> None:
+    def _set_shapes(self, shapes: tuple[Sizes, ...], stream: int) -> None:
         self.shapes = None
         self.graphs.clear()  # A graph is valid only while its context keeps the shapes that it was captured with.
         self._backend.take_errors()
-        fits = all(
+        fits = self._set_profile(shapes, stream) and all(
             spec.profile is None or self.execution.set_input_shape(spec.name, shape)
             for spec, shape in zip(self._inputs.values(), shapes, strict=True)
         )
@@ -138,6 +146,14 @@ class ExecutionContext:
             for name in unknown:
                 self.execution.set_output_allocator(name, self._allocator)
         self.shapes = shapes
+
+    def _set_profile(self, shapes: tuple[Sizes, ...], stream: int) -> bool:
+        if len(self._profiles) == 1:
+            return True
+        index = nearest_profile(self._profiles, dict(zip(self._inputs, shapes, strict=True)))
+        if index != self.execution.active_optimization_profile:
+            self.execution.set_optimization_profile_async(index, stream)  # Some releases return nothing.
+        return bool(index == self.execution.active_optimization_profile)
 
     def _enqueue(self, addresses: list[int], stream: int) -> bool:
         names = (*self._inputs, *self._outputs)

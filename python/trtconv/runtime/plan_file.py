@@ -10,7 +10,8 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import kind_of
 from trtconv.precisions import PRECISIONS
-from trtconv.signature import TensorSpec
+from trtconv.profiles import spanning
+from trtconv.signature import Profile, TensorSpec
 
 _DTYPES = {precision.tensorrt_type: precision.dtype for precision in PRECISIONS.values()}
 
@@ -53,9 +54,12 @@ def deserialise(backend: Backend, runtime: Any, plan: bytes | memoryview, name: 
     )
 
 
-def read_specs(backend: Backend, engine: Any) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
-    """The inputs and the outputs."""
+def read_specs(
+    backend: Backend, engine: Any
+) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec], list[dict[str, Profile]]]:
+    """The inputs, the outputs and the optimization profiles."""
     inputs, outputs = {}, {}
+    profiles: list[dict[str, Profile]] = [{} for _ in range(max(engine.num_optimization_profiles, 1))]
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         if engine.get_tensor_format(name) != backend.trt.TensorFormat.LINEAR:
             raise Error(f"the engine's tensor '{name}' is not in linear format. Build it with the default formats.")
@@ -68,8 +72,10 @@ def read_specs(backend: Backend, engine: Any) -> tuple[dict[str, TensorSpec], di
                 f"the values of the engine's input '{name}' decide a shape, which trtconv's runtime does not support."
             )
         elif -1 in shape:
-            smallest, usual, largest = map(tuple, engine.get_tensor_profile_shape(name, 0))
-            inputs[name] = TensorSpec(name, dtype, shape, (smallest, usual, largest))
+            for index, profile in enumerate(profiles):
+                smallest, usual, largest = map(tuple, engine.get_tensor_profile_shape(name, index))
+                profile[name] = (smallest, usual, largest)
+            inputs[name] = TensorSpec(name, dtype, shape, spanning(profiles)[name])
         else:
             inputs[name] = TensorSpec(name, dtype, shape)
-    return inputs, outputs
+    return inputs, outputs, profiles

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from unittest import mock
 
@@ -45,22 +45,15 @@ def carry(tracer: capture.Tracer, phases: Phases | None, capture_with: Capture) 
         graph, trace = capture_with(tracer)
         return Carried(graph, [trace], {})
     model = tracer.model
-    entries = (entry for phase in phases.each for entry in phase.layout.values())
-    ports = list(dict.fromkeys(entry for entry in entries if isinstance(entry, Port)))
-    sizes: dict[Port | int, Sizes] = {
-        port: _first_sizes(port, tracer) for port in phases.each[0].layout.values() if isinstance(port, Port)
-    }
+    ports, sizes = ports_of(phases), dict[Port | int, Sizes]()
     graphs, traces, outputs = list[ir.Model](), list[capture.Trace](), list[merging.Outputs]()
-    for index, phase in enumerate(phases.each):
-        with mock.patch.object(model, "step", Step(phases, index, ports, sizes, tracer.names)):
-            graph, trace = capture_with(dataclasses.replace(tracer, followed=phase.followed))
+    for index, (graph, trace) in enumerate(each_phase(tracer, phases, sizes, capture_with)):
         call, first = model.last_call, (traces[0] if traces else trace).outputs
         if (call.returned, call.written) != (first["returned"], first["written"]):
             raise Error(
                 f"the model returns {quoted(call.returned)} on frame {index + 1}, and {quoted(first['returned'])} on "
                 "the first. An engine gives the same outputs on every frame."
             )
-        sizes = call.state.sizes | sizes
         canonicalize.normalise(graph)
         merging.rename_data_sizes(graph.graph, index)
         keys = [*range(len(call.returned) + len(call.written)), *call.flags, *call.state.ports]
@@ -83,6 +76,26 @@ def carry(tracer: capture.Tracer, phases: Phases | None, capture_with: Capture) 
         whole.outputs.append(results.get(key, inputs[key]))
     canonicalize.finish(graphs[-1])
     return Carried(graphs[-1], traces, pairs)
+
+
+def ports_of(phases: Phases) -> list[Port]:
+    entries = (entry for phase in phases.each for entry in phase.layout.values())
+    return list(dict.fromkeys(entry for entry in entries if isinstance(entry, Port)))
+
+
+def each_phase(
+    tracer: capture.Tracer,
+    phases: Phases,
+    sizes: dict[Port | int, Sizes],
+    make: Callable[[capture.Tracer], capture.Made],
+) -> Iterator[capture.Made]:
+    """What `make` gives, which traces a frame. It fills `sizes`, where the first trace to find one decides."""
+    sizes |= {port: _first_sizes(port, tracer) for port in phases.each[0].layout.values() if isinstance(port, Port)}
+    for index, phase in enumerate(phases.each):
+        with mock.patch.object(tracer.model, "step", Step(phases, index, ports_of(phases), sizes, tracer.names)):
+            made = make(dataclasses.replace(tracer, followed=phase.followed))
+        sizes |= tracer.model.last_call.state.sizes | sizes
+        yield made
 
 
 def _first_sizes(port: Port, tracer: capture.Tracer) -> tuple[Term, ...]:
