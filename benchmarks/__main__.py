@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import (
     attention,
+    boxes,
     deformable,
     engines,
     masked,
@@ -40,6 +41,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "conv3d": volumetric.convolution,
     "points": points.clouds,
     "knn": points.neighbours,
+    "nms": boxes.suppression,
     "deformable_steps": training.deformable_steps,
     "other_steps": training.other_steps,
     "tile_rule": tile_rule.against_the_best,

@@ -119,6 +119,12 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Portable": "portable",
     },
     "knn": {"trtconv": "ours"},
+    "nms": {
+        "The plugin": "ours",
+        "`ops.nms`": "function",
+        "torchvision": "torchvision",
+        "Speed-up of `ops.nms`": _ratio("torchvision", "function"),
+    },
     "deformable_steps": {
         "Host time of a call": _pair("host"),
         "Forward": _pair("forward"),

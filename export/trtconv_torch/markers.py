@@ -15,7 +15,7 @@ from trtconv.graph.nodes import COUNTED, IN_BATCH, MARKER_DOMAIN
 from trtconv_torch.internals.dispatch import version
 
 WITH_ROW_AXIS = "trtconv_with_row_axis"  # An attribute of what `squeeze` gave in a trace.
-STATE_INPUT, GREEDY = "StateInput", "Greedy"
+STATE_INPUT = "StateInput"
 _GROUPS = "trtconv_groups"
 
 

@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from trtconv.graph.nodes import COUNTED, IN_BATCH, MARKER_DOMAIN
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, item_type
-from trtconv_torch.markers import GREEDY, STATE_INPUT
+from trtconv_torch.markers import STATE_INPUT
 
 _KINDS = {int: OpSchema.AttrType.INT, float: OpSchema.AttrType.FLOAT, str: OpSchema.AttrType.STRING}
 _LISTS = {int: OpSchema.AttrType.INTS, float: OpSchema.AttrType.FLOATS}
@@ -38,7 +38,7 @@ def _register_once() -> None:
     for operator in OPERATORS:
         inputs, outputs = ([port.name for port in ports] for ports in (operator.inputs, operator.outputs))
         _register(operator.node_type, DOMAIN, inputs, outputs, {**_ADDED, **operator.defaults})
-    for marker in (COUNTED, GREEDY, IN_BATCH, STATE_INPUT):
+    for marker in (COUNTED, IN_BATCH, STATE_INPUT):
         _register(marker, MARKER_DOMAIN, ["rows", "number"], ["output"], {})
 
 

@@ -30,6 +30,8 @@ namespace trtconv {
   X(select_rows_spec)        \
   X(unique_rows_spec)        \
   X(scatter_rows_spec)       \
+  X(nms_spec)                \
+  X(roi_align_spec)          \
   X(direct_max_pool_spec)    \
   X(flex_conv_spec)          \
   X(flex_pool_spec)          \

@@ -1,1 +1,1 @@
-"""CenterPoint: from padded LiDAR points, through a sparse backbone, to a detection head."""
+"""CenterPoint: from padded LiDAR points, through a sparse backbone, to final boxes."""

@@ -1,4 +1,4 @@
-from samples.centerpoint.model import sample
+from samples.centerpoint.detector import sample
 from samples.demo import show
 
 show(sample())

@@ -7,6 +7,7 @@ import torch
 
 import trtconv
 from samples import engines
+from samples.centerpoint import detector
 from samples.centerpoint import model as centerpoint
 from samples.demo import TOLERANCES, Sample, relative_error, worst_error
 from samples.flexconv import model as flexconv
@@ -62,6 +63,14 @@ def test_centerpoint_in_one_graph_on_clouds_of_several_sizes(lidar, precision):
     ]
     print("centerpoint", precision, errors)
     assert max(errors) < TOLERANCES[precision]
+
+
+@pytest.mark.gpu
+def test_centerpoint_gives_final_boxes_from_one_graph(tmp_path):
+    sample, batches = detector.sample(ROWS, reach=9.6), scenes(ROWS, 300, 0, ROWS)
+    results = replay(sample.build(sample.export(tmp_path), "fp16"), batches)
+    assert max(map(sample.error, results, batches)) < TOLERANCES["fp16"]
+    assert [bool(len(found["detections"])) for found in results] == [True, True, False, True]
 
 
 def test_flexconv_trains_exports_and_builds(tmp_path):

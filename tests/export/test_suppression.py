@@ -1,72 +1,105 @@
-"""Rotated suppression in standard nodes, against Shapely."""
+"""Other libraries' functions for suppression, exported and accelerated."""
 
 import math
 
+import onnx
 import pytest
 import torch
+import torchvision
 
 import trtconv
+from benchmarks.boxes import clustered
 from tests.export.programs import Program
 from tests.support import mmcv_extension, row_programs
 from tests.support.graphs import ours
 from trtconv.runtime.cpu import CpuModel
-from trtconv_torch import export, suppression
+from trtconv_torch import accelerate, export, kernels, ops
 
 mmcv_extension.install()
 
 
-def scattered(count, spread=8.0):
-    return torch.rand(count, 5) * torch.tensor([spread, spread, 4, 2, 4 * math.pi]) + torch.tensor(
-        [50, -50, 0.1, 0.1, -6]
-    )
+def exported(function, columns, count, path, **options):
+    """Gives a check of the file, and of what an engine is built from."""
+    example = clustered(count, columns, 5), torch.rand(count)
+    export(Program(function), example, path, input_names=["boxes", "scores"], example=False, **options)
+    as_engine = CpuModel(row_programs.counted(path))
+
+    def check(boxes, scores):
+        want, inputs = function(None, boxes, scores).tolist(), {"boxes": boxes.numpy(), "scores": scores.numpy()}
+        assert ours(path, inputs)[0].tolist() == want
+        assert as_engine(inputs)["output"].tolist() == want
+
+    return check
 
 
-def on_a_grid(count):
-    """With shared edges and corners, equal boxes, and boxes without an area."""
-    return torch.randint(4, (count, 5)) * torch.tensor([1, 1, 1, 1, math.pi / 2])
-
-
-@pytest.mark.parametrize("draw", [scattered, on_a_grid])
-def test_the_overlap_is_shapely_s(draw):
-    boxes = draw(60)
-    got, want = suppression.rotated_iou(boxes), mmcv_extension.overlaps(boxes)
-    assert (got - want).abs().max() < 1e-5 and not got[want == 0].any() and (want > 0.3).sum() > 60
-
-
-def test_ties_nan_and_a_chain_as_long_as_the_boxes():
-    centres = torch.stack([torch.arange(41.0), torch.zeros(41)], 1)
-    order, kept = suppression.suppress(centres, torch.ones(1, 41), 1.0)
-    assert order[kept].tolist() == list(range(0, 41, 2))
-    order, kept = suppression.suppress(centres[:4], torch.tensor([[0, torch.nan, 5, -torch.inf]]), 1.0)
-    assert order.tolist() == [[1, 2, 0, 3]] and order[kept].tolist() == [1, 3]
-
-
-def best_boxes(_, boxes, scores):
+def best_rotated(_, boxes, scores):
     from mmcv.ops import nms_rotated
 
     boxes, scores = boxes[scores > 0.5], scores[scores > 0.5]
     return nms_rotated(boxes, scores, 0.2)[0] if len(boxes) else boxes.new_zeros(0, 6)
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
-def test_mmcv_s_function_after_a_filter(count, tmp_path):
-    path, spread = tmp_path / "model.onnx", count**0.5
-    example = scattered(count, spread), torch.rand(count)
-    export(Program(best_boxes), example, path, input_names=["boxes", "scores"], check=False, example=False)
-    as_engine = CpuModel(row_programs.counted(path))
-    chain = torch.tensor([1.0, 0, 0, 0, 0]) * torch.arange(count)[:, None] + torch.tensor([0, 0, 2, 1, 0])
-    for boxes, scores in (
-        (scattered(count, spread), torch.rand(count)),
-        (scattered(count), torch.zeros(count)),
-        (chain, torch.linspace(1, 0.6, count)),
-    ):
-        want, inputs = best_boxes(None, boxes, scores).tolist(), {"boxes": boxes.numpy(), "scores": scores.numpy()}
-        assert ours(path, inputs)[0].tolist() == want
-        assert as_engine(inputs)["output"].tolist() == want
-    trtconv.build(path, tmp_path / "model.engine", "fp16")
+def best_by_label(_, boxes, scores):
+    boxes, scores = boxes[scores > 0.5], scores[scores > 0.5]
+    return torchvision.ops.batched_nms(boxes + 9, scores, (scores * 50).long() % 2, 0.2)
 
 
-@pytest.mark.slow
-def test_too_many_boxes_are_refused(tmp_path):
-    with pytest.raises(trtconv.Error, match=r"(?s)at most 4096, but may get 5000.*topk"):
-        export(Program(best_boxes), (scattered(5000), torch.rand(5000) - 0.49), tmp_path / "model.onnx")
+def limited(_, boxes, scores):
+    boxes, scores = boxes[scores > 0.5], scores[scores > 0.5]
+    return boxes[ops.nms(boxes, scores, 0.2, pre_max=12, post_max=5)] if len(boxes) else boxes
+
+
+@pytest.mark.parametrize(("function", "columns"), [(best_rotated, 5), (best_by_label, 4), (limited, 2)])
+def test_after_a_filter(function, columns, tmp_path):
+    check = exported(function, columns, 40, tmp_path / "model.onnx", check=False)
+    for scores in (torch.rand(40), torch.zeros(40), torch.linspace(1, 0.6, 40)):
+        check(clustered(40, columns, 5), scores)
+    if function is best_rotated:
+        trtconv.build(tmp_path / "model.onnx", tmp_path / "model.engine", "fp16")
+
+
+def test_inverted_boxes_and_nan_scores_in_onnx_s_own_node(tmp_path):
+    check = exported(lambda _, *inputs: torchvision.ops.nms(*inputs, 0.2), 4, 30, tmp_path / "model.onnx")
+    assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
+    boxes, scores = clustered(30, 4), torch.rand(30)
+    boxes[::3], scores[4::9] = boxes[::3].roll(2, 1), math.nan
+    check(boxes, scores)
+
+
+def test_torchvision_s_loop_over_the_labels_of_many_boxes(tmp_path):
+    def function(_, boxes, scores):
+        return torchvision.ops.batched_nms(boxes, scores, (scores * 50).long() % 3, 0.1)
+
+    exported(function, 4, 1001, tmp_path / "model.onnx", check=False)(clustered(1001, 4, 300), torch.rand(1001))
+
+
+def from_above(boxes):
+    x, y, length, width, heading = boxes.t()
+    return torch.stack([x, y, y, length, width, x, heading], 1)
+
+
+def test_accelerate_serves_mmcv_s_functions(monkeypatch):
+    from mmcv import ops as mmcv
+
+    boxes, scores, labels, run, names = clustered(40, 5, 5), torch.rand(40), torch.randint(2, (40,)), kernels.run, []
+    rotated = mmcv.nms_rotated(boxes, scores, 0.2)[1]
+    upright = mmcv.nms_rotated(boxes * torch.tensor([1, 1, 1, 1, 0]), scores, 0.2)[1]
+    monkeypatch.setattr(kernels, "run", lambda operator, *rest: names.append(operator.name) or run(operator, *rest))
+    with accelerate(torch.nn.Identity()):
+        assert mmcv.nms_rotated(boxes, scores, 0.2, labels)[1].equal(rotated)
+        assert mmcv.nms3d(from_above(boxes), scores, 0.2).equal(rotated)
+        assert mmcv.nms3d_normal(from_above(boxes), scores, 0.2).equal(upright)
+    assert names == ["nms"] * 3
+
+
+def test_accelerate_serves_torchvision_s_functions(device, monkeypatch):
+    boxes, scores, labels = (x.to(device) for x in (clustered(500, 4) + 9, torch.rand(500), torch.randint(3, (500,))))
+    calls = (
+        lambda: torchvision.ops.nms(boxes, scores, 0.4),
+        lambda: torchvision.ops.batched_nms(boxes, scores, labels, 0.4),
+    )
+    want, run, names = [call().tolist() for call in calls], kernels.run, []
+    monkeypatch.setattr(kernels, "run", lambda operator, *rest: names.append(operator.name) or run(operator, *rest))
+    with accelerate(torch.nn.Identity()):
+        assert [call().tolist() for call in calls] == want
+    assert names == ["nms"] * 2 * (device == "cuda")

@@ -111,8 +111,6 @@ REWRITTEN = {
     "fold": (18, "float[2,12,12] x", "float",
              "y = Col2Im<strides=[2,3], pads=[1,0,1,2], dilations=[1,2]>(x, image, block)"),
     "volume": (20, VOLUME, "float", "y = GridSample(x, grid3)"),
-    "boxes": (16, IMAGE, "float", "y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, boxes, images)"),
-    "old boxes": (11, IMAGE, "float", "y = RoiAlign<sampling_ratio=3, spatial_scale=0.8>(x, boxes, images)"),
     "skip": (18, VOLUME, "float", f"a = {DEPTHWISE.format('x')} j = Concat<axis=1>(a, x) y = Relu(j)"),
     "loop": (18, VOLUME, "float", loop("2,4,3,4,5", DEPTHWISE)),
     "if": (19, f"{IMAGE}, bool c", "float", "y = " + branch(f"r = Relu(x) p = {DEFORM.format('r')}")),
@@ -123,7 +121,13 @@ REWRITTEN = {
 # The same, and words of the way out.
 REFUSED = {
     "loop": (19, IMAGE, "float", loop("2,4,5,6", DEFORM), "Unroll"),
-    "nms": (18, "float[1,9,4] x, float[1,2,9] s", "int64", "y = NonMaxSuppression(x, s, many)", "on the host"),
+    "nms": (
+        18,
+        "float[1,9,4] x, float[1,2,9] s",
+        "int64",
+        "k = NonMaxSuppression(x, s, many) y = Transpose(k)",
+        "on the host",
+    ),
     "newer": (28, "float[2,4,6,6] x", "float", 'y = SpaceToDepth<blocksize=2, mode="CRD">(x)', "opset 24"),
     "unsigned": (
         18,
@@ -147,7 +151,7 @@ REFUSED = {
         "fixed number",
     ),
     "nonzero": (18, IMAGE, "int64", "y = NonZero(x)", "torch.where"),
-    "adaptive boxes": (16, IMAGE, "float", "y = RoiAlign(x, boxes, images)", "sampling_ratio such as 2"),
+    "largest in boxes": (16, IMAGE, "float", 'y = RoiAlign<mode="max">(x, boxes, images)', "Take means"),
     "scatter": (18, IMAGE, "float", 'y = ScatterND<reduction="mul">(x, cells, x)', "scatter_add"),
     "scatter elements": (18, IMAGE, "float", 'y = ScatterElements<reduction="mul">(x, index, x)', "TensorRT 10"),
     "unsorted": (18, "float[5000] x", "int64", "v, i = TopK(x, many) y = Unique<sorted=0>(i)", "Change the model"),
@@ -183,7 +187,7 @@ def assert_rewrite_keeps_the_result(path, target, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", sorted(REWRITTEN.keys() - {"batch first"}))  # ONNX Runtime has no `layout`.
 def test_a_rewrite_keeps_the_result(name, tmp_path):
-    target = {"boxes": quirks.RTX, "old boxes": quirks.RTX, "infinite": quirks.TRT8, "bicubic": quirks.TRT8}
+    target = {"infinite": quirks.TRT8, "bicubic": quirks.TRT8}
     target["dilated up"] = target["affine grid"] = quirks.RTX
     target = target.get(name, quirks.ANY)
     assert_rewrite_keeps_the_result(write(tmp_path, *REWRITTEN[name]), target)
@@ -265,7 +269,7 @@ def test_a_resize_of_a_region_on_chosen_axes(tmp_path):
     assert_same(onnx_runtime(mended(path), feeds(path)[0]), ReferenceEvaluator(str(path)).run(None, feeds(path)[0]))
 
 
-def test_random_samplings_of_volumes_and_boxes(tmp_path):
+def test_random_samplings(tmp_path):
     generator = np.random.default_rng(int(os.environ.get("TRTCONV_FUZZ_SEED", "0")))
     for _ in range(int(os.environ.get("TRTCONV_FUZZ_ROUNDS", "12"))):
         sizes, pick = generator.integers(2, 6, 3), generator.choice
@@ -290,13 +294,6 @@ def test_random_samplings_of_volumes_and_boxes(tmp_path):
             bool(attributes["align_corners"]),
         )
         assert_same(onnx_runtime(path, inputs), [want.numpy()], 1e-4)
-
-        options = "output_height={}, output_width={}, sampling_ratio={}".format(*generator.integers(1, 4, 3))
-        options += f', coordinate_transformation_mode="{pick(["half_pixel", "output_half_pixel"])}"'
-        boxes = np.sort(generator.uniform(-2, 7, (3, 2, 2)), 1).reshape(3, 4).astype(np.float32)
-        body = f"y = RoiAlign<{options}>(x, boxes, images)"
-        path = write(tmp_path, 16, "float[n,3,{},{}] x".format(*sizes), "float", body, boxes=boxes)
-        assert_rewrite_keeps_the_result(path, quirks.RTX, 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -125,6 +125,16 @@ class Layers:
     def unique_rows(self):
         return {"keys": [self._rows(), self.pick(1, 3, 4)]}, {}
 
+    def nms(self):
+        images, rows = self.pick(1, 2), self._rows()
+        shapes = {"boxes": [images, rows, self.pick(2, 4, 5)], "scores": [images, self.pick(1, 3, 80), rows]}
+        return shapes | {"threshold": [1]}, {"pre_max": self.pick(0, 500, 5000), "post_max": self.pick(0, 0, 83)}
+
+    def roi_align(self):
+        rows, sides = self._rows(), self._window(2)[2]
+        shapes = {"input": [self.pick(1, 2), self._channels(), *sides], "boxes": [rows, 4], "images": [rows]}
+        return shapes, {"output_height": self.pick(1, 7), "output_width": 2, "sampling_ratio": self.pick(0, 2)}
+
     def scatter_rows(self):
         rows, channels = self._rows(), self._channels()
         shapes = {"base": [self._rows(), channels], "features": [rows, channels], "index": [rows]}

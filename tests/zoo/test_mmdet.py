@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import Conv2d
 
-import trtconv
 from samples import engines
 from tests.export.programs import Program
-from tests.support import mmcv_extension, zoo
+from tests.support import mmcv_extension, row_programs, zoo
 from tests.support.graphs import assert_same, ours
+from trtconv.runtime.cpu import CpuModel
 
 DENSE = {
     "resnet-dcn": "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
@@ -70,8 +70,12 @@ def fewer_boxes(config):
 def predicts(model, path):
     options = dict(data_samples=zoo.mmdet_samples(128, 160), mode="predict")
     other = torch.randn(1, 3, 128, 160)
-    assert len(zoo.outputs(model, other, **options)[0]) > 2
-    return zoo.check(model, (torch.randn_like(other),), (other,), path, **options)
+    want = zoo.outputs(model, other, **options)
+    assert len(want[0]) > 2
+    nodes = zoo.check(model, (torch.randn_like(other),), (other,), path, **options)
+    as_engine = CpuModel(row_programs.counted(path))({"x0": other.numpy()})
+    assert_same(list(as_engine.values())[: len(want)], want, 1e-4)
+    return nodes
 
 
 def test_mask_rcnn_from_an_image_to_boxes_and_masks(tmp_path, monkeypatch):
@@ -82,13 +86,6 @@ def test_mask_rcnn_from_an_image_to_boxes_and_masks(tmp_path, monkeypatch):
     model, path = detector(MASK_RCNN, fewer_boxes), tmp_path / "model.onnx"
     nodes = predicts(model, path)
     assert (nodes["TrtconvDeformConv"], nodes["RoiAlign"], nodes["NonMaxSuppression"]) == (3, 8, 2)
-    said = engines.command("inspect", path, check=False).stdout
-    assert "RoiAlign" in said and "NonMaxSuppression" in said
-    with pytest.raises(trtconv.Error, match="non-maximum suppression"):
-        zoo.builds(path)
-
-    first_stage = torch.nn.Sequential(model.backbone, model.neck, model.rpn_head)
-    zoo.check(first_stage, (torch.randn(1, 3, 128, 160),), (torch.randn(1, 3, 128, 160),), path)
     assert zoo.builds(path)
 
 
@@ -111,6 +108,7 @@ def test_a_dense_detector_from_an_image_to_boxes(tmp_path):
         config.test_cfg.update(score_thr=0.5, nms_pre=20, max_per_img=8)
 
     assert predicts(detector(DENSE["vfnet"], edit), tmp_path / "model.onnx")["NonMaxSuppression"] == 1
+    assert zoo.builds(tmp_path / "model.onnx")
 
 
 @pytest.mark.slow

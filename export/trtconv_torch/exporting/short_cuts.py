@@ -12,8 +12,9 @@ from trtconv_torch.recognisers.replacement import replacement_in
 
 # By their modules. Each takes the general branch, without the proof of `data_branches.py`.
 _FUNCTIONS = {
-    # From 10,000 boxes on, it suppresses class by class.
+    # For very many boxes, these suppress class by class.
     "mmcv.ops.nms": ("batched_nms",),
+    "torchvision.ops.boxes": ("batched_nms",),
     # These skip a filter that would keep every box. Without proposals, the RPN's labels are floats.
     "mmdet.models.dense_heads.base_dense_head": ("_bbox_post_process",),
     "mmdet.models.dense_heads.rpn_head": ("_bbox_post_process",),

@@ -18,7 +18,7 @@ from trtconv.graph.rows.following import PLACE
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import DOMAIN, Operator
 from trtconv_torch import markers
-from trtconv_torch.exporting import decompositions, fake_quantize, greedy_loop, nans, places
+from trtconv_torch.exporting import decompositions, fake_quantize, nans, places
 from trtconv_torch.exporting.decompositions import checked, direct
 from trtconv_torch.exporting.flat import ROOT, Axes
 from trtconv_torch.internals import tracing
@@ -43,7 +43,7 @@ def to_onnx(program: torch.export.ExportedProgram, on_sizes: Mapping[Any, Callab
     """`on_sizes` has the translations of Python's operators on dynamic sizes."""
     register_schemas()
     table = {torch_op(operator): _translator(operator) for operator in OPERATORS} | markers.translations()
-    table |= {**fake_quantize.TRANSLATIONS, **direct.TRANSLATIONS, **greedy_loop.TRANSLATIONS, **on_sizes}
+    table |= {**fake_quantize.TRANSLATIONS, **direct.TRANSLATIONS, **on_sizes}
     options = {"opset_version": OPSET, "optimize": False, "verbose": False, "custom_translation_table": table}
     exported = export_onnx(program, decompositions.amend, checked.refuse_unchecked, **options)
     model: ir.Model = exported.model
@@ -59,7 +59,6 @@ def to_onnx(program: torch.export.ExportedProgram, on_sizes: Mapping[Any, Callab
         for value in node.outputs:
             value.metadata_props.clear()
     nans.keep_nans(model, program)
-    greedy_loop.write_loops(model)
     model.graph.metadata_props.clear()
     for value in (*model.graph.inputs, *model.graph.initializers.values()):
         value.metadata_props.clear()

@@ -5,6 +5,7 @@ On a GPU they run our kernels. On a CPU, and in FP64, they run their references.
 
 from trtconv_torch import library as _library  # noqa: F401  Registers torch.ops.trtconv.
 from trtconv_torch.ops.attention import deform_attention
+from trtconv_torch.ops.boxes import nms, padded_nms
 from trtconv_torch.ops.deformable import deform_conv, deform_sample
 from trtconv_torch.ops.masked import masked_conv2d
 from trtconv_torch.ops.points import (
@@ -46,6 +47,8 @@ __all__ = [
     "knn",
     "masked_conv2d",
     "merge_sites",
+    "nms",
+    "padded_nms",
     "sparse_add",
     "sparse_avg_pool",
     "sparse_conv",

@@ -5,63 +5,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtconv.errors import Error
-from trtconv_torch import markers
+from trtconv_torch import markers, ops
+from trtconv_torch.recognisers.detection import equal_scores
 from trtconv_torch.recognisers.tables import compiled, named
-from trtconv_torch.suppression import suppress
-
-
-def _kept(boxes: Tensor, scores: Tensor, threshold: float, most: int | None = None) -> Tensor:
-    """Best first. Only the `most` best boxes take part."""
-    order, kept = (each[0] for each in suppress(boxes.detach(), scores.detach()[None], float(threshold)))
-    return order[kept] if most is None else order[kept & (torch.arange(order.shape[0], device=order.device) < most)]
-
-
-def _ties(scores: Any) -> str | None:
-    scores = torch.as_tensor(scores)
-    return "of boxes with equal scores, the original takes any first" if len(scores.unique()) < len(scores) else None
 
 
 def _ties_in_classes(_: Tensor, __: Tensor, scores: Tensor, least: float, *rest: Any, **more: Any) -> str | None:
-    return _ties(scores[:, :-1][scores[:, :-1] > least])
+    return equal_scores(None, scores[:, :-1][scores[:, :-1] > least])
 
 
-@compiled("ext_module.nms_rotated", accelerates=False, fault=lambda dets, scores, *_: _ties(scores))
+@compiled("ext_module.nms_rotated", fault=equal_scores)
 def _rotated(
     dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, labels: Tensor, threshold: float, by_label: bool
 ) -> Tensor:
-    if by_label:
-        raise Error("nms_rotated is exported without `labels`. Use mmcv's batched_nms, or call it for each class.")
-    return _kept(dets, scores, threshold)
+    """mmcv's kernels take labels, but never compare them."""
+    return ops.nms(dets[:, :5], scores, threshold)
 
 
-@named("circle_nms", accelerates=False, fault=lambda dets, *_, **__: _ties(dets[:, 2]))
+@named("circle_nms", accelerates=False, fault=lambda dets, *_, **__: equal_scores(dets, dets[:, 2]))
 def _by_circles(dets: Any, thresh: float, post_max_size: int = 83) -> Tensor:
+    """Outside a trace it gets an array on the host, where a kernel would gain nothing."""
     dets = torch.as_tensor(dets)
-    return _kept(dets[:, :2], dets[:, 2], thresh)[:post_max_size]
+    return ops.nms(dets[:, :2], dets[:, 2], thresh, post_max=post_max_size)
 
 
-def _from_above(boxes: Tensor, angles: Tensor) -> Tensor:
-    return torch.cat([boxes[:, :2], boxes[:, 3:5], angles], 1)
+def _from_above(boxes: Tensor, is_rotated: bool) -> Tensor:
+    """Of x, y, z, their three extents, and the heading."""
+    centres, extents = boxes[:, :2], boxes[:, 3:5]
+    parts = (centres, extents, boxes[:, 6:7]) if is_rotated else (centres - extents / 2, centres + extents / 2)
+    return torch.cat(parts, 1)
 
 
 def _with_a_margin(*_: Any, **__: Any) -> str:
-    return "OpenPCDet counts a corner within 0.01 of the other box as inside it, and runs only on a GPU"
+    return "the original only estimates the IoU, and runs only on a GPU"
 
 
-@named("nms_gpu", accelerates=False, fault=_with_a_margin)
+@named("nms_gpu", fault=_with_a_margin)
 def _openpcdet(
     boxes: Tensor, scores: Tensor, thresh: float, pre_maxsize: int | None = None, **_: Any
 ) -> tuple[Tensor, None]:
-    return _kept(_from_above(boxes, boxes[:, 6:7]), scores, thresh, pre_maxsize), None
+    return ops.nms(_from_above(boxes, True), scores, thresh, pre_max=pre_maxsize), None
 
 
-@named("nms_normal_gpu", accelerates=False, fault=lambda boxes, scores, *_, **__: _ties(scores))
+@named("nms_normal_gpu", fault=equal_scores)
 def _openpcdet_upright(boxes: Tensor, scores: Tensor, thresh: float, **_: Any) -> tuple[Tensor, None]:
-    return _kept(_from_above(boxes, torch.zeros_like(boxes[:, :1])), scores, thresh), None
+    return ops.nms(_from_above(boxes, False), scores, thresh), None
 
 
-@named("box3d_multiclass_nms", accelerates=False, fault=_ties_in_classes)
+@named("nms3d", fault=_with_a_margin)
+def _mmcv(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return ops.nms(_from_above(boxes, True), scores, iou_threshold)
+
+
+@named("nms3d_normal", fault=equal_scores)
+def _mmcv_upright(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return ops.nms(_from_above(boxes, False), scores, iou_threshold)
+
+
+@named("box3d_multiclass_nms", fault=_ties_in_classes)
 def _by_class(
     mlvl_bboxes: Tensor,
     mlvl_bboxes_for_nms: Tensor,
@@ -75,15 +76,15 @@ def _by_class(
 ) -> tuple[Tensor, ...]:
     """mmdet3d gives the boxes class by class, unless there are more than `max_num`: then the best, by their scores."""
     low, high, angles = mlvl_bboxes_for_nms.split([2, 2, 1], 1)
-    boxes = torch.cat([(low + high) / 2, high - low, angles if cfg.use_rotate_nms else torch.zeros_like(angles)], 1)
-    scores, count = mlvl_scores[:, :-1].t(), mlvl_scores.shape[0]
-    scores = torch.where(scores > score_thr, scores, -torch.inf)  # Such a box is last, and suppresses no other.
-    order, kept = suppress(boxes, scores, float(cfg.nms_thr))
-    scores = scores.gather(1, order).flatten()
-    kept, places = kept.flatten() & (scores > score_thr), torch.arange(scores.shape[0], device=scores.device)
+    boxes = torch.cat([(low + high) / 2, high - low, angles] if cfg.use_rotate_nms else [low, high], 1)
+    scores, most = mlvl_scores[:, :-1].t(), max_num + 1  # With one more, a single class shows that there are too many.
+    rows = ops.padded_nms(boxes[None], scores[None], cfg.nms_thr, score_threshold=score_thr, post_max=most)[0][0].long()
+    scores = torch.nn.functional.pad(scores, (1, 0)).gather(1, rows + 1).flatten()
+    rows, places = rows.flatten(), torch.arange(scores.shape[0], device=scores.device)
+    kept = rows >= 0
     with markers.in_fp32():
         merits = torch.where(kept, torch.where(kept.sum() > max_num, scores.float(), -places.float()), -torch.inf)
-        best = merits.topk(torch.sym_min(max_num, scores.shape[0])).indices
+        best = merits.topk(max_num).indices
     best = best[kept[best]]
-    rows, extras = order.flatten()[best], (mlvl_dir_scores, mlvl_attr_scores, mlvl_bboxes2d)
-    return mlvl_bboxes[rows], scores[best], best // count, *(each[rows] for each in extras if each is not None)
+    rows, extras = rows[best], (mlvl_dir_scores, mlvl_attr_scores, mlvl_bboxes2d)
+    return mlvl_bboxes[rows], scores[best], best // most, *(each[rows] for each in extras if each is not None)

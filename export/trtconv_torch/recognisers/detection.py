@@ -1,4 +1,4 @@
-"""The box operators of mmcv and mmdet, as torchvision's, which have standard ONNX nodes."""
+"""The box operators of mmcv and mmdet, as torchvision's, which have standard ONNX nodes, or on our kernel."""
 
 import importlib
 from typing import Any
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtconv.errors import Error
+from trtconv_torch import ops
 from trtconv_torch.ops.arguments import Ints, per_axis
-from trtconv_torch.recognisers.tables import compiled, function, method
+from trtconv_torch.recognisers.tables import compiled, function, method, named
 
 _MARGIN = 1e-4  # Of a cell.
 
@@ -50,10 +51,29 @@ def _deform_roi_pool(
     return pooled.reshape(-1, rows, columns, input.shape[1]).permute(0, 3, 1, 2).contiguous()
 
 
+def equal_scores(_: Any, scores: Any, *rest: Any, **more: Any) -> str | None:
+    scores = torch.as_tensor(scores)
+    return "of boxes with equal scores, the original takes any first" if len(scores.unique()) < len(scores) else None
+
+
+@compiled("torchvision.nms")
+def _upright(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """torchvision's operator has ONNX's own node, and on a CPU is faster than our reference."""
+    if boxes.is_cuda and boxes.dtype != torch.float64 and iou_threshold >= 0 and not torch.compiler.is_exporting():
+        return ops.nms(boxes, scores, iou_threshold)
+    return _torchvision().nms(boxes, scores, iou_threshold)
+
+
+@named("_batched_nms_vanilla", fault=equal_scores)
+def _by_label(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """What torchvision's `batched_nms` takes for many boxes, in a loop over the labels that it finds."""
+    return ops.nms(boxes, scores, iou_threshold, idxs.long())
+
+
 @function(",scores,iou_threshold,offset,score_threshold,max_num", "NMSop", has_gradient=False)
 def _nms(boxes: Tensor, scores: Tensor, overlap: float, offset: int, least: float, most: int) -> Tensor:
     boxes = boxes + boxes.new_tensor([0, 0, offset, offset]) if offset else boxes
-    kept = _torchvision().nms(boxes, scores, float(overlap))
+    kept = _upright(boxes, scores, float(overlap))
     kept = kept[scores[kept] > least] if least > 0 else kept  # A box suppresses only those of lower scores.
     return kept[:most] if most > 0 else kept
 

@@ -83,6 +83,8 @@ def patches(functions: Iterable[Any], eager: bool) -> Iterator[Patch]:
             found.setdefault(key, (owner, name, _Compiled(name, original, entries, eager).replacement().value()))
     yield from found.values()
     yield from _operator_patches("torchvision.ops.deform_conv", "torchvision", ["deform_conv2d"], eager)
+    if eager:
+        yield from _operator_patches("torchvision.ops.boxes", "torchvision", ["nms"], eager)
     yield from _operator_patches("tvdcn.ops.deform_conv", "tvdcn", [f"deform_conv{n}d" for n in (1, 2, 3)], eager)
     scatters = [name.removeprefix("torch_scatter.") for name in COMPILED if name.startswith("torch_scatter.")]
     for module in ("scatter", "segment_coo", "segment_csr"):

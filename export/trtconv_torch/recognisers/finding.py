@@ -60,7 +60,7 @@ def patches(model: nn.Module, eager: bool = False) -> Iterator[Patch]:
     for kind in functions:
         yield from _function_patches(kind, eager, applies)
     yield from _alias_patches(applies, classes)
-    callers = [getattr(sys.modules.get(home), name, None) for home, name in CALLERS.items() if not eager]
+    callers = [getattr(sys.modules.get(home), name, None) for home, name in CALLERS.items()]
     yield from extensions.patches([*(vars(kind).get("forward") for kind in (*functions, *classes)), *callers], eager)
     yield from registered.patches(model)
 

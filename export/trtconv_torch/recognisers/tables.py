@@ -41,7 +41,7 @@ FUNCTIONS: dict[str, list[Entry]] = defaultdict(list)
 # By a name in the module of a layer's class.
 GLOBALS: dict[str, Entry] = {}
 # Modules that are searched for those names too, since models call their functions through them.
-LIBRARIES = ("spconv.pytorch.functional", "pcdet.ops.iou3d_nms.iou3d_nms_utils")
+LIBRARIES = ("spconv.pytorch.functional", "pcdet.ops.iou3d_nms.iou3d_nms_utils", "mmcv.ops", "torchvision.ops.boxes")
 # By their modules, functions that are searched for calls of an extension, as each layer's `forward` is.
 CALLERS = {"mmcv.ops.nms": "nms_rotated"}
 # By the name of an extension's function: a stand-in for each list of arguments that goes by this name.

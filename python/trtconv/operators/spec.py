@@ -80,6 +80,7 @@ class Operator:
     resolver: Callable[[Arguments], Resolution] | None = None
     # Nodes are written in this version, and read in any up to it. docs/formats.md says what each added.
     version: int = 1
+    trains: bool = True  # False for one that only engines get, which needs no gradient.
 
     @functools.cached_property
     def arguments(self) -> tuple[str, ...]:
@@ -106,7 +107,7 @@ class Operator:
     @property
     def differentiable(self) -> bool:
         gives_floats = any(port.role != Role.INDICES for port in self.outputs)
-        return gives_floats and any(port.role == Role.FEATURES for port in self.inputs)
+        return self.trains and gives_floats and any(port.role == Role.FEATURES for port in self.inputs)
 
     def port(self, name: str) -> int:
         return [port.name for port in self.inputs].index(name)

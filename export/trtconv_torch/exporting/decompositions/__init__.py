@@ -26,7 +26,7 @@ def amend(table: Table) -> Table:
     """PyTorch's table leaves alone whatever it can translate. This one leaves only what is known to come out right."""
     unchecked = {operator: steps for operator, steps in pytorchs_decompositions().items() if not is_checked(operator)}
     table = unchecked | table
-    for operator, ours in DECOMPOSITIONS:
+    for operator, ours in (*DECOMPOSITIONS, *boxes.of_torchvision()):
         table[operator] = _before(ours, table.get(operator))
     return table
 

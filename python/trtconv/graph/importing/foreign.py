@@ -12,7 +12,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.folding import axes
 from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.fusing import masking
-from trtconv.graph.importing import attention, autoware, foreign_deform, geometry, intervals, samplers
+from trtconv.graph.importing import attention, autoware, foreign_deform, geometry, intervals, samplers, suppression
 from trtconv.graph.importing.larger_offsets import crop_offsets
 from trtconv.graph.standard import standard_attention
 
@@ -40,6 +40,7 @@ _REWRITES = {
     **dict.fromkeys(("BEVPoolV2TRT", "BEVPoolV2TRT2"), Rewrite(intervals.from_bev_pool_v2, intervals.OPSET)),
     **dict.fromkeys(("InversePlugin", "InverseTRT"), Rewrite(geometry.from_inverse, geometry.OPSET)),
     **dict.fromkeys(("RotatePlugin", "RotateTRT", "RotateTRT2"), Rewrite(geometry.from_rotate, geometry.OPSET)),
+    "NMSRotated": Rewrite(suppression.from_rotated, suppression.OPSET),
     "SelectAndPadPlugin": Rewrite(geometry.from_select_and_pad, geometry.OPSET),
 }
 # Others might use these names too, so they go by their domain.
@@ -60,6 +61,8 @@ def _rewrite_for(model: ir.Model, node: ir.Node) -> Rewrite | None:
         return Rewrite(partial(foreign_deform.from_spelling, spelling=spelling), larger_offsets=spelling.larger_offsets)
     if attending := attention.spelling_of(node):
         return Rewrite(partial(attention.from_spelling, spelling=attending), standard_attention.OPSET)
+    if node.op_type in suppression.BATCHED:
+        return Rewrite(suppression.from_batched, suppression.OPSET, outputs=suppression.output_count(node))
     if samplers.is_sampler(node):
         opset = model.opset_imports.get(edit.STANDARD, 1)
         return Rewrite(partial(samplers.to_grid_sample, opset=opset), samplers.needed_opset(node))

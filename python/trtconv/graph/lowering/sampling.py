@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import edit
@@ -99,29 +98,6 @@ def expand_grid_sample(node: ir.Node, emit: Site) -> None:
             taps.append(_linear_taps(emit, pad(position)))
     image = emit("Reshape", emit("Range", 0, _size(emit, x, 0), 1), [-1] + [1] * (rank - 2))
     emit.replace(_sum_taps(emit, x, rank, image, taps))
-
-
-def has_fixed_samples(node: ir.Node, _: Site) -> bool:
-    return node.attributes.get_int("sampling_ratio", 0) > 0 and node.attributes.get_string("mode", "avg") == "avg"
-
-
-def expand_roi_align(node: ir.Node, emit: Site) -> None:
-    (x, boxes, image), ratio, taps = edit.inputs_of(node), node.attributes["sampling_ratio"].as_int(), []
-    mode = node.attributes.get_string("coordinate_transformation_mode", "half_pixel" if emit.opset >= 16 else "")
-    emit.keep_fp32()
-    boxes = emit("Mul", emit.cast(boxes, FLOAT), node.attributes.get_float("spatial_scale", 1.0))
-    for axis, name in ((2, "output_height"), (3, "output_width")):
-        start, end = (emit("Reshape", emit("Gather", boxes, edge - axis, axis=1), [-1, 1, 1]) for edge in (3, 5))
-        length = emit("Sub", end, start)
-        start, length = (emit("Sub", start, 0.5), length) if mode == "half_pixel" else (start, emit("Max", length, 1.0))
-        count = node.attributes.get_int(name, 1) * ratio
-        steps = ((np.arange(count, dtype=np.float32) + 0.5) / count).reshape((-1, 1) if axis == 2 else (1, -1))
-        position, size = emit("Add", start, emit("Mul", length, steps)), emit.cast(_size(emit, x, axis), FLOAT)
-        near = emit.cast(emit("Not", emit("Or", emit("Less", position, -1.0), emit("Greater", position, size))), FLOAT)
-        clamped = _linear_taps(emit, _clamp(emit, position, size))
-        taps.append([(whole, emit("Mul", weight, near)) for whole, weight in clamped])
-    samples = _sum_taps(emit, x, 4, emit("Reshape", emit.cast(image, _INT64), [-1, 1, 1]), taps)
-    emit.replace(emit("AveragePool", samples, kernel_shape=[ratio] * 2, strides=[ratio] * 2))
 
 
 def has_known_axes(node: ir.Node, _: Site) -> bool:

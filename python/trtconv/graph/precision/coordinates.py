@@ -14,7 +14,7 @@ from trtconv.graph.precision.ranges import PROVED, Origin
 
 # The inputs of standard nodes that hold coordinates.
 _INPUTS = {"GridSample": (1,), "Resize": (1, 2), "RoiAlign": (1,), "NonMaxSuppression": (0,), "Range": (0, 1, 2)}
-_PORTS = ("offset", "positions", "points", "locations", "reference")
+_PORTS = ("offset", "positions", "points", "locations", "reference", "boxes", "scores")
 # A position is still one after these.
 _SHIFTS = ("Add", "Cast", "Neg", "Sub", "Sum", "Where", *EXACT)
 _ON_POSITIONS = (*_SHIFTS, "Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round")

@@ -15,7 +15,7 @@ from trtconv.graph.folding import axes
 from trtconv.graph.folding.constants import fold_constants
 from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.nodes import COUNTED, IN_BATCH, MARKER_DOMAIN
-from trtconv.graph.rows.following import SELECTING, Follower, has_sparse_rows, map_of
+from trtconv.graph.rows.following import SELECTING, Follower, counts_rows, has_sparse_rows, map_of
 from trtconv.graph.rows.padding import SEES_PADDING, RowEmitter, add_output
 from trtconv.graph.rows.sizes import RowSizes
 from trtconv.operators import sparse
@@ -27,7 +27,7 @@ def attach_counts(model: ir.Model) -> None:
     if not has_sparse_rows(model):
         return
     # Before a sparse layer, a size that depends on the data becomes a capacity and a count.
-    upstream = edit.ancestors(node.outputs[0] for node, kind in nodes.our_nodes(model) if kind.counts_rows)
+    upstream = edit.ancestors(node.outputs[0] for node in edit.walk(model) if counts_rows(node))
     # Unless the file has nodes that were written for it as it is.
     upstream -= edit.ancestors(node.outputs[0] for node in edit.walk(model) if SEES_PADDING in node.metadata_props)
     follower = Follower(model, lambda node: edit.is_op(node, *SELECTING) and not upstream.isdisjoint(node.outputs))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, guards, nodes
 from trtconv.graph.folding.constants import fold_constants
-from trtconv.graph.rows import indexing, shaping
+from trtconv.graph.rows import boxes, indexing, shaping
 from trtconv.graph.rows.following import SELECTING, Follower
 from trtconv.graph.rows.selecting import LARGEST_K
 from trtconv.signature import Profile
@@ -25,12 +25,14 @@ _MOST_WORK = 2**30
 
 
 def count_selections(model: ir.Model, profiles: Mapping[str, Profile], lacking: set[ir.Node]) -> None:
-    """Also writes the sorts and scatters that the TensorRT is `lacking` with our operators."""
+    """Also writes the sorts, scatters and RoiAligns that the TensorRT is `lacking` with our operators."""
     selections, sized = list(edit.walk(model, *SELECTING)), shaping.sized_by_data(model)
-    replaced = [*_long_sorts(model, profiles, lacking), *(node for node in _scatters(model) if node in lacking)]
+    poolings = boxes.poolings(model)
+    replaced = [*_long_sorts(model, profiles, lacking), *lacking.intersection([*_scatters(model), *poolings])]
+    chosen = [*selections, *(node for node in poolings if _follows(node, selections))]
     is_needed, obstacle, tried = not lacking.isdisjoint(selections), "", set()
     # What the TensorRT can build as it is, is given up step by step.
-    for wanted in ([*selections, *sized, *replaced], [*selections, *replaced], replaced):
+    for wanted in ([*chosen, *sized, *replaced], [*chosen, *replaced], replaced):
         if not wanted or (names := frozenset(node.name for node in wanted)) in tried:
             continue
         tried.add(names)
@@ -44,6 +46,10 @@ def count_selections(model: ir.Model, profiles: Mapping[str, Profile], lacking: 
         break
     for node in edit.walk(model, *SELECTING) if obstacle else ():
         node.meta[OBSTACLE] = obstacle
+
+
+def _follows(node: ir.Node, selections: list[ir.Node]) -> bool:
+    return not edit.ancestors(edit.inputs_of(node)[1:]).isdisjoint(each.outputs[0] for each in selections)
 
 
 def _scatters(model: ir.Model) -> list[ir.Node]:
@@ -90,9 +96,10 @@ def _counted(
 ) -> ir.Model:
     trial = model.clone()
     canonicalize.raise_opset(trial, _OPSET)
+    adopted = boxes.adopt_standard_nodes(trial, names)
     follower = Follower(trial, lambda node: node.name in names, is_for_engine=True)
     follower.count_outputs()
-    if not follower.close():
+    if not follower.close() and not adopted:
         return model
     canonicalize.finish(trial)
     fold_constants(trial)

@@ -12,7 +12,7 @@ from trtconv.graph import edit, nodes
 from trtconv.graph.folding import axes
 from trtconv.graph.folding.sizes import inner_values
 from trtconv.graph.nodes import COUNTED, MARKER_DOMAIN
-from trtconv.graph.rows import indexing, mixing, selecting, shaping
+from trtconv.graph.rows import boxes, indexing, mixing, selecting, shaping
 from trtconv.graph.rows.padding import SEES_PADDING, Results, RowEmitter, Shared, UnboundedError, add_output
 from trtconv.graph.rows.sizes import RowSizes
 from trtconv.operators import sparse
@@ -21,7 +21,7 @@ from trtconv.operators.spec import Operator, RowCount
 from trtconv.signature import COUNT_SUFFIX
 
 PLACE = "trtconv.place"  # In a node's `meta` during an export: the user's line, to put under a message.
-SELECTING = ("Compress", "NonZero", "Unique")
+SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 _TRANSPOSED = "it takes the columns of a sparse tensor for its rows."
 _MIXES = (
@@ -114,14 +114,14 @@ class Follower:
         results: Results = None
         if SEES_PADDING in node.metadata_props and not self.shared.is_for_engine:
             results = self._of_rewritten(node)
-        elif not self.shared.is_for_engine and (node.domain == MARKER_DOMAIN or _counts_rows(node)):
+        elif not self.shared.is_for_engine and (node.domain == MARKER_DOMAIN or counts_rows(node)):
             results = self._of_sparse_node(node, emit)
         elif is_padded or self._wanted(node) or any(sizes.counts & entry.free_symbols for entry in given):
             results = self._rewrite(node, emit, is_padded, given)
         if results is None:
             results, emit.flags = node.outputs, {}
             for value in results:
-                sizes.unpad(value, bool(given) or edit.is_op(node, "NonMaxSuppression", *SELECTING))
+                sizes.unpad(value, bool(given) or edit.is_op(node, *SELECTING))
         results = self._replace(node, list(results), emit)
         for value in results:
             self._declare(value)
@@ -146,6 +146,7 @@ class Follower:
         if not is_padded and not given and node.op_type in shaping.RULES:
             return None
         rule = _RULES.get(node.op_type) if node.domain == edit.STANDARD else None
+        rule = boxes.count_boxes if operator in boxes.OPERATORS else rule
         first, second = (mixing.apart, rule) if node.op_type.startswith("Scatter") else (rule, mixing.apart)
         try:
             results = first(node, emit) if first else None
@@ -213,17 +214,19 @@ class Follower:
         return node.outputs
 
 
-def _counts_rows(node: ir.Node) -> bool:
-    operator: Operator | None = nodes.operator_of(node)
+def counts_rows(node: ir.Node) -> bool:
+    """Whether it takes sparse rows. Boxes get their count only in an engine, unless they come from such rows."""
+    if (operator := nodes.operator_of(node)) in boxes.OPERATORS:
+        return nodes.get_input(node, "count") is not None
     return operator is not None and operator.counts_rows
 
 
 def _is_inferred(node: ir.Node) -> bool:
-    return node.domain in (edit.STANDARD, MARKER_DOMAIN) or ("arithmetic" not in node.attributes and _counts_rows(node))
+    return node.domain in (edit.STANDARD, MARKER_DOMAIN) or ("arithmetic" not in node.attributes and counts_rows(node))
 
 
 def has_sparse_rows(model: ir.Model) -> bool:
-    return any(node.domain == MARKER_DOMAIN or _counts_rows(node) for node in edit.walk(model))
+    return any(node.domain == MARKER_DOMAIN or counts_rows(node) for node in edit.walk(model))
 
 
 def counts_of(model: ir.Model) -> dict[ir.Value, Rows]:

@@ -84,6 +84,13 @@ def _by_place(node: ir.Node, emit: RowEmitter) -> Results:
     return _with_rows(node, emit, axis, size)
 
 
+def _sample(node: ir.Node, emit: RowEmitter) -> Results:
+    """Each row has an image and a grid of its own, as a box's mask has."""
+    if {emit.sizes.axis(value) for value in node.inputs} - {0, None}:
+        return None
+    return _with_rows(node, emit, 0, _align(node, emit, {0: 0, 1: 0}, broadcasts=False))
+
+
 def _subscripts(node: ir.Node, ranks: list[int]) -> tuple[list[list[object]], list[object]] | None:
     """A product as an Einsum: a label for each axis of its factors, and of its result. Numbers label batch axes."""
 
@@ -155,6 +162,7 @@ def _over_rows(node: ir.Node, emit: RowEmitter) -> Results:
 
 RULES: dict[str, Callable[[ir.Node, RowEmitter], Results]] = {
     **dict.fromkeys(("BatchNormalization", "Conv", "OneHot", "Trilu"), _by_place),
+    "GridSample": _sample,
     **dict.fromkeys(("Einsum", "Gemm", "MatMul"), _product),
     **dict.fromkeys((*REDUCTIONS, "ArgMax", "ArgMin", "GlobalAveragePool", "GlobalMaxPool"), _over_rows),
     **dict.fromkeys(("CumSum", "LogSoftmax", "LpNormalization", "Softmax"), _over_rows),

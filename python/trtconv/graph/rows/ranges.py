@@ -12,6 +12,7 @@ from sympy import Max, Min, oo
 
 from trtconv.graph import edit, nodes
 from trtconv.graph.kinds import INT64, SELECTIONS
+from trtconv.operators.boxes import NMS
 from trtconv.operators.shapes import Dim, Shape
 from trtconv.operators.sparse import SELECT_ROWS, UNIQUE_ROWS
 
@@ -92,6 +93,9 @@ def of_outputs(node: ir.Node, of: Callable[[ir.Value], Range], shape: Callable[[
         return [*([] if operator else [of(inputs[0])]), *places, between(1, rows)]
     if edit.is_op(node, "NonZero") or operator is SELECT_ROWS:
         return [between(0, Max(0, *shape(inputs[0])) - 1)]
+    if operator is NMS:
+        rows = shape(inputs[0])[1]
+        return [between(-1, rows - 1), between(0, rows)]
     if edit.is_op(node, "ArgMax", "ArgMin", "TopK") and shape(inputs[0]):
         size = shape(inputs[0])[node.attributes.get_int("axis", -(node.op_type == "TopK"))]
         return [of(inputs[0]), between(0, size - 1)] if node.op_type == "TopK" else [between(0, Max(size - 1, 0))]
