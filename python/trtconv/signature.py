@@ -48,9 +48,13 @@ class TensorSpec:
         if self.shape is None:
             return
         if len(shape) != len(self.shape) or any(0 <= want != got for want, got in zip(self.shape, shape, strict=True)):
-            raise Error(
-                f"'{self.name}' has shape {format_shape(shape)}, but the model takes {format_shape(self.shape)}. "
+            cure = (
                 "For other sizes, export it with dynamic axes."
+                if len(shape) == len(self.shape)
+                else f"Give it {len(self.shape)} {'axis' if len(self.shape) == 1 else 'axes'}, not {len(shape)}."
+            )
+            raise Error(
+                f"'{self.name}' has shape {format_shape(shape)}, but the model takes {format_shape(self.shape)}. {cure}"
             )
         if self.profile:
             smallest, _, largest = self.profile
@@ -94,7 +98,7 @@ def check_names(given: Collection[str], specs: Mapping[str, TensorSpec]) -> None
     missing = [name for name in specs if name not in given]
     if missing and all(name.endswith(STATE_SUFFIX) for name in missing):
         raise Error(
-            f"the model keeps state between frames, and {quoted(missing)} is missing. Run it on a sequence "
+            f"the model keeps state between frames, and this call lacks {quoted(missing)}. Run it on a sequence "
             "(--sequence, or sequence() in Python), or give the state: zeros at first, and then the last frame's "
             f"'{NEXT_SUFFIX}' outputs."
         )

@@ -53,7 +53,7 @@ def test_a_call_that_fails_leaves_the_state(model):
 
 def test_a_plain_call_must_be_given_the_state(model):
     x = np.ones((2, 4), np.float32)
-    with pytest.raises(trtconv.Error, match=r"keeps state between frames.*'sum__state', 'count__state' is missing"):
+    with pytest.raises(trtconv.Error, match=r"keeps state between frames.*lacks 'sum__state', 'count__state'"):
         model(x=x)
     assert (model(x=x, sum__state=2 * x, count__state=[4])["y"] == 7).all()
 

@@ -14,20 +14,20 @@ from trtconv.cli import bench, build, compare, convert, doctor, export, inspect,
 from trtconv.files import sparing_inputs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    export.export,
-    convert.convert,
-    quantize.quantize,
-    build.build,
-    run.run,
-    compare.compare,
-    bench.bench,
-    inspect.inspect,
-    doctor.doctor,
-    package.package,
-    serve.serve,
+for command, purpose in (
+    (export.export, "Export a PyTorch model to ONNX."),
+    (convert.convert, "Rewrite other tools' ONNX nodes for trtconv's plugins."),
+    (quantize.quantize, "Calibrate an ONNX file for INT8."),
+    (build.build, "Build a TensorRT engine from an ONNX file."),
+    (run.run, "Run an engine, or an ONNX file on the CPU."),
+    (compare.compare, "Show what a precision costs, and which layer is at fault."),
+    (bench.bench, "Time an engine and its layers."),
+    (inspect.inspect, "Show a model's inputs, outputs and plugins."),
+    (doctor.doctor, "Check the driver, the GPU, TensorRT and trtconv."),
+    (package.package, "Write a Triton model repository with a Dockerfile."),
+    (serve.serve, "Serve a model over HTTP."),
 ):
-    app.command()(command)
+    app.command(short_help=purpose)(command)
 _LISTS = ("--keep-fp32", "--keep-float", "--outputs", "--inputs", "--expected")
 
 

@@ -42,6 +42,8 @@ def build(
     builder = BuilderSettings(workspace, optimization_level, version_compatible, hardware_compatibility)
     checking = Checking(check, options.optional_inputs(inputs, loader), expected or None)
     rows = options.capacities(model, capacity, checking.inputs)
+    for layer, count in (rows or {}).items():
+        print(f"Capacity of {layer or 'each layer that may add rows'}: {count} rows", flush=True)
     settings = Settings(precision, keep_fp32 or (), keep_float or (), conv3d, rows, fp16_io=fp16_io)
     report = write_engine(
         model, output, settings, shapes, builder, checking, timing_cache, plugin_libs or (), progress=True

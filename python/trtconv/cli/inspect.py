@@ -37,7 +37,8 @@ def inspect(
         ("layers" if layers else "plugins", "type", "fused"),
         [(layer["name"], layer["type"], ", ".join(layer["fused"])) for layer in shown],
     )
-    print(f"{len(report['layers'])} layers, of which {sum(layer['plugin'] for layer in report['layers'])} are plugins.")
+    count, plugins = len(report["layers"]), sum(layer["plugin"] for layer in report["layers"])
+    print(f"{count} layer{'s' * (count != 1)}, of which {plugins} {'is a plugin' if plugins == 1 else 'are plugins'}.")
     _print_fp32(report["in_fp32"], layers)
     for entry in report["not_fused"]:
         print(f"Not fused: {entry['layer']}, {entry['fold']}: {entry['reason']}")

@@ -11,7 +11,7 @@ from trtconv.graph.importing import foreign
 from trtconv.graph.lowering import quirks
 from trtconv.graph.rows.capacities import growing_layers
 from trtconv.operators.spec import DOMAIN
-from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX
+from trtconv.signature import COUNT_SUFFIX, NEXT_SUFFIX, OVERFLOW_SUFFIX, STATE_SUFFIX
 
 
 def changes(model: ir.Model) -> list[str]:
@@ -53,5 +53,6 @@ def output_notes(names: list[str]) -> list[str]:
     notes = {
         COUNT_SUFFIX: "says how many rows of the output of that name are real",
         OVERFLOW_SUFFIX: "is a flag, which is zero unless an input is beyond that layer's capacity or limits",
+        NEXT_SUFFIX: f"is the next frame's {STATE_SUFFIX} input of that name, which --sequence passes on",
     }
     return [f"Each {end} {text}." for end, text in notes.items() if any(name.endswith(end) for name in names)]

@@ -27,7 +27,8 @@ def require_loadable(plan: bytes | memoryview, name: str) -> None:
         raise Error(f"{name} is neither an ONNX file nor a TensorRT engine. If it is compressed, unpack it.")
     if not cuda.has_gpu():
         raise Error(
-            f"an engine needs a GPU, and {cuda.absence()}. Without one, give the .onnx file, which runs on the CPU."
+            f"an engine needs a GPU, and {cuda.absence()}. Without one, the model runs on the CPU in PyTorch, or from "
+            "its .onnx file, which `run`, `serve` and `inspect` take."
         )
 
 

@@ -88,7 +88,7 @@ def run_frames(sequence: Sequence, arrays: Mapping[str, Array]) -> dict[str, Arr
         try:
             frames.append(sequence(frame))
         except Error as error:
-            raise Error(f"in frame {index}, which is index {index} of each array's first axis: {error}") from None
+            raise Error(f"in frame {index} (each array's first axis is time): {error}") from None
     return {
         name: _stacked(name, [frame[name] for frame in frames], name + COUNT_SUFFIX in frames[0]) for name in frames[0]
     }
