@@ -11,7 +11,7 @@ from trtconv.errors import Error
 from trtconv.files import kind_of
 from trtconv.precisions import PRECISIONS
 from trtconv.profiles import spanning
-from trtconv.signature import Profile, TensorSpec
+from trtconv.signature import COUNT_SUFFIX, OVERFLOW_SUFFIX, Profile, TensorSpec
 
 _DTYPES = {precision.tensorrt_type: precision.dtype for precision in PRECISIONS.values()}
 
@@ -79,4 +79,6 @@ def read_specs(
             inputs[name] = TensorSpec(name, dtype, shape, spanning(profiles)[name])
         else:
             inputs[name] = TensorSpec(name, dtype, shape)
-    return inputs, outputs, profiles
+    # TensorRT 8 lists outputs as it computes them, and so a count before its rows.
+    order = sorted(outputs, key=lambda name: name.endswith((COUNT_SUFFIX, OVERFLOW_SUFFIX)))
+    return inputs, {name: outputs[name] for name in order}, profiles
