@@ -10,15 +10,20 @@ It writes mmcv's and mmdeploy's nodes, which `trtconv convert` and `trtconv buil
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import dis
 import functools
+import hashlib
 import inspect
 import itertools
+import linecache
 import os
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
-from typing import Any, Callable, Iterator  # noqa: UP035
+from typing import Any, Callable, Collection, Iterator  # noqa: UP035
 from unittest import mock
 
 import torch
@@ -316,27 +321,213 @@ def _takes(function: Any, words: list[str]) -> bool:
     return len(names) >= len(words) and all(word in names[index] for index, word in enumerate(words))
 
 
+# The code that the stand-ins were written for, by the digests of trtconv_torch/recognisers/versions.txt.
+_RELEASES = """
+    4c0404f34b231a8b ecb331da3b1f5fca 47c99e4fc7d633a8 665b04a88f73df01 a7e396283f1b4ec7 1308c5665a9a72a4
+    6bb54eaa631b8292 6a9267d8667ca197 8a41e9e08fd79e7f 8a82071356fa716e b30ddf7c2779ea09 8deb9ca0cc6d5ea1
+    1d12ec7193094ef2 7e9770501fbf03eb afe86c5a9480077b 8a7c6046ffdd1fd4 12a0632baf3ab05d f20123d594872b88
+    c7ee891425547cf7 961c4b41b6a8dd8f dffd17047a3f7375 c536ea0283d5cda8 b719b708d69b254f b41d3609dea28c7d
+    459ab7fd69445c31 cbb4f397758ad2b7 e2ab5ca9352806f3 ac2e21a6784d4081 7ee260f0feba86e2 ead30d39d1416bc0
+    f6548d1eee002725 ff61e0a0a350f3eb 3b621968ce9da150
+"""
+_ATTENTION_OF_MMCV = "7973063183ffc9c3 73c04c92b6ca7244 46b02bf2ef41e8b2"
+
+
+def _normalised(node: Any) -> Any:
+    """A syntax tree without its docstrings, annotations and texts of errors, the same in every version of Python."""
+    if isinstance(node, list):
+        return [part for part in map(_normalised, node) if part is not None]
+    if not isinstance(node, ast.AST):
+        return node
+    kind, fields = type(node).__name__, dict(ast.iter_fields(node))
+    if kind == "Expr" and isinstance(fields["value"], ast.Constant):
+        return None
+    if kind in ("Raise", "Constant"):
+        return "raise" if kind == "Raise" else ascii(fields["value"])
+    if kind == "JoinedStr":
+        return _normalised([part for part in fields["values"] if getattr(part, "value", None) != ""])
+    if kind in ("Index", "ExtSlice"):
+        return _normalised(fields["value"] if kind == "Index" else ast.Tuple(fields["dims"], ast.Load()))
+    ignored = "ctx", "kind", "annotation", "returns", "type_comment", "msg"
+    parts = ((name, _normalised(value)) for name, value in fields.items() if name not in ignored)
+    return kind, sorted((name, value) for name, value in parts if value not in (None, []))
+
+
+def _is_known(function: Any) -> bool:
+    """One that reads none of its arguments stands for a missing extension, and has no meaning of its own."""
+    try:
+        steps = dis.get_instructions(inspect.unwrap(function))
+        if not any("LOAD_FAST" in step.opname or "LOAD_DEREF" in step.opname for step in steps):
+            return True
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, TypeError):
+        return False
+    return hashlib.sha256(repr(_normalised(tree)).encode()).hexdigest()[:16] in f"{_RELEASES} {_ATTENTION_OF_MMCV}"
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise RuntimeError(
+            f"{name} has the name of a function that trtconv knows, but other code. If it computes the same, pass it "
+            "in `trusted`. Otherwise move what it does differently into the layer that calls it."
+        )
+
+    return refuse
+
+
+def _compared(stand_in: Callable[..., Any], original: Any, name: str, is_trusted: bool) -> Callable[..., Any]:
+    """Holds it against the original where that runs. The known extensions need a GPU."""
+
+    @_untraced
+    def compare(got: Tensor, *arguments: Any) -> Tensor:
+        try:
+            want = original(*(x.clone() if isinstance(x, Tensor) else x for x in arguments))
+        except Exception:
+            return got
+        if got.shape != want.shape or (got - want).float().norm() > 2e-2 * want.float().norm():
+            raise RuntimeError(f"{name} computes something else than the node that trtconv would write for it.")
+        return got
+
+    def call(*arguments: Any) -> Any:
+        got = stand_in(*arguments)
+        return compare(got, *arguments) if is_trusted or got.is_cuda else got
+
+    return call
+
+
+def _patches(model: nn.Module, trusted: Collection[Any]) -> Iterator[tuple[Any, str, Any]]:
+    for kind in set(_subclasses(torch.autograd.Function)):
+        for names, words, stand_in in _FUNCTIONS:
+            name, original = kind.__name__, getattr(kind, "forward", None)
+            if name in names.split() and kind.__module__ != __name__ and _takes(original, words.split(",")):
+                forward = _compared(stand_in.forward, original, name, kind in trusted)
+                yield (
+                    kind,
+                    "forward",
+                    staticmethod(forward if kind in trusted or _is_known(original) else _refusing(name)),
+                )
+                yield kind, "symbolic", staticmethod(stand_in.symbolic)
+    homes = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
+    for home, (name, replace) in itertools.product(homes - {None}, _GLOBALS.items()):
+        if (original := vars(home).get(name)) is None or (stand_in := replace(original)) is original:
+            continue
+        if isinstance(original, type):
+            is_known = original in trusted or _is_known(getattr(original, "forward", None))
+            yield home, name, stand_in if is_known else _refusing(name)
+        elif original in trusted or _is_known(original):  # Other plain PyTorch is traced as it is written.
+            yield home, name, _compared(stand_in, original, name, original in trusted)
+
+
+class _Reads:
+    """The tracer makes a constant of what Python reads from a tensor, and so of the branch that it then takes."""
+
+    NAMES = "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"
+    _OF_SHAPE = "aten::size", "aten::numel", "aten::new_", "aten::zeros_like", "aten::ones_like", "aten::full_like"
+
+    def __init__(self, follow_example: bool, is_dynamic: bool) -> None:
+        self._follow_example, self._is_dynamic = follow_example, is_dynamic
+        self._inputs: set[int] = set()
+        self._changes: list[Tensor] = []  # For each size that was read, 1 if it differs from the example's.
+
+    def start(self, _: nn.Module, arguments: Any) -> None:
+        if torch._C._get_tracing_state():
+            self._inputs, self._changes = {_traced(x).unique() for x in _tensors(arguments)}, []
+
+    def watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def read(tensor: Tensor, *rest: Any) -> Any:
+            frame = sys._getframe(1)
+            is_ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", __name__)
+            if torch._C._get_tracing_state() and not is_ours and not _is_in_assert(frame):
+                self._note(tensor, f"{frame.f_code.co_filename}, line {frame.f_lineno}")
+            return original(tensor, *rest)
+
+        return read
+
+    def _note(self, tensor: Tensor, place: str) -> None:
+        pending, seen = [(_traced(tensor), True)], set()
+        while pending:
+            value, by_value = pending.pop()
+            if (value.unique(), by_value) not in seen:
+                seen.add((value.unique(), by_value))
+                by_value = by_value and not value.node().kind().startswith(self._OF_SHAPE)
+                pending += [(each, by_value) for each in value.node().inputs()]
+        reached = {by_value for number, by_value in seen if number in self._inputs}
+        if True in reached and not self._follow_example:
+            raise RuntimeError(
+                f"at {place}, the model reads a tensor's value, which would be the example's for every input. Use "
+                "torch.where, or accept that with follow_example=True."
+            )
+        if reached == {False} and self._is_dynamic:
+            now = _untraced(lambda: tensor.detach().clone())()
+            self._changes.append((tensor != now).long().reshape(-1))
+
+    def end(self, _: nn.Module, __: Any, result: Any) -> Any:
+        """Adds to each output a zero that cannot be reshaped if one of those sizes has changed."""
+        if not self._changes or not torch._C._get_tracing_state():
+            return None
+        return _plus(result, torch.zeros(1).reshape(torch.cat(self._changes).sum() + 1).sum())
+
+
+def _plus(value: Any, zero: Tensor) -> Any:
+    if isinstance(value, Tensor):
+        return value | (zero > 0) if value.dtype == torch.bool else value + zero.to(value.dtype)
+    if isinstance(value, dict):
+        return {key: _plus(part, zero) for key, part in value.items()}
+    return [_plus(part, zero) for part in value] if isinstance(value, (tuple, list)) else value
+
+
+def _traced(tensor: Tensor) -> Any:
+    return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ():
+        yield from _tensors(part)
+
+
+@functools.lru_cache(None)
+def _lines_of_asserts(file: str) -> set[int]:
+    found = [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.Assert)]
+    return {line for node in found for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)}
+
+
+def _is_in_assert(frame: Any) -> bool:
+    return frame.f_lineno in _lines_of_asserts(frame.f_code.co_filename)
+
+
 @contextlib.contextmanager
-def recognising(model: nn.Module) -> Iterator[None]:
-    """Inside this block, `torch.onnx.export` knows the model's deformable layers, and they run without extensions."""
+def recognising(
+    model: nn.Module, trusted: Collection[Any] = (), follow_example: bool = False, is_dynamic: bool = True
+) -> Iterator[None]:
+    """Inside this block, `torch.onnx.export` knows the model's deformable layers, and they run without extensions.
+
+    Args:
+        trusted: Edited copies of the known functions that compute the same.
+        follow_example: Where Python reads a tensor's value, take the example's instead of refusing.
+        is_dynamic: Whether the file may have dynamic axes.
+    """
     torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", _torchvision, 9)
+    reads = _Reads(follow_example, is_dynamic)
     with contextlib.ExitStack() as undo:
-        for kind in set(_subclasses(torch.autograd.Function)):
-            for names, words, stand_in in _FUNCTIONS:
-                known = kind.__name__ in names.split() and kind.__module__ != __name__
-                if known and _takes(getattr(kind, "forward", None), words.split(",")):
-                    for method in ("forward", "symbolic"):
-                        replacement = staticmethod(getattr(stand_in, method))
-                        undo.enter_context(mock.patch.object(kind, method, replacement, create=True))
-        homes = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
-        for home in homes - {None}:
-            for name, replace in _GLOBALS.items():
-                if name in vars(home):
-                    undo.enter_context(mock.patch.object(home, name, replace(vars(home)[name])))
+        watches = [(Tensor, name, reads.watching(getattr(Tensor, name))) for name in reads.NAMES]
+        for owner, name, value in [*_patches(model, trusted), *watches]:
+            undo.enter_context(mock.patch.object(owner, name, value, create=True))
+        undo.enter_context(model.register_forward_pre_hook(reads.start))
+        undo.enter_context(model.register_forward_hook(reads.end))
         yield
 
 
-def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **options: Any) -> None:
+def export(
+    model: nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    trusted: Collection[Any] = (),
+    follow_example: bool = False,
+    **options: Any,
+) -> None:
     """Writes the model as it is in eval mode, whole or not at all. `options` are those of `torch.onnx.export`."""
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         model = model.module
@@ -344,8 +535,9 @@ def export(model: nn.Module, args: Any, path: str | os.PathLike[str], **options:
     if "dynamo" in inspect.signature(torch.onnx.export).parameters:
         options["dynamo"] = False
     modes, target = {module: module.training for module in model.modules()}, Path(path).absolute()
+    known = recognising(model, trusted, follow_example, bool(options.get("dynamic_axes")))
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder, recognising(model), torch.no_grad():
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder, known, torch.no_grad():
             torch.onnx.export(model.eval(), args, str(Path(folder, target.name)), **options)
             for file in Path(folder).iterdir():
                 file.replace(target.with_name(file.name))
