@@ -17,3 +17,11 @@ def run_node(operator: Operator, inputs: Sequence[Array | None], attributes: Map
     ]
     with torch.no_grad():
         return [output.contiguous().numpy() for output in Call(operator, tensors, attributes).run_reference()]
+
+
+def grid_sample(image: Array, grid: Array, attributes: Mapping[str, Any]) -> Array:
+    """ONNX's node, for inputs that are not finite."""
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode := attributes.get("mode", "linear"), mode)
+    options = mode, attributes.get("padding_mode", "zeros"), bool(attributes.get("align_corners"))
+    result = torch.nn.functional.grid_sample(torch.tensor(image).float(), torch.tensor(grid).float(), *options)
+    return result.numpy().astype(image.dtype)

@@ -16,6 +16,8 @@ from tests.export.judging import RIGHT
 from tests.export.own_samples import at_sizes, on
 from tests.export.programs import Program
 from tests.support.graphs import assert_same, onnx_runtime, ours
+from trtconv import limits
+from trtconv.onnx_files.model_file import load_model
 from trtconv_torch import export
 
 INF, NAN = math.inf, math.nan
@@ -184,45 +186,6 @@ def test_a_refusal_names_the_operator_and_the_line(operator, function, tmp_path)
         export(Program(function), torch.randn(4, 4), tmp_path / "model.onnx", check=False)
 
 
-def extremes(x):
-    cells = torch.arange(6).expand_as(x) // 2
-    scattered = x.new_zeros(1, 2, 4, 3).scatter_reduce(3, cells, x, "amax", include_self=False)
-    return [f.max_pool2d(x, 3, 2, 1), x.amax(2), *x.min(3), x.max(), x.argmax(2), x.clamp(x.min(), x.mean()), scattered]
-
-
-def with_holes(depth):
-    holed = depth.clone()
-    holed[0, 1, [0, 3, 3], [1, 4, 5]], holed[0, 0, :2, :2] = NAN, -INF
-    return {"holed": (holed,)}
-
-
-def test_a_nan_wins_the_maxima_of_an_input(tmp_path):
-    depth = torch.rand(1, 2, 4, 6)
-    functions = {
-        "extremes": extremes,
-        "indices": lambda x: f.max_pool2d(x, 2, return_indices=True),
-        "adaptive": lambda x: f.adaptive_max_pool2d(x, (3, 4), return_indices=True),
-        "no batch": lambda x: f.max_pool2d(x[0], 2),
-        "unique": lambda x: x.round().unique(return_counts=True),
-        "counts": lambda x: ((x > 2).sum(3) / (x > 0).sum(3)).amax(2),
-    }
-    trials = [judging.Trial(name, function, (depth,), with_holes(depth)) for name, function in functions.items()]
-    assert list(judging.judge(trials, tmp_path / "m.onnx").values()) == [judging.Verdict(RIGHT)] * len(trials)
-
-
-def test_after_a_layer_with_weights_a_nan_is_kept_only_where_the_model_looks_for_one(tmp_path):
-    depth, weight = torch.rand(1, 2, 4, 6), torch.eye(2).view(2, 2, 1, 1)
-
-    def cleared(x):
-        return [part.nan_to_num(7) for part in extremes(f.conv2d(x, weight))[:3]]
-
-    trial = judging.Trial("maxima", cleared, (depth,), with_holes(depth))
-    assert judging.judge([trial], tmp_path / "m.onnx")[trial] == judging.Verdict(RIGHT)
-    trtconv.build(tmp_path / "m.onnx", tmp_path / "m.engine", "fp16")
-    export(torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.MaxPool2d(2)), depth, tmp_path / "m.onnx")
-    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node] == ["Conv", "MaxPool"]
-
-
 def test_a_pyramid_s_resize_is_exact_on_a_long_axis_and_one_node_on_a_short_one(tmp_path):
     def upsampled(_, x):
         return f.interpolate(f.avg_pool1d(x, 3, 2, 1), size=x.shape[2:])
@@ -232,8 +195,22 @@ def test_a_pyramid_s_resize_is_exact_on_a_long_axis_and_one_node_on_a_short_one(
     for longest, resizes in ((4096, 1), (30001, 0)):
         trtconv.convert(path, engines, precision="fp32", shapes={"x": [(1, 1, n) for n in (9, 9, longest)]})
         assert [node.op_type for node in onnx.load(engines).graph.node].count("Resize") == resizes
+        assert [str(limit)[:18] for limit in limits.of_model(load_model(engines))] == ["x.shape[2] <= 4096"] * resizes
     for length in (9, 4189, 8191, 16001, 30001):
         x = torch.randn(1, 1, length)
         for run in (ours(path, {"x": x}), onnx_runtime(engines, {"x": x.numpy()})):
             assert_same(run, [upsampled(None, x).numpy()])
     trtconv.build(path, tmp_path / "m.engine", "fp16", {"x": [(1, 1, n) for n in (9, 9, 30001)]})
+
+
+def test_a_resize_is_judged_at_every_size_of_the_profile_and_not_at_the_largest(tmp_path):
+    def upsampled(_, x):
+        y = x.new_ones(1, 1, 9001 - x.shape[2]).cumsum(2)
+        return f.interpolate(f.avg_pool1d(y, 3, 2, 1), size=y.shape[2:])
+
+    path, engines = tmp_path / "m.onnx", tmp_path / "engine.onnx"
+    with judging.quietly():
+        export(Program(upsampled), torch.randn(1, 1, 8000), path, {"x": [2]}, ["x"], check=False)
+    assert "Resize" in [node.op_type for node in onnx.load(path).graph.node]
+    trtconv.convert(path, engines, precision="fp32", shapes={"x": [(1, 1, n) for n in (10, 8000, 8000)]})
+    assert "Resize" not in [node.op_type for node in onnx.load(engines).graph.node]

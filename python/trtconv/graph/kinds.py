@@ -11,6 +11,8 @@ FLOATS = (*STORAGE.values(), ir.DataType.DOUBLE)
 NEEDS_FP32 = "trtconv.needs_fp32"
 # In that of a node which read or made a tensor near FP16's limits on the example of its export.
 NEAR_LIMITS = "trtconv.near_fp16_limits"
+# In that of a node which a NaN may reach, and which would drop it in an engine.
+KEEPS_NAN = "trtconv.keeps_nan"
 # In that of a node in a part of a model, which the rules for the whole model do not keep in FP32.
 NOT_IN_FP32 = "trtconv.not_in_fp32"
 

@@ -25,7 +25,7 @@ from trtconv.graph.fusing import (
 )
 from trtconv.graph.importing import foreign, libspconv, pooling, sampled_attention, written_out
 from trtconv.graph.kinds import STORAGE
-from trtconv.graph.lowering import float_sizes, fp16_io, narrowing, nearest, quirks, tensorrt8
+from trtconv.graph.lowering import float_sizes, fp16_io, nans, narrowing, nearest, quirks, tensorrt8
 from trtconv.graph.precision import retype, specialise
 from trtconv.graph.rows import capacities, counts, engines
 from trtconv.signature import Profile
@@ -114,6 +114,8 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield narrowing.require_32_bits
     if precision:
         yield from capacity_passes(settings, specialised)
+    if precision and not specialised:
+        yield nans.keep_in_engine
     yield partial(nearest.index_long_axes, profiles=profiles)
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)
     yield partial(quirks.mend, target=target)

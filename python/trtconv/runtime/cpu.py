@@ -13,8 +13,7 @@ from trtconv.errors import Error, import_extra
 from trtconv.graph import edit, nodes
 from trtconv.graph.lowering import nearest
 from trtconv.graph.nodes import require_portable
-from trtconv.operators.shapes import is_static
-from trtconv.runtime import rows, segments
+from trtconv.runtime import edge_values, rows, segments
 from trtconv.runtime.sequence import Sequence as FrameSequence
 from trtconv.signature import join_inputs, specs_of
 
@@ -70,12 +69,6 @@ def _fetch(scope: Scope, value: ir.Value | None) -> Any:
     return scope[value] if value in scope else edit.constant(value)
 
 
-def _may_be_empty_einsum(node: ir.Node) -> bool:
-    """ONNX Runtime ends the process on some of those, so each gets a session of its own."""
-    shapes = map(edit.shape_of, node.inputs)
-    return edit.is_op(node, "Einsum") and not all(is_static(shape) and 0 not in (shape or ()) for shape in shapes)
-
-
 class _Program:
     """A graph as runs of standard nodes, with single nodes of ours between them."""
 
@@ -85,7 +78,8 @@ class _Program:
 
         self._graph, self._watch = graph, watch
         groups: list[tuple[bool, list[ir.Node]]] = []
-        for (standard, _), found in itertools.groupby(graph, lambda x: (is_standard(x), _may_be_empty_einsum(x) and x)):
+        runs = itertools.groupby(graph, lambda x: (is_standard(x), edge_values.needs_a_look(model, x) and x))
+        for (standard, _), found in runs:
             run = list(found)
             size = 1 if not standard else _WATCHED_AT_ONCE if watch else len(run)
             groups += [(standard, run[start : start + size]) for start in range(0, len(run), size)]
@@ -117,14 +111,11 @@ class _Program:
 
 def _segment(model: ir.Model, group: list[ir.Node], reads: list[ir.Value], writes: list[ir.Value]) -> Step:
     segment = segments.Segment(model, group, reads, writes)
-    einsum = next(filter(_may_be_empty_einsum, group), None)
+    node = group[0] if edge_values.needs_a_look(model, group[0]) else None  # It is alone in its group.
 
     def step(scope: Scope) -> None:
-        factors = [_fetch(scope, value) for value in einsum.inputs] if einsum else []
-        if einsum and not all(factor.size for factor in factors):
-            results = [np.asarray(np.einsum(einsum.attributes["equation"].as_string(), *factors))]
-        else:
-            results = segment([_fetch(scope, value) for value in segment.feeds])
+        results = edge_values.computed(node, [_fetch(scope, value) for value in edit.inputs_of(node)]) if node else None
+        results = results or segment([_fetch(scope, value) for value in segment.feeds])
         scope.update(zip(writes, results, strict=True))
 
     return step
@@ -137,7 +128,7 @@ def _single_step(model: ir.Model, node: ir.Node, watch: Watch | None) -> Step:
         with nodes.at_layer(node):
             raise Error("it cannot run on a CPU. Cut the graph before it with `trtconv convert --outputs`.")
     if operator is not None:
-        run_node = import_extra("trtconv_torch.cpu_nodes", "torch", segments.PURPOSE).run_node
+        run_node = import_extra("trtconv_torch.cpu_nodes", "torch", edge_values.PURPOSE).run_node
         attributes = nodes.own_attributes(node)
 
     def step(scope: Scope) -> None:

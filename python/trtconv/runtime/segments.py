@@ -12,8 +12,7 @@ import onnx_ir as ir
 from trtconv.errors import Error, import_extra
 from trtconv.graph import canonicalize, edit
 from trtconv.onnx_files import model_file
-
-PURPOSE = "running an ONNX file on the CPU"
+from trtconv.runtime.edge_values import PURPOSE, as_in_pytorch
 
 
 def _onnxruntime() -> ModuleType:
@@ -37,9 +36,8 @@ class Segment:
             weights = []  # They do not fit into a serialised model, so they are fed as inputs.
         self.feeds = [value for value in reads if value not in weights]
         self._place = f"the layers from '{group[0].name}' to '{group[-1].name}'"
-        self._proto = _serialise(
-            model, ir.GraphView(self.feeds, writes, nodes=group, initializers=weights, name="part")
-        )
+        part = ir.GraphView(self.feeds, writes, nodes=group, initializers=weights, name="part")
+        self._proto = _serialise(model, as_in_pytorch(model, part))
         # A type that the file does not give, after one of ONNX Runtime's own nodes, shows on the first run.
         self._session = self._load(self._proto) if all(value.type for value in self.feeds) else None
         if self._session is not None:
@@ -76,7 +74,7 @@ class Segment:
             raise Error(f"ONNX Runtime cannot run {self._place}: {error}") from None
 
 
-def _serialise(model: ir.Model, view: ir.GraphView) -> onnx.ModelProto:
+def _serialise(model: ir.Model, view: ir.Graph | ir.GraphView) -> onnx.ModelProto:
     empty = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports))
     proto = ir.to_proto(ir.Model(empty, ir_version=min(model.ir_version, 10)))
     ir.serde.serialize_graph_into(proto.graph, view)  # type: ignore[arg-type]

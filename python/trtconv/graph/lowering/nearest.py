@@ -9,18 +9,22 @@ from collections.abc import Mapping
 import onnx_ir as ir
 import sympy
 
+from trtconv import limits
 from trtconv.graph import canonicalize, edit, inference
 from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.kinds import FLOAT, INT64
 from trtconv.graph.lowering.site import Site
+from trtconv.graph.rows import ranges
+from trtconv.limits import Limit
+from trtconv.operators.shapes import Dim, is_named, unknown
 from trtconv.signature import Profile
 
 _LONGEST_EXACT = 4096
 _AS_EXPORTED = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
-def _doubtful(model: ir.Model) -> dict[ir.Node, list[int]]:
-    """Our exports' resizes to a given size, with their dynamic axes that do not grow by a whole factor."""
+def _doubtful(model: ir.Model) -> dict[ir.Node, list[Dim]]:
+    """Our exports' resizes to a given size, with the new lengths of the axes that do not grow by a constant factor."""
     found = [
         node
         for node in (edit.walk(model, "Resize") if model.producer_name == "trtconv" else ())
@@ -32,24 +36,39 @@ def _doubtful(model: ir.Model) -> dict[ir.Node, list[int]]:
     sizes, twins = Sizes(copy), dict(zip(edit.walk(model), edit.walk(copy), strict=True))
     for twin in twins.values():
         sizes.visit(twin)
-    axes = {}
+    lengths = {}
     for node in found:
         before, after = sizes.shape(twins[node].inputs[0]), sizes.shape(twins[node].outputs[0])
-        ratios = [1 if old == 1 else sympy.S(new) / old for old, new in zip(before or (), after or (), strict=False)]
-        axes[node] = [axis for axis, ratio in enumerate(ratios) if axis > 1 and not sympy.S(ratio).is_number]
-    return {node: each for node, each in axes.items() if each}
+        pairs = zip(before[2:], after[2:], strict=True) if before and after else [(unknown(), unknown())]
+        lengths[node] = [sympy.S(new) for old, new in pairs if old != 1 and not (sympy.S(new) / old).is_number]
+    return {node: each for node, each in lengths.items() if each}
 
 
 def index_long_axes(model: ir.Model, profiles: Mapping[str, Profile]) -> None:
-    """Without profiles, any dynamic axis may be long."""
+    """A resize stays one node if its axes are short at every size of the profiles. Those sizes then become limits."""
     if not (doubtful := _doubtful(model)):
         return
-    largest = inference.at_shapes(model, {name: profile[2] for name, profile in profiles.items()})
-    twins = dict(zip(edit.walk(model), edit.walk(largest), strict=True))
-    for node, axes in doubtful.items():
-        shape = edit.shape_of(twins[node].outputs[0])
-        if not shape or not all(isinstance(shape[axis], int) and shape[axis] <= _LONGEST_EXACT for axis in axes):
+    axes = {
+        size: (value.name, axis)
+        for value in model.graph.inputs
+        for axis, size in enumerate(edit.shape_of(value) or ())
+        if is_named(size) and value.name in profiles
+    }
+    ends = {size: [profiles[name][end][axis] for end in (0, 2)] for size, (name, axis) in axes.items()}
+
+    def is_short(length: Dim, from_zero: bool = False) -> bool:
+        known = {size: ranges.between(0 if from_zero else low, high) for size, (low, high) in ends.items()}
+        return bool(ranges.of_size(length, known.get).high <= _LONGEST_EXACT)
+
+    for node, lengths in doubtful.items():
+        if not all(map(is_short, lengths)):
             _gather(node, Site(model, node))
+            continue
+        for length in lengths:
+            signs = [("<=", 1)] if is_short(length, from_zero=True) else [(">=", 0), ("<=", 1)]
+            used = [size for size in axes if size in length.free_symbols]
+            bounds = [(sign, ("size", *axes[size]), ends[size][end]) for size in used for sign, end in signs]
+            limits.record(model, [Limit(bound, "a nearest resize is exact in this range") for bound in bounds])
     canonicalize.finish(model)
     inference.infer(model, check=False)
 

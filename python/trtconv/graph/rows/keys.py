@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from trtconv.graph import edit
 from trtconv.graph.kinds import FLOAT, FLOATS, INT32, INT64, NEEDS_FP32
 from trtconv.graph.rows.padding import RowEmitter
 from trtconv.graph.rows.sizes import LARGEST_INT32
@@ -28,7 +29,14 @@ def digits(emit: RowEmitter, x: ir.Value) -> list[ir.Value]:
     return [emit.cast(digit, INT32) for digit in (x, *found)]
 
 
-def is_nan(emit: RowEmitter, x: ir.Value) -> ir.Value:
+def finite(emit: edit.Emitter, x: ir.Value) -> ir.Value:
+    """Finite floats in the same order. Halving the numbers leaves room beyond them for infinities and NaN."""
+    wide, most = emit.cast(x, FLOAT), float(_SINGLE.max)
+    halves = emit("Max", emit("Min", emit("Mul", wide, 0.5), 0.75 * most), -0.75 * most)
+    return emit("Where", is_nan(emit, wide), emit.constant(0.875 * most, FLOAT), halves)
+
+
+def is_nan(emit: edit.Emitter, x: ir.Value) -> ir.Value:
     result = emit("IsNaN", x)
     result.type = ir.TensorType(ir.DataType.BOOL)
     return result

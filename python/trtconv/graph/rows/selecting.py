@@ -109,15 +109,10 @@ def _top(node: ir.Node, emit: RowEmitter) -> Results:
 
 
 def _best(emit: RowEmitter, x: ir.Value, axis: int, largest: bool, k: int) -> ir.Value:
-    """The places of the best k. Halving the numbers leaves room beyond them for infinities, NaN and the padding."""
-    shape, most, outer = emit.shape(x), float(np.finfo(np.float32).max), emit.metadata
+    """The places of the best k. The padding is infinite, and so beyond all real scores."""
+    shape, outer = emit.shape(x), emit.metadata
     emit.metadata = outer | {NEEDS_FP32: "1"}
-    wide = emit.cast(x, FLOAT)
-    halves = emit("Max", emit("Min", emit("Mul", wide, 0.5), 0.75 * most), -0.75 * most)
-    scores, worst = (
-        emit("Where", keys.is_nan(emit, wide), emit.constant(most, FLOAT), halves),
-        -math.inf if largest else math.inf,
-    )
+    scores, worst = keys.finite(emit, x), -math.inf if largest else math.inf
     scores = emit.cleared(emit.sizes.state(scores, shape), worst)
     if not emit.sizes.is_at_most(k, emit.sizes.capacity(shape[axis])):
         scores = emit("Pad", scores, [k * (each == len(shape) + axis) for each in range(2 * len(shape))], worst)
