@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 import trtconv
@@ -19,6 +20,7 @@ from trtconv.onnx_files.model_file import load_model
 from trtconv.runtime.cpu import CpuModel
 
 RIGHT, LIMITED, REFUSED, NO_KERNEL, WRONG = "right", "limited", "refused", "no kernel", "wrong"
+FINITE_ONLY = "finite only"  # Running it on a NaN or an infinity is refused.
 BATCH = 40
 _NO_KERNEL = re.compile("NOT_IMPLEMENTED|data type is not supported")  # ONNX Runtime lacks the node in that type.
 
@@ -46,7 +48,7 @@ class Trial:
         return [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
 
     def expected(self, tensors):
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quietly(), sdpa_kernel(SDPBackend.MATH):  # Its definition. The fused kernels drop NaN.
             return [each.resolve_neg().numpy() for each in self.outputs(*(each.clone() for each in tensors))]
 
 
@@ -55,11 +57,6 @@ class Verdict:
     kind: str
     reason: str = ""
     missed: tuple = ()  # The labels of the feeds that came out wrong.
-    plausible: bool = False  # Whether a wrong element was a finite number.
-
-
-class _NotFiniteError(AssertionError):
-    """Every wrong element is NaN or infinite."""
 
 
 class _Part(nn.Module):
@@ -94,7 +91,9 @@ def export(trials, path):
     )  # A model needs an input.
     names = [*pytree.tree_leaves(inputs), "unused"], pytree.tree_leaves(outputs)
     with quietly():
-        report = trtconv_torch.export(_Together(trials), groups, path, dynamic or None, *names, check=False)
+        report = trtconv_torch.export(
+            _Together(trials), groups, path, dynamic or None, *names, check=False, example=False
+        )
     return report, inputs, outputs
 
 
@@ -127,10 +126,11 @@ def _judge_together(trials, path):
 
 def _judge_file(trial, proto, names, limits):
     limits = [limit for limit in limits if {name for name, _ in limit.axes} <= set(names)]
-    misses, broken, plausible = {}, [], False
+    misses, broken, kind = {}, [], RIGHT
     try:
         if all(not node.domain for node in proto.graph.node):
             onnx.checker.check_model(proto, full_check=True)
+        proto.producer_name = "trtconv"  # The extractor has put its own.
         run = CpuModel(ir.from_proto(proto))
     except Exception as error:
         return Verdict(NO_KERNEL if _NO_KERNEL.search(str(error)) else WRONG, str(error), ("file",))
@@ -145,10 +145,13 @@ def _judge_file(trial, proto, names, limits):
         except (AssertionError, trtconv.Error) as error:
             if _NO_KERNEL.search(str(error)):
                 return Verdict(NO_KERNEL, str(error))
-            misses[label], plausible = f"{label}: {error}", plausible or not isinstance(error, _NotFiniteError)
+            if "is given a NaN or an infinity" in str(error) and not all(x.isfinite().all() for x in tensors):
+                kind = FINITE_ONLY
+            else:
+                misses[label] = f"{label}: {error}"
     if misses:
-        return Verdict(WRONG, next(iter(misses.values())), tuple(misses), plausible)
-    return Verdict(LIMITED, str(broken[0])) if broken else Verdict(RIGHT)
+        return Verdict(WRONG, next(iter(misses.values())), tuple(misses))
+    return Verdict(LIMITED, str(broken[0])) if broken else Verdict(kind)
 
 
 def _compare(got, want, elementwise):
@@ -161,9 +164,7 @@ def _compare(got, want, elementwise):
             close = np.isclose(got, want, tolerance, tolerance * floor, equal_nan=True)
         if not elementwise:  # Whether a sum with an infinity in it is NaN depends on the order of its steps.
             close |= ~np.isfinite(got) & np.isnan(want)
-    if not close.all():
-        kind = AssertionError if np.isfinite(got[~close]).any() else _NotFiniteError
-        raise kind(f"{got[~close][:4]} for {want[~close][:4]}, in {(~close).sum()} of {close.size} elements")
+    assert close.all(), f"{got[~close][:4]} for {want[~close][:4]}, in {(~close).sum()} of {close.size} elements"
 
 
 def accepted(trial, feeds):

@@ -120,6 +120,9 @@ def _trial(info, name, call):
             args = (*args[:10], 0.0, *args[11:])  # No dropout.
         if info.name == "topk":  # The order of equal elements is not defined, nor any without `sorted`.
             return operator(*args[:4])[0]
+        if info.name == "unique" and kwargs.get("return_inverse") and kwargs.get("dim") is None:
+            values, inverse, *counts = operator(*args, **kwargs)  # Nor is that of several NaN.
+            return values, values[inverse], inverse.flatten().sort()[0], counts
         return operator(*args, **kwargs)[0] if info.name.startswith("native_") else operator(*args, **kwargs)
 
     example = tuple(torch.view_as_real(each) if each.is_complex() else each for each in example)

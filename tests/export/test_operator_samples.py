@@ -1,33 +1,14 @@
 """PyTorch's operator samples through `export` and the CPU runner. With -s, the whole sweep prints its counts."""
 
-import re
 from collections import Counter
 
 import pytest
 import torch
 
 from tests.export import judging, operator_samples, own_samples
-from tests.export.judging import REFUSED, RIGHT, WRONG
-from tests.export.operator_samples import named
+from tests.export.judging import FINITE_ONLY, REFUSED, RIGHT, WRONG
 from trtconv_torch.exporting.decompositions import checked
 from trtconv_torch.internals.decomposing import is_operator
-
-# How far a NaN or an infinity spreads in these depends on the algorithm, in PyTorch too.
-_SPREADING = named(r"fft\..* stft .*attention.*")
-_SAMPLING = named(r".*grid_sampl.*")  # At such a position, PyTorch's CPU and CUDA kernels differ.
-
-
-def is_undefined(trial, verdict):
-    """docs/pytorch-operators.md lists these."""
-    operator, dtype = [*trial.name.split(), ""][:2]
-    if dtype == "complex64":  # ONNX does not know complex infinities, such as a division by zero gives.
-        return set(verdict.missed) <= {"nan", "infinite", "ties"} and "nan" in verdict.reason
-    if (operator, dtype) == ("addbmm", "int64"):  # ONNX Runtime rounds a sum of integers beyond 2^53.
-        return verdict.missed == ("large",)
-    if operator == "unique":  # Which of several NaN an inverse index points to.
-        return verdict.missed == ("nan",) and bool(re.match(r"nan: \[[\d ]+] for \[[\d ]+]", verdict.reason))
-    is_open = _SAMPLING(operator) or (_SPREADING(operator) and not verdict.plausible)
-    return bool(is_open) and set(verdict.missed) <= {"nan", "infinite"}
 
 
 def every_trial():
@@ -53,10 +34,7 @@ def sweep(trials, path):
     verdicts = {}
     for group in groups(trials):
         verdicts |= judging.judge(group, path)
-    return {
-        trial.name: judging.Verdict("undefined") if verdict.kind == WRONG and is_undefined(trial, verdict) else verdict
-        for trial, verdict in verdicts.items()
-    }
+    return {trial.name: verdict for trial, verdict in verdicts.items()}
 
 
 @pytest.mark.slow
@@ -71,11 +49,10 @@ def test_every_sample_is_right_or_refused(tmp_path, monkeypatch):
     verdicts = sweep(every_trial(), tmp_path / "model.onnx")
     print(len(operator_samples.operators()), "operators:", Counter(verdict.kind for verdict in verdicts.values()))
 
-    print(Counter(name.split()[0] for name, verdict in verdicts.items() if verdict.kind == "undefined"))
     assert not {name: verdict for name, verdict in verdicts.items() if verdict.kind == WRONG}
     reasons = [verdict.reason for verdict in verdicts.values() if verdict.kind == REFUSED]
     assert not [reason for reason in reasons if "layer '" not in reason and "fixes an axis" not in reason]
-    working = {name.split()[0] for name, verdict in verdicts.items() if verdict.kind in (RIGHT, "undefined")}
+    working = {name.split()[0] for name, verdict in verdicts.items() if verdict.kind in (RIGHT, FINITE_ONLY)}
     assert not [
         name for name in operator_samples.operators() if name not in working and not operator_samples.REFUSED(name)
     ]

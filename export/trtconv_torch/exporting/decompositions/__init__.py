@@ -7,6 +7,8 @@ from typing import Any
 from trtconv_torch.exporting.decompositions import (  # noqa: F401  Each registers its decompositions.
     arithmetic,
     boxes,
+    complex_numbers,
+    draws,
     element_types,
     factories,
     indexing,

@@ -23,9 +23,9 @@ _ATEN = """
     lift_fresh_copy linalg_cross linalg_det linalg_vector_norm linear linspace log log10 log1p log2 log_softmax logdet
     logical_and logical_not logical_or logical_xor logsumexp lstm lt masked_fill masked_scatter matmul max max_pool1d
     max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices maximum mean min
-    minimum mish mm mul multinomial mv native_dropout native_group_norm native_layer_norm ne neg new_empty
-    new_empty_strided new_full new_ones new_zeros nonzero normal normal_functional ones ones_like pad permute
-    pixel_shuffle pixel_unshuffle polar pow prelu prod rad2deg rand rand_like randint randint_like randn randn_like
+    minimum mish mm mul mv native_dropout native_group_norm native_layer_norm ne neg new_empty
+    new_empty_strided new_full new_ones new_zeros nonzero ones ones_like pad permute
+    pixel_shuffle pixel_unshuffle polar pow prelu prod rad2deg rand rand_like randn randn_like
     reciprocal reflection_pad1d reflection_pad2d reflection_pad3d relu relu6 remainder repeat repeat_interleave
     replication_pad1d replication_pad2d replication_pad3d roll round rsqrt scalar_tensor scaled_dot_product_attention
     scatter scatter_add scatter_reduce select select_scatter selu sigmoid sign silu sin sinh slice slice_scatter softmax

@@ -47,9 +47,3 @@ def _window(
     angles = cells * (2 * math.pi) / (torch.full_like(cells, length) - int(not periodic))
     window = sum(weight * (k * angles).cos() for k, weight in enumerate(weights))
     return torch.where(torch.full_like(cells, length) == 1, 1, window).to(dtype or angles.dtype)
-
-
-@decomposes("bernoulli bernoulli.p")
-def _bernoulli(input: Tensor, p: float | None = None, **_: Any) -> Tensor:
-    """The Bernoulli node gives 1 with the probability of 0."""
-    return (torch.rand_like(input, dtype=torch.float32) < (input if p is None else p)).to(input.dtype)

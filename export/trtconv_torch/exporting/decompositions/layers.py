@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.nn import functional
 
 from trtconv_torch.exporting.decompositions.pooling import for_each_axis
@@ -32,10 +33,10 @@ def _attention(
         mask = torch.where(mask, query.new_zeros(()), -math.inf)
     if scale is not None and scale < 0:
         query, scale = -query, -scale
-    if rank <= 4:
+    if rank <= 4 and not dropout_p:
         tensors = (each[(None,) * (4 - each.dim())] for each in (query, key, value))
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        result = aten.scaled_dot_product_attention(*tensors, mask, dropout_p, is_causal, **options)[(0,) * (4 - rank)]
+        result = aten.scaled_dot_product_attention(*tensors, mask, 0.0, is_causal, **options)[(0,) * (4 - rank)]
     else:
         if enable_gqa:
             key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
@@ -45,11 +46,17 @@ def _attention(
     return result if mask is None else torch.where(mask.amax(-1, keepdim=True) == -math.inf, 0, result)
 
 
+@decomposes("linear")
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """No runtime has a Gemm of integers."""
+    return NotImplemented if input.is_floating_point() else input @ weight.t() + (0 if bias is None else bias)
+
+
 @decomposes("addmm addmv baddbmm", False)
 @decomposes("addbmm", True)
 def _scaled_product(sums_batch: bool, input: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """With beta=0, the input is not read, and may hold NaN."""
-    if beta != 0 and input.is_floating_point():
+    """With beta=0, the input is not read, and may hold NaN. ONNX Runtime 1.30 forgets beta beside an empty product."""
+    if beta != 0 and input.is_floating_point() and not is_known(a.shape[-1] == 0):
         return NotImplemented
     product = (a @ b).sum(0, dtype=a.dtype) if sums_batch else a @ b
     beta, alpha = (each if input.is_floating_point() else int(each) for each in (beta, alpha))
@@ -92,7 +99,11 @@ def _einsum(equation: str, tensors: Sequence[Tensor], **_: Any) -> Any:
 
 @decomposes("_cdist_forward")
 def _distances(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    """Unlike in the norms, a NaN spreads for p = 0, and is skipped for p = ∞."""
+    gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    if p == 0:
+        return gaps.abs().ceil().clamp(max=1).sum(-1)
+    return torch.linalg.vector_norm(gaps.where(gaps == gaps, 0) if p == math.inf else gaps, p, -1)
 
 
 @decomposes("grid_sampler grid_sampler_2d grid_sampler_3d")
