@@ -73,9 +73,9 @@ def test_functions_and_methods_are_replaced_under_every_name(register, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_replacement_that_differs_is_reported(register, tmp_path):
+def test_a_replacement_that_differs_is_refused(register, tmp_path):
     register(sine, torch.cos)
-    with pytest.warns(UserWarning, match=r"(?s)registered for sine differs.*test_registered_functions.py"):
+    with pytest.raises(trtconv.Error, match=r"(?s)registered for sine differs.*test_registered_functions.py"):
         export(Program(lambda _, x: sine(x)), X, tmp_path / "model.onnx")
 
 

@@ -95,12 +95,9 @@ def test_a_pytorch_whose_hooks_have_moved_is_refused(path, monkeypatch):
         export(nn.ReLU(), X, path)
 
 
-def test_ties_and_random_numbers_fail_no_export(path):
-    model = Program(lambda _, x: (x.relu().topk(5).indices, x.round().argsort(), functional.dropout(x, 0.5, True)))
-    state = torch.get_rng_state()
-    with pytest.warns(match="values of the output 'output_2' were not checked"):
-        assert export(model, X, path, {"x": [0]}, ["x"]).limits == ()
-    assert torch.equal(state, torch.get_rng_state())
+def test_ties_fail_no_export(path):
+    model = Program(lambda _, x: (x.relu().topk(5).indices, x.round().argsort()))
+    assert export(model, X, path, {"x": [0]}, ["x"]).limits == ()
 
 
 def test_indices_stay_valid_at_other_sizes(path):
@@ -110,15 +107,30 @@ def test_indices_stay_valid_at_other_sizes(path):
     assert any(shapes["x"][0] > 10 and shapes["rows"][0] > 3 for shapes in report.checked)
 
 
-def test_a_registered_function_that_differs_from_the_layer_is_warned_of(path):
+def test_a_registered_function_that_differs_from_the_layer_is_refused(path):
     class Gumbel(nn.Module):
         def forward(self, x):
             return x.sigmoid()
 
     model = nn.Sequential(nn.ReLU(), Gumbel())
     register_layer(Gumbel, lambda _, x: x.tanh())
-    with pytest.warns(match="registered for Gumbel differs"):
+    with pytest.raises(trtconv.Error, match="registered for Gumbel differs"):
         export(model, X, path)
+    assert not path.exists()
+
+
+def test_a_layer_that_runs_only_in_later_frames_is_compared_too(path):
+    class Align(nn.Module):
+        def forward(self, x):
+            return x.sigmoid()
+
+    def forward(model, x):
+        model.last = x if model.last is None else x + model.align(model.last)
+        return model.last
+
+    register_layer(Align, lambda _, x: x.tanh())
+    with pytest.raises(trtconv.Error, match="registered for Align differs"):
+        export(Program(forward, align=Align(), last=None), X, path)
 
 
 class Compiled(torch.autograd.Function):

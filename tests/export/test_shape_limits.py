@@ -217,8 +217,51 @@ def test_a_size_is_a_number_to_isinstance(path):
     check(Program(forward), path, 5, 4)
 
 
+def _parses_an_error(_, x):
+    try:
+        raise ValueError(f"{x.shape[0]}")
+    except ValueError as error:
+        return x * int(str(error))
+
+
+def _writes_to_a_copy(_, x):
+    y = x + 1
+    y[:, :2].T[:, :3].reshape(-1).zero_()
+    y[:4].T.contiguous().relu_()
+    return y
+
+
+def _writes_to_the_only_copy(_, x):
+    return (x + 1).T.contiguous().relu_()
+
+
+@pytest.mark.parametrize(
+    ("function", "allowed"),
+    [(_parses_an_error, [5]), (_writes_to_a_copy, [2, 5, 9]), (_writes_to_the_only_copy, [1, 2, 5, 9])],
+)
+def test_a_size_that_steers_the_code_without_a_branch_is_limited(path, function, allowed):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = export(Program(function), torch.randn(5, 4), path, {"x": [0]}, ["x"], check=False).limits
+    assert [size for size in (1, 2, 5, 9) if all(limit.holds({"x": (size, 4)}) for limit in found)] == allowed
+    check(Program(function), path, allowed[0], 4)
+
+
+def test_a_tensor_as_text_may_only_be_shown(path):
+    def shown(_, x):
+        logging.debug(f"the sum is {x.sum():.2f} of {x}")
+        return x + 1
+
+    def as_a_key(_, x):
+        return x * {"tensor(1.)": 2}.get(str(x.max()), 1)
+
+    export(Program(shown), torch.ones(2), path, check=False)
+    with pytest.raises(trtconv.Error, match=r"(?s)tensor into text.*line \d+"):
+        export(Program(as_a_key), torch.ones(2), path, check=False)
+
+
 def test_a_decision_that_leaves_no_guard_is_found_by_the_check(path):
-    model = Program(lambda _, x: x + (type(x.shape[0]) is type(x.ndim) and x.shape[0] == 1))
+    model = Program(lambda _, x: x + (not torch.compiler.is_exporting() and x.shape[0] == 1))
     with pytest.warns(match=r"x.shape\[0\] >= 2 \(it differs from the model at x:1x4"):
         export(model, torch.randn(3, 4), path, {"x": [0]}, ["x"])
     check(model, path, 2, 4)

@@ -5,6 +5,9 @@ import copy
 import functools
 import gc
 import itertools
+import queue
+import random
+import threading
 import types
 
 import numpy as np
@@ -248,6 +251,38 @@ def test_what_cannot_be_carried_is_refused_by_its_name(function, words, path):
         export(model, X, path, check=False)
     assert not (Bank.shared or model.count or model.log or model.total.any() or model.last is not None)
     assert next(model.ticks) == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (lambda: np.random.default_rng(0), lambda kept: kept.random()),
+        (lambda: np.random.RandomState(0), lambda kept: kept.normal()),
+        (lambda: random.Random(0), lambda kept: kept.random()),
+        (lambda: bytearray(1), lambda kept: kept.append(0) or len(kept)),
+    ],
+)
+def test_state_that_no_attribute_shows_is_refused_and_restored(make, step, path):
+    model = Program(lambda m, x: x * step(m.kept), kept=make())
+    with pytest.raises(trtconv.Error, match="cannot be carried: 'kept' changes"):
+        export(model, X, path, check=False)
+    assert step(model.kept) == step(make())
+
+
+def in_python_s_containers(m, x):
+    m.waiting.put(x)
+    older = m.waiting.get() if m.waiting.qsize() > 1 else 0
+    last, m.local.last = getattr(m.local, "last", x), x * 2
+    return x - older + last
+
+
+def test_state_in_the_containers_of_python_s_library_is_carried(path):
+    model = Program(in_python_s_containers, waiting=queue.Queue(), local=threading.local())
+    export(model, X, path, input_names=["x"], check=False)
+    assert model.waiting.empty() and not vars(model.local)
+    sequence = load_runnable(path).sequence()
+    for x in torch.randn(4, *X.shape):
+        assert_same(list(sequence(x=x.numpy()).values()), [model(x).numpy()])
 
 
 def test_a_small_state_is_not_known_to_python(path):

@@ -17,6 +17,7 @@ import torch
 from trtconv.errors import Error
 from trtconv.limits import Shapes
 from trtconv_torch.exporting import (
+    aliasing,
     assertions,
     branches,
     data_sizes,
@@ -25,6 +26,7 @@ from trtconv_torch.exporting import (
     known_values,
     patching,
     places,
+    plain_types,
     proofs,
     rotation,
     short_cuts,
@@ -173,6 +175,7 @@ class Tracer:
                 size_text.following(recorder),
                 builtins.watching() if any(self.axes) else contextlib.nullcontext(),
                 self._lengths.watching(),
+                plain_types.as_in_a_real_run(model.model),
             ):
                 stack.enter_context(context)
             known = known_values.KnownValues(model.model, self.followed, self._frames)
@@ -195,7 +198,8 @@ class Tracer:
             if any(places.is_users(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(refusal.__traceback__)):
                 raise refusal
         outputs = dict(vars(model.last_call))
-        return Trace(program, recorder, recorder.conditions(program), outputs, shapes, on_data.sites())
+        conditions = recorder.conditions(program) | (aliasing.conditions(program) if any(self.axes) else {})
+        return Trace(program, recorder, conditions, outputs, shapes, on_data.sites())
 
     def _translate(self, trace: Trace) -> tuple[ir.Model, Trace]:
         with self._explaining(trace.recorder), patching.lock, self._on_sizes(), trace.recorder.translating():

@@ -1,5 +1,6 @@
 """Holds an exported graph against the model: on the example, on other values, and at other sizes."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from unittest import mock
@@ -17,7 +18,7 @@ from trtconv.limits import Axis, Limit, Shapes
 from trtconv.runtime import rows
 from trtconv.runtime.cpu import CpuModel, Watch
 from trtconv.signature import format_shape
-from trtconv_torch.exporting import differences, eager, places, probes, proofs
+from trtconv_torch.exporting import differences, eager, places, probes, proofs, randomness
 from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.exporting.follow_example import ExampleValues
 from trtconv_torch.exporting.guards import Guard
@@ -27,7 +28,7 @@ from trtconv_torch.exporting.places import Place
 from trtconv_torch.exporting.probes import Sizes, SizeSpace
 
 _JITTERED_RUNS = 8
-_UNSTABLE = 0.05  # An output that rounding or chance moves by this much is judged by its shape alone.
+_UNSTABLE = 0.05  # An output that rounding moves by this much is judged by its shape alone.
 _LOW_PRECISIONS = {ir.DataType.FLOAT16: torch.float16, ir.DataType.BFLOAT16: torch.bfloat16}
 _WIDENED = (torch.float64, torch.bfloat16)  # These are checked in FP32.
 Inputs = dict[str, Tensor]
@@ -52,6 +53,8 @@ class Checker:
     def __init__(
         self, model: FlatModel, graph: ir.Model, followed: ExampleValues | None, wrap: Wrap, frames: int = 1
     ) -> None:
+        self._draws = randomness.Draws() if randomness.draws_numbers(graph) else None
+        graph = randomness.with_fixed_draws(graph) if self._draws else graph
         self._model, self._graph, self._followed, self._wrap = model, graph, followed, wrap
         self._examples = {
             value.name or "": example.cpu() for value, example in zip(graph.graph.inputs, model.examples, strict=False)
@@ -72,9 +75,18 @@ class Checker:
         self.unjudged: set[str] = set()
 
     def run_example(self, jitter_seed: int | None = None) -> list[Tensor]:
-        """The model's outputs on `last_frame`."""
-        outputs = self._run_example() if jitter_seed is None else self._run_model(self.given, jitter_seed=jitter_seed)
+        """The model's outputs on `last_frame`. With jitter it also draws its own random numbers, as an engine will."""
+        outputs = self._run_example()
+        if jitter_seed is not None:
+            with mock.patch.object(self, "_draws", None):
+                outputs = self._run_model(self.given, jitter_seed=jitter_seed)
         return outputs[-(len(outputs) // self._frames) :]
+
+    def refuse_seeded_draws(self) -> None:
+        if self._draws:
+            with contextlib.suppress(CannotRun):
+                self._run_example()
+            randomness.refuse_seeded(self._draws)
 
     def last_frame(self) -> Inputs:
         """The example. For a model with state it is a later frame, with the state that the graph has by then."""
@@ -194,14 +206,14 @@ class Checker:
         self, inputs: Inputs, *modes: object, jitter_seed: int | None = None, rounded: bool = False
     ) -> list[Tensor]:
         """The outputs of all frames. The `modes` see the first, and `rounded` takes FP64 inputs through FP32."""
-        model, outputs = self._model, list[Tensor]()
+        model, outputs, draws = self._model, list[Tensor](), [self._draws] if self._draws else []
         try:
             with eager.running(model, self._wrap, self._device), mock.patch.object(model, "gives_numpy", True):
                 model.fit_state(list(inputs.values()))
                 for frame in self._frames_of(inputs):
                     given = [x.float().double() if rounded and _is_double(x) else x for x in frame.values()]
                     tensors = [x.to(self._device or like.device) for x, like in zip(given, model.examples, strict=True)]
-                    outputs += eager.run(model, tensors, *(() if outputs else modes), jitter_seed=jitter_seed)
+                    outputs += eager.run(model, tensors, *draws, *(() if outputs else modes), jitter_seed=jitter_seed)
             return outputs
         except Exception as error:
             raise CannotRun(f"the model does not run: {places.summary(error)}{places.of_error(error)}") from None
@@ -229,7 +241,7 @@ class Checker:
             raise CannotRun(str(error)) from None
 
     def _difference(self, inputs: Inputs, got: Inputs, want: Sequence[Tensor]) -> str | None:
-        """An error counts if it is also far beyond what rounding, ties and random numbers do to the model itself."""
+        """An error counts if it is also far beyond what rounding and ties do to the model itself."""
         got = {name: tensor for name, tensor in got.items() if not rows.has_counts([name])}
         if len(want) != len(got):
             return f"the model has {len(want)} outputs"
@@ -245,12 +257,21 @@ class Checker:
                 if seed == _JITTERED_RUNS:
                     worst = 0 if unexplained[0] else int(unexplained.argmax())
                     return f"in '{name}', {differences.describe(float(errors[worst]), ours, theirs, worst)}"
+                if not jittered:
+                    self._refuse_unrepeatable(inputs, want)
                 if seed == len(jittered):
                     jittered.append(self._run_model(inputs, jitter_seed=seed))
                 noise = noise.maximum(differences.errors(jittered[seed][index], theirs, self._dtypes))
             if min(errors[0], noise[0]) > _UNSTABLE or math.isinf(errors[0]):
                 self.unjudged.add(name)
         return None
+
+    def _refuse_unrepeatable(self, inputs: Inputs, want: Sequence[Tensor]) -> None:
+        if self._device and not self._followed and not all(map(differences.agree, self._run_model(inputs), want)):
+            raise Error(
+                "the model gives another result each time it gets the same inputs, and the file would not. It may read "
+                "a clock, a random generator other than PyTorch's, or uninitialised memory. Pass such values in."
+            )
 
 
 def _is_double(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.internals.dispatch import pytree
 from trtconv_torch.internals.hooks import Hook, hooked
 
+FIRST_SEED = 2**63  # Above any that a model sets.
 # Functions whose last bits differ between implementations, and those that choose by comparing their input's elements.
 _ROUNDING = re.compile(
     r"conv|linear|mm$|matmul|einsum|norm|softmax|sum|mean|var|std|attention|exp$|log$|sqrt|sigmoid|tanh|.elu|silu|"
@@ -83,7 +84,7 @@ def running(model: FlatModel, wrap: patching.Wrap, device: str | None = None) ->
 
 def run(model: FlatModel, inputs: Sequence[Tensor], *modes: Any, jitter_seed: int | None = None) -> list[Tensor]:
     """To be called inside `running`. Without a seed for the jitter, each call draws the same random numbers."""
-    seed = 0 if jitter_seed is None else 1 + jitter_seed // 2
+    seed = FIRST_SEED + (0 if jitter_seed is None else 1 + jitter_seed // 2)
     torch.default_generator.manual_seed(seed)
     if gpu := next((tensor.device for tensor in inputs if tensor.is_cuda), None):
         torch.cuda.default_generators[gpu.index].manual_seed(seed)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -26,6 +27,7 @@ from trtconv_torch.exporting import (
     patching,
     places,
     proofs,
+    randomness,
     self_test,
     translation,
 )
@@ -212,6 +214,7 @@ class _Job:
                 inference.at_shapes(graph, {**example, **{x.input: x.shape(example) for x in traced.pairs.values()}})
             frames, wrap = len(self._phases.each) + 2 if self._phases else 1, self._originals.reference
             self.checker = checking.Checker(self._model, graph, self._tracer.followed, wrap, frames)
+            self.checker.refuse_seeded_draws()
             difference = self._run_check(guards) if self._check else None
             if not difference:
                 return graph, proofs.without_implied(guards)
@@ -245,7 +248,7 @@ class _Job:
         """Notes the values to follow, finds state, and refuses stand-ins that differ. Gives the model's own failure."""
         model, originals = self._model, self._originals
         with eager.running(model, originals.wrap):
-            finder, originals.compare = search.Search(model), self._check
+            finder, originals.compare, generators = search.Search(model), self._check, randomness.python_states()
             try:
                 outputs = finder.first_call(*([followed] if followed else []))
             except Exception as error:
@@ -260,9 +263,29 @@ class _Job:
             if originals.errors:
                 raise originals.errors[0]
             has_state = bool(vars(model.held)) or finder.finds_state(outputs)
+        if randomness.python_states() != generators:
+            randomness.refuse_frozen_draws(self._run_afresh)
         if has_state:
             self._phases = phases.explore(model, originals.wrap, followed is not None, any(self._tracer.axes))
+            self._compare_later_frames(len(self._phases.each))
         return None
+
+    def _compare_later_frames(self, count: int) -> None:
+        """Some layers run only once there is a state."""
+        originals = self._originals
+        if self._check and originals.replaced:
+            with eager.running(self._model, originals.wrap), mock.patch.object(originals, "compare", True):
+                for _ in range(count):
+                    eager.run(self._model, self._model.examples)
+            if originals.errors:
+                raise originals.errors[0]
+
+    def _run_afresh(self) -> list[torch.Tensor]:
+        with eager.running(self._model, self._originals.wrap):
+            try:
+                return eager.run(self._model, self._model.examples)
+            except Exception:
+                return []
 
     def _capture(self, tracer: capture.Tracer, enlarge: bool) -> tuple[ir.Model, capture.Trace]:
         try:
@@ -311,8 +334,8 @@ class _Job:
         self.checked = checker.passed
         if checker.unjudged:
             self.warnings.append(
-                f"the values of the output {quoted(sorted(checker.unjudged))} were not checked, since random numbers, "
-                "near ties or rounding change them in PyTorch itself."
+                f"the values of the output {quoted(sorted(checker.unjudged))} were not checked, since near ties or "
+                "rounding change them in PyTorch itself."
             )
         return None
 

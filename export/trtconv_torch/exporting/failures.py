@@ -46,6 +46,13 @@ def on_size(place: str, remark: str = "") -> Error:
     )
 
 
+def on_text(place: str) -> Error:
+    return Error(
+        f"the model turns a tensor into text, which an engine cannot do.{place}\n"
+        "Text may be printed, logged or raised. For the key of a cache, use the tensor's shape."
+    )
+
+
 @contextlib.contextmanager
 def locating() -> Iterator[None]:
     """Reads a failure's frames at once, since torch.export clears their variables."""

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trtconv.errors import Error, quoted
-from trtconv_torch.exporting import traced_arrays
+from trtconv_torch.exporting import places, traced_arrays
 from trtconv_torch.internals.dispatch import pytree, version
 from trtconv_torch.recognisers.spconv import is_sparse, with_rows
 
-ROOT = "model."  # FlatModel's name for the user's model.
 Path = tuple[Any, ...]  # An argument's name, and the keys that lead into it.
 Axes = dict[int, str]  # The names of a tensor's dynamic axes.
 
@@ -100,6 +99,7 @@ class FlatModel(nn.Module):
         }
         return {"": self.model, "method": self._method, ".": self.held, **objects}  # Its attributes keep their names.
 
+    @places.calls_the_model
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with contextlib.ExitStack() as entered:
             for mode in self.modes:

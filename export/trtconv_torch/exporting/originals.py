@@ -38,8 +38,8 @@ class Originals:
     warnings: list[str] = dataclasses.field(default_factory=list)
     # By a layer and what was replaced in it: why that was not compared in some call, or None.
     _reasons: dict[tuple[str, str], str | None] = dataclasses.field(default_factory=dict)
-    # The forwards of registered layers that the check leaves out: those that differ, and those that ran on a GPU.
-    # Nothing says that the extension of such a layer would refuse the CPU's memory.
+    # The forwards of registered layers that ran on a GPU, which the check leaves out. Nothing says that the extension
+    # of such a layer would refuse the CPU's memory.
     _left_out: set[Any] = dataclasses.field(default_factory=set)
     _in_original: bool = False
 
@@ -80,13 +80,13 @@ class Originals:
                 got, want, reason = replacement.stand_in(*args, **kwargs), None, _NOT_RUN
         self.warnings += [f"{each.message}{place}" for each in caught if each.category is Note]
         key = place.layer, replacement.name
-        if key not in self._reasons or (self.compare and reason):
+        if key not in self._reasons or (self.compare and (reason or self._reasons[key] == _NOT_RUN)):
             self._reasons[key] = reason
         if replacement.is_registered and self.compare and any(tensor.is_cuda for tensor in _tensors(got).values()):
             self._left_out.add(replacement.original)
         output = replacement.output(*args, **kwargs)
         if not reason and (difference := _difference(got if output is None else output, want)):
-            self._report(replacement, difference, place)
+            self.errors.append(_refusal(replacement, difference, place))
         return got
 
     def _original_or_stand_in(self, replacement: Replacement, args: Any, kwargs: Any) -> Any:
@@ -109,7 +109,9 @@ class Originals:
             copies, reason = pytree.tree_map(lambda each: _copied(each, args), (args, kwargs)), None
         except Exception as error:
             copies, reason = None, _reason(error)
-        got = replacement.stand_in(*args, **kwargs)
+        gpus = {tensor.device for tensor in _tensors((args, kwargs)).values() if tensor.is_cuda}
+        with torch.random.fork_rng(list(gpus), replacement.is_registered):  # Both draw the same numbers.
+            got = replacement.stand_in(*args, **kwargs)
         if copies is None:
             return got, None, reason
         try:
@@ -122,19 +124,18 @@ class Originals:
             want = sparse_originals.in_order_of(got, want, replacement.name)
         return got, want, None
 
-    def _report(self, replacement: Replacement, difference: str, place: places.Place) -> None:
-        name = replacement.name
-        if replacement.is_registered:
-            self._left_out.add(replacement.original)
-            self.warnings.append(f"the function registered for {name} differs from its forward: {difference}.{place}")
-        else:
-            self.errors.append(
-                Error(
-                    f"{name} computes something else than what trtconv replaces it with: {difference}. Its extension "
-                    f"may be another than the one of that name that trtconv knows.{place}\n"
-                    "Give the layer a forward in PyTorch with trtconv_torch.register_layer."
-                )
-            )
+
+def _refusal(replacement: Replacement, difference: str, place: places.Place) -> Error:
+    if replacement.is_registered:
+        return Error(
+            f"the function that is registered for {replacement.name} differs from it: {difference}.{place}\n"
+            "Correct that function. If the difference is meant, make that change in the model itself."
+        )
+    return Error(
+        f"{replacement.name} computes something else than what trtconv replaces it with: {difference}. Its extension "
+        f"may be another than the one of that name that trtconv knows.{place}\n"
+        "Give the layer a forward in PyTorch with trtconv_torch.register_layer."
+    )
 
 
 def _by_layer(pairs: Iterator[tuple[str, str]]) -> dict[str, str]:

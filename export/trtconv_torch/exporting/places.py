@@ -5,11 +5,11 @@ import linecache
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxscript
 import sympy
@@ -17,7 +17,6 @@ import torch
 from torch import fx
 
 import trtconv
-from trtconv_torch.exporting import flat
 from trtconv_torch.internals import tracing
 from trtconv_torch.internals.hooks import Hook, hooked
 
@@ -31,6 +30,10 @@ _LIBRARIES = (
 )
 _STANDARD = sysconfig.get_path("stdlib")
 
+_callers: set[CodeType] = set()  # Of the user's model. Frames further out are not the model's.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+ROOT = "model."  # FlatModel's name for the user's model.
 IN_ERROR = "trtconv_place"  # The attribute of an error whose place was noted while its frames were whole.
 Stack = Iterable[tuple[FrameType, int]]  # Frames and their lines, the innermost first.
 
@@ -53,6 +56,12 @@ class Place:
         return text + (f"\n  in the layer '{self.layer}'" if self.layer else "")
 
 
+def calls_the_model(function: _Function) -> _Function:
+    """Marks where a search for the model's frames ends."""
+    _callers.add(function.__code__)
+    return function
+
+
 def is_standard(file: str) -> bool:
     return file.startswith("<frozen ") or (file.startswith(_STANDARD) and "-packages" not in file)
 
@@ -71,7 +80,7 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
 
 def model_frames(frame: FrameType | None, *ends: CodeType) -> Iterator[FrameType]:
     """Those that run the model's code, from this one outwards, as far as a call of one of `ends`."""
-    while frame and frame.f_code is not flat.FlatModel.forward.__code__ and frame.f_code not in ends:
+    while frame and frame.f_code not in _callers and frame.f_code not in ends:
         if is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
@@ -92,14 +101,14 @@ def of_stack(stack: Stack) -> Place:
     file, line, layer = "", 0, ""
     for frame, number in stack:
         code = frame.f_code
-        if code is flat.FlatModel.forward.__code__:
+        if code in _callers:
             return Place(file, line, layer)
         if is_users(code.co_filename) and not file:
             file, line = code.co_filename, number
         if (module := tracing.running_module(frame)) is not None:
             layer = layer or vars(module).get("export_name", "")
         if node := tracing.running_node(frame):
-            return _of_node(node)
+            return of_node(node)
     return Place()
 
 
@@ -132,6 +141,6 @@ def of_trace(trace: str, layer: str) -> Place:
     return Place(file, int(line), layer)
 
 
-def _of_node(node: fx.Node) -> Place:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith(flat.ROOT)]
-    return of_trace(node.meta.get("stack_trace") or "", paths[-1].removeprefix(flat.ROOT) if paths else "")
+def of_node(node: fx.Node) -> Place:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith(ROOT)]
+    return of_trace(node.meta.get("stack_trace") or "", paths[-1].removeprefix(ROOT) if paths else "")

@@ -1,22 +1,25 @@
 """A dynamic size that the model turns into text, or into the key of a dict.
 
 Nothing can follow text, which may be compared, hashed or parsed. So it limits the size to the example's, unless it only
-goes into a message.
+goes into a message. A tensor as text is refused where the model keeps that text.
 """
 
+import itertools
+import traceback
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import sympy
 
-from trtconv_torch.exporting import places, statements
+from trtconv_torch.exporting import failures, places, statements
 from trtconv_torch.exporting.guards import Recorder
 from trtconv_torch.internals import tracing
 from trtconv_torch.internals.hooks import Hook, Intercepted, hooked
 
 
 def following(recorder: Recorder) -> AbstractContextManager[None]:
+    turns = itertools.count()
     keys = set[sympy.Basic]()  # PyTorch hashes these again when it copies the model's dicts.
 
     def limited(size: Any) -> Any:
@@ -53,8 +56,16 @@ def following(recorder: Recorder) -> AbstractContextManager[None]:
             return convert(size)
         return (float if convert.name == "__float__" else int)(example)
 
+    def values(write: Intercepted, tensor: Any, *form: str) -> str:
+        if (frame := _model_frame(write.caller)) is None:
+            return str(write(tensor, *form))
+        if not statements.keeps_result(frame):
+            return f"<tensor {next(turns)}>"  # No two are equal, so no cache can mistake one for another.
+        recorder.refusals.append(refusal := failures.on_text(str(places.of_stack(traceback.walk_stack(frame)))))
+        raise refusal
+
     numbers = dict.fromkeys((Hook.SIZE_AS_INT, Hook.SIZE_AS_FLOAT, Hook.SIZE_AS_INDEX), number)
-    return hooked({Hook.SIZE_AS_TEXT: text, Hook.SIZE_AS_KEY: key, **numbers})
+    return hooked({Hook.SIZE_AS_TEXT: text, Hook.SIZE_AS_KEY: key, Hook.TENSOR_AS_TEXT: values, **numbers})
 
 
 def _model_frame(frame: FrameType | None) -> FrameType | None:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,12 +23,15 @@ import torch
 from torch import Tensor, nn
 
 from trtconv_torch.exporting import places
+from trtconv_torch.exporting.hidden_contents import Contents, contents_of
 from trtconv_torch.internals import tracing
 from trtconv_torch.internals.dispatch import pytree, version
 
 MISSING: Any = object()
 PLAIN = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device, np.generic, range)
 _REGISTRIES = ("_buffers", "_modules", "_parameters")  # A module shows their entries as its own attributes.
+# The modules of Python's library whose containers are written in Python. Its other objects may lead to a whole program.
+_WITH_CONTAINERS = ("argparse", "collections", "queue", "weakref", "_weakrefset")
 _Cached = type(functools.cache(print))
 
 
@@ -223,11 +227,13 @@ class Snapshot:
     Attributes:
         arrays: The tensors and NumPy arrays among them, at every place that holds one.
         iterators: The generators and built-in iterators, whose state cannot be seen.
+        hidden: By their paths, the other objects whose state is not in attributes.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.arrays: list[Slot] = []
         self.iterators: list[Slot] = []
+        self.hidden: dict[str, Contents] = {}
         self._holders: list[_Holder] = []
         self._copies: dict[int, tuple[Slot, Any, Any]] = {}  # An array's place, its memory, and its values.
         self._caches: list[Any] = []
@@ -288,6 +294,8 @@ class Snapshot:
     def restore(self, clear_caches: bool = False) -> None:
         for holder in self._holders:
             holder.restore()
+        for contents in self.hidden.values():
+            contents.restore()
         for slot, memory, values in self._copies.values():
             if not same(slot.value, values):
                 memory[...] = values
@@ -324,6 +332,10 @@ class Snapshot:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if (contents := contents_of(value)) is not None:
+            self.hidden[slot.name] = contents
+        if issubclass(kind, threading.local):
+            self._hold(replace(slot, value=vars(value), set=None))
         if issubclass(kind, dict | list | deque | set):
             self._hold(slot, as_attributes=False)
         elif issubclass(kind, tuple | frozenset):
@@ -340,7 +352,11 @@ class Snapshot:
             if self._is_own(str(value.__module__)):
                 self._hold(Slot(value.__name__, value))
                 self._pending += [Slot("", base) for base in value.__bases__]
-        elif issubclass(kind, nn.Module | SimpleNamespace) or self._is_own(kind.__module__):
+        elif (
+            issubclass(kind, nn.Module | SimpleNamespace)
+            or kind.__module__ in _WITH_CONTAINERS
+            or self._is_own(kind.__module__)
+        ):
             self._visit_object(slot)
         elif not slot.is_foreign and not issubclass(kind, ModuleType) and places.is_users(_file_of(kind.__module__)):
             self._visit_object(replace(slot, is_foreign=True))

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from types import FrameType
 
+from trtconv_torch.exporting import places
+
 # Functions and methods that show their arguments to a person, or raise an error with them.
 _REPORTING = re.compile(
     r"(.*\.)?_*(p?print|warn|warning|log|debug|info|error|critical|exception|assert|check)(_[a-z]\w*)?|"
@@ -90,7 +92,28 @@ def _lines_before_type_error(tree: ast.Module) -> set[int]:
 def makes_message(frame: FrameType) -> bool:
     """Whether all that the statement computes is printed, logged or raised, at once or through local variables."""
     found = _running(frame)
+    if found and isinstance(found[1], ast.Raise) and any(map(_reads_errors, places.model_frames(frame))):
+        return False
     return bool(found and _is_message(*found, frozenset()))
+
+
+def keeps_result(frame: FrameType) -> bool:
+    """Whether the statement is known to use what it computes for more than a message."""
+    found = _running(frame)
+    return bool(found and not isinstance(found[1], ast.Expr) and not makes_message(frame))
+
+
+def _reads_errors(frame: FrameType) -> bool:
+    """Whether the statement is tried with a handler that does more with the error than to report it."""
+    tree = module_source(frame)
+    return any(
+        _reads(reader, handler.name) and not _is_message(scope, reader, frozenset())
+        for scope, node in (_statements(tree, tree) if tree else ())
+        if isinstance(node, ast.Try) and node.lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0)
+        for handler in node.handlers
+        if handler.name
+        for _, reader in _statements(handler, scope)
+    )
 
 
 def _is_message(scope: ast.AST, node: ast.stmt, assumed: frozenset[str]) -> bool:

@@ -1,17 +1,12 @@
 """Python makes `len`, `int` and `float` return plain numbers, which would fix a dynamic size.
 
-A module that is caught using one on such a size gets a version that passes it on, and the trace starts again. To
-`isinstance` in the model's code, a dynamic size is the number that it stands for.
+A module that is caught using one on such a size gets a version that passes it on, and the trace starts again.
 """
 
-import abc
 import ast
-import dis
-import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,9 +14,7 @@ from torch import SymFloat, SymInt, Tensor
 
 from trtconv_torch.exporting import known_values, places, statements
 from trtconv_torch.internals import tracing
-from trtconv_torch.internals.hooks import Hook, Intercepted, hooked, sizes_pass_as_numbers
-
-_LOADS_ISINSTANCE = ("LOAD_GLOBAL", "isinstance")
+from trtconv_torch.internals.hooks import Hook, Intercepted, hooked
 
 
 class Restart(BaseException):
@@ -68,7 +61,6 @@ class SymbolicBuiltins:
                 undo.callback(home.pop, name)
             hooks = (Hook.TENSOR_LENGTH, Hook.SIZE_AS_INT, Hook.SIZE_AS_FLOAT)
             undo.enter_context(hooked(dict.fromkeys(hooks, self._watch)))
-            undo.enter_context(sizes_pass_as_numbers(_tests_a_class))
             yield
 
     def _watch(self, convert: Intercepted, value: Any) -> Any:
@@ -81,26 +73,6 @@ class SymbolicBuiltins:
                 self.replaced.append((frame.f_globals, name))
                 raise Restart
         return convert(value)
-
-
-def _tests_a_class(frame: FrameType) -> bool:
-    """Whether the model asks. For an abstract class such as `numbers.Integral`, it does so through `abc`."""
-    asker = frame.f_back if frame.f_globals is vars(abc) and frame.f_back else frame
-    return places.is_users(asker.f_code.co_filename) and asker.f_lasti in _calls_of_isinstance(asker.f_code)
-
-
-@functools.lru_cache(1024)
-def _calls_of_isinstance(code: CodeType) -> set[int]:
-    """Their offsets. PyTorch's compiled functions ask for a size's class too, from the same frames."""
-    steps, found = list(dis.get_instructions(code)), set[int]()
-    for start in (index for index, step in enumerate(steps) if (step.opname, step.argval) == _LOADS_ISINSTANCE):
-        depths = itertools.accumulate(dis.stack_effect(step.opcode, step.arg, jump=False) for step in steps[start:])
-        for index, depth in enumerate(depths, start):
-            if depth == 1 and steps[index].opname.startswith("CALL"):  # Only its result is left on the stack.
-                found.update(step.offset for step in steps[index - 1 : index + 1] if step.opname == "PRECALL")
-                found.add(steps[index].offset)
-                break
-    return found
 
 
 def can_replace(frame: FrameType, name: str) -> bool:

@@ -20,7 +20,8 @@ from trtconv.operators.spec import DOMAIN, Operator
 from trtconv_torch import markers
 from trtconv_torch.exporting import decompositions, fake_quantize, nans, places
 from trtconv_torch.exporting.decompositions import checked, direct
-from trtconv_torch.exporting.flat import ROOT, Axes
+from trtconv_torch.exporting.flat import Axes
+from trtconv_torch.exporting.places import ROOT
 from trtconv_torch.internals import tracing
 from trtconv_torch.internals.decomposing import export_onnx
 from trtconv_torch.library import split_arguments, torch_op

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-pytree = _pytree
+pytree, DispatchMode = _pytree, TorchDispatchMode
 # The public forms of these cost a launch several microseconds.
 exchange_device = torch.cuda._exchange_device
 restore_device = torch.cuda._maybe_exchange_device

@@ -54,6 +54,7 @@ class Hook(enum.Enum):
     TENSOR_TRUTH = _of(Tensor, "__bool__")
     TENSOR_LENGTH = _of(Tensor, "__len__")
     TENSOR_AS_LIST = _of(FakeTensor, "tolist")
+    TENSOR_AS_TEXT = _of(FakeTensor, "__repr__", "__format__")
     TENSOR_AS_ARRAY = _of(Tensor, "numpy")
     TENSOR_COPY = _of(FakeTensor, "__deepcopy__")
     TENSOR_CHECK = _of(torch, "_check_tensor_all_with")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from trtconv.errors import Error, quoted
 from trtconv_torch.exporting import differences, eager
 from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.exporting.follow_example import is_read
@@ -112,6 +113,11 @@ class Search:
 
     def finds_state(self, first: Sequence[Tensor]) -> bool:
         """`first` is what the first call gave."""
+        if hidden := [name for name, contents in self._start.hidden.items() if contents.have_changed()]:
+            raise Error(
+                f"the model keeps state that cannot be carried: {quoted(hidden)} changes in each call. Keep it in a "
+                "tensor, and draw random numbers with PyTorch."
+            )
         if self._has_advanced:
             return True
         if not (self._from_inputs(self._start) or self._start.has_new_objects() or self._start.changes()):
