@@ -15,6 +15,7 @@ import torch
 from benchmarks import (
     attention,
     boxes,
+    cameras,
     deformable,
     engines,
     masked,
@@ -40,6 +41,8 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "pyramids": masked.pyramids,
     "conv3d": volumetric.convolution,
     "points": points.clouds,
+    "bev_pool": cameras.pooling,
+    "camera_attention": cameras.attention,
     "knn": points.neighbours,
     "nms": boxes.suppression,
     "deformable_steps": training.deformable_steps,

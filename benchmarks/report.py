@@ -118,6 +118,14 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
         "Portable": "portable",
     },
+    "bev_pool": {
+        "Fixed calibration": "ours",
+        "Calibration as an input": "with_sort",
+        "Product and `index_add_`": "index_add",
+        "Speed-up, fixed": _ratio("index_add", "ours"),
+        "Speed-up, as an input": _ratio("index_add", "with_sort"),
+    },
+    "camera_attention": {"trtconv": "ours", "Every camera": "every_camera", "Speed-up": _ratio("every_camera", "ours")},
     "knn": {"trtconv": "ours"},
     "nms": {
         "The plugin": "ours",

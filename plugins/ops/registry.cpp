@@ -32,6 +32,8 @@ namespace trtconv {
   X(scatter_rows_spec)       \
   X(nms_spec)                \
   X(roi_align_spec)          \
+  X(bev_pool_spec)           \
+  X(camera_attention_spec)   \
   X(direct_max_pool_spec)    \
   X(flex_conv_spec)          \
   X(flex_pool_spec)          \

@@ -1,7 +1,6 @@
 """The idioms of BEVFormer, Sparse4D and causal video decoders, over ten frames against PyTorch."""
 
 import copy
-import itertools
 import math
 import types
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from torch import nn
-from torch.nn import functional
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
@@ -20,7 +18,6 @@ from tests.export.programs import Program
 from tests.support.graphs import assert_same, ours
 from trtconv.runtime.loading import load_runnable
 from trtconv_torch import export
-from trtconv_torch.recognisers import cameras
 
 
 @pytest.fixture
@@ -151,36 +148,6 @@ def test_an_array_whose_value_python_needs_is_refused(use, words, path):
 def test_a_key_without_arrays_is_refused(path):
     with pytest.raises(trtconv.Error, match="numpy_inputs names 'scene'"):
         export(Program(lambda _, x, meta: x), (torch.ones(2), {"scene": "a"}), path, numpy_inputs=["scene"])
-
-
-def test_cross_attention_over_all_queries_equals_that_over_the_seen_ones():
-    def attention(query, value, reference_points, **_):
-        return query * reference_points.sum((2, 3))[..., None] + value.mean(1, keepdim=True)
-
-    layer = types.SimpleNamespace(num_cams=3, deformable_attention=attention, output_proj=torch.sin)
-    query, value, points = torch.randn(2, 9, 4), torch.randn(3, 5, 2, 4), torch.rand(3, 2, 9, 2, 2)
-    mask, want = torch.rand(3, 2, 9, 2) < 0.3, torch.zeros(2, 9, 4)
-    for camera, sample, index in itertools.product(range(3), range(2), range(9)):
-        if mask[camera, 0, index].any():
-            found = (query[sample, index] + 1) * points[camera, sample, index].sum() + value[camera, :, sample].mean(0)
-            want[sample, index] += found / max(mask[:, sample, index].any(-1).sum(), 1)
-    rest = {"spatial_shapes": None, "level_start_index": None, "reference_points_cam": points, "bev_mask": mask}
-    got = cameras.spatial_cross_attention(layer, query, value, None, query_pos=torch.ones(4), **rest)
-    torch.testing.assert_close(got, want.sin() + query)
-
-
-def test_deformable_aggregation_equals_grid_sample_inside_the_images():
-    sizes = [[(4, 5), (2, 3)], [(3, 4), (2, 2)], [(5, 2), (1, 3)]]
-    maps = [[torch.randn(2, 8, *size) for size in levels] for levels in sizes]
-    points, weights, want = torch.rand(2, 6, 5, 3, 2) * 1.4 - 0.2, torch.rand(2, 6, 5, 3, 2, 4), 0
-    for camera, level in itertools.product(range(3), range(2)):
-        at = points[:, :, :, camera]
-        found = functional.grid_sample(maps[camera][level], 2 * at - 1, align_corners=False).permute(0, 2, 3, 1)
-        inside = ((at > 0) & (at < 1)).all(-1, keepdim=True)
-        want = want + (found * inside * weights[:, :, :, camera, level].repeat_interleave(2, -1)).sum(2)
-    features, shapes = torch.cat([x.flatten(2) for levels in maps for x in levels], 2).mT, torch.tensor(sizes)
-    starts = shapes.prod(-1).flatten().cumsum(0).view(3, 2) - shapes.prod(-1)
-    torch.testing.assert_close(cameras.deformable_aggregation(features, shapes, starts, points, weights), want)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.onnx_files.model_file import save_model
 
 SAYABLE = (
-    "deform_attention",
+    "deform_attention", "camera_attention",
     "deform_conv", "deform_sample", "masked_conv", "conv", "conv_transpose", "group_norm", "group_statistics",
     "vol2col", "col2vol", "flex_conv", "flex_pool", "knn",
 )  # fmt: skip
@@ -53,6 +53,8 @@ def write_node(path, name, **changes):
         ("deform_conv", {"scale": None, "activation": "relu", "mask_sigmoid": 0}),
         ("masked_conv", dict.fromkeys(("mean", "rstd", "gamma", "beta", "scale"))),
         ("group_norm", {"groups": 12}),
+        ("camera_attention", {"offset": None, "visible": None}),
+        ("bev_pool", {"count": None}),
     ],
 )
 def test_operator(name, changes, tmp_path):

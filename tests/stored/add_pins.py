@@ -34,7 +34,7 @@ def pin(host, name, number):
     found = {"layer": layer, "plugin": plugin, **pins.requests(host, plugin)}
     if "weight" in shapes:
         found["packed_weight"] = pinned_calls.packed_weight(layer)
-    if "offset" in shapes and small:
+    if "offset" in shapes and name.startswith("deform") and small:
         found["offset_fingerprint"] = pinned_calls.offset_fingerprint(layer)
     return found
 

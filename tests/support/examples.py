@@ -173,6 +173,24 @@ def _arguments(randn, integers):
             "reduction": "mean",
             "include_base": 1,
         },
+        "bev_pool": {
+            "depth": randn(90),
+            "features": randn(30, 12),
+            "depth_index": integers(-1, 92, 400),
+            "feature_index": integers(-1, 32, 400),
+            "cells": integers(-1, 5, 400) ** 3,
+            "count": integers(350, 351, 1),
+            "out_rows": 40,
+        },
+        "camera_attention": {
+            "value": randn(2, 50, 3, 8),
+            "spatial_shapes": torch.tensor([[[5, 7]], [[5, 3]]], dtype=torch.int32),
+            "level_start_index": torch.tensor([[0], [35]], dtype=torch.int32),
+            "reference": randn(2, 9, 2, 2, 2).float().sigmoid(),
+            "weights": randn(2, 9, 3, 1, 1, 4),
+            "offset": randn(2, 9, 3, 1, 4, 2),
+            "visible": integers(0, 2, 2, 9, 2),
+        },
         "quantize_rows": {"features": randn(50, 21), "step": 2.0**-6},
         # With powers of two, no rounding of a product can move a result across a step.
         "sparse_conv_int8": {

@@ -140,6 +140,24 @@ class Layers:
         shapes = {"base": [self._rows(), channels], "features": [rows, channels], "index": [rows]}
         return shapes, {"reduction": self.pick("sum", "mean", "max", "min", "last"), "include_base": self.pick(0, 1)}
 
+    def bev_pool(self):
+        points = [self._rows()]
+        shapes = {"depth_index": points, "feature_index": points, "cells": points}
+        shapes |= {"depth": [self._rows()], "features": [self._rows(), self._channels()]}
+        return shapes, {"out_rows": self._rows(), "is_sorted": self.pick(0, 1)}
+
+    def camera_attention(self):
+        batch, queries, heads = self.pick(1, 2), self._rows() // 4 + 1, self.pick(1, 3, 8)
+        cameras, levels, points = self.pick(1, 6), self.pick(1, 4), self.pick(1, 8, 13)
+        shapes = {
+            "value": [batch, self._rows(), heads, self._channels()],
+            "spatial_shapes": [cameras, levels, 2],
+            "level_start_index": [cameras, levels],
+            "reference": [batch, queries, self.pick(1, points), cameras, 2],
+            "weights": [batch, queries, heads, self.pick(1, cameras), levels, points],
+        }
+        return shapes | self.pick({}, {"offset": [batch, queries, heads, levels, points, 2]}), {}
+
     def sparse_sites(self):
         window, kernel, sizes, _ = self._window(self.pick(2, 3))
         attributes = {"kernel_shape": kernel, "spatial_shape": sizes, "capacity": self.pick(0, self._rows())}

@@ -74,10 +74,12 @@ class KnownValues(TorchFunctionMode):
     def __enter__(self) -> Any:
         for name, fake in _constants(self._model):
             if name in self._buffers and tracing.is_fake(fake):
-                with untraced():
-                    real = self._buffers[name]
-                    self._known[fake] = _Known(real, torch.zeros_like(real, dtype=torch.long), version(fake))
+                self._note_constant(fake, self._buffers[name])
         return super().__enter__()
+
+    def _note_constant(self, tensor: Tensor, real: Tensor) -> None:
+        with untraced():
+            self._known[tensor] = _Known(real, torch.zeros_like(real, dtype=torch.long), version(tensor))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -97,6 +99,8 @@ class KnownValues(TorchFunctionMode):
         result = func(*args, **kwargs)
         if operands is not None and not _RANDOM.search(name):
             self._repeat(func, name, args, kwargs, operands, result)
+        elif name == "lift_fresh_copy.default" and _is_small(args[0]) and not tracing.is_fake(args[0]):
+            self._note_constant(result, args[0])  # Modes see `torch.Tensor([2, 3])` only as it enters the trace.
         elif (guess := self._frames.guess(name, args, result)) is not None:
             source = self._add(_Source(guesses=(data_sizes.checking_frames(result, guess),)))
             dtype, device = result.dtype, result.device

@@ -6,6 +6,7 @@ On a GPU they run our kernels. On a CPU, and in FP64, they run their references.
 from trtconv_torch import library as _library  # noqa: F401  Registers torch.ops.trtconv.
 from trtconv_torch.ops.attention import deform_attention
 from trtconv_torch.ops.boxes import nms, padded_nms
+from trtconv_torch.ops.cameras import bev_pool, bev_pool_v2, camera_attention
 from trtconv_torch.ops.deformable import deform_conv, deform_sample
 from trtconv_torch.ops.masked import masked_conv2d
 from trtconv_torch.ops.points import (
@@ -31,6 +32,9 @@ from trtconv_torch.ops.volumetric import col2vol, conv3d, conv_transpose3d, grou
 from trtconv_torch.ops.voxels import hard_voxelize, voxelize
 
 __all__ = [
+    "bev_pool",
+    "bev_pool_v2",
+    "camera_attention",
     "col2vol",
     "conv3d",
     "conv_transpose3d",

@@ -1,4 +1,4 @@
-"""The layers in which BEVFormer and Sparse4D sample the images of several cameras."""
+"""The layers that bring several cameras into one view: those of BEVFormer, Sparse4D, BEVFusion and BEVDet."""
 
 import inspect
 from typing import Any
@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from trtconv_torch import ops
+from trtconv_torch.ops.cameras import cells_of_intervals, numbered_cells, sum_into_grid
 from trtconv_torch.recognisers import versions
-from trtconv_torch.recognisers.tables import function, method
+from trtconv_torch.recognisers.tables import compiled, function, method, named
 
 
 def _treats_queries_alone(module: Any, *_: Any, residual: Any = None, **__: Any) -> bool:
     inner = inspect.unwrap(type(module.deformable_attention).forward).__code__
-    return not module.training and residual is None and versions.is_known(inner)
+    return (
+        not module.training
+        and residual is None
+        and module.deformable_attention.batch_first
+        and versions.is_known(inner)
+    )
 
 
 @method("SpatialCrossAttention.forward", "deformable_attention", applies=_treats_queries_alone, accelerates=False)
@@ -31,39 +37,66 @@ def spatial_cross_attention(
     level_start_index: Tensor,
     **_: Any,
 ) -> Tensor:
-    """Every camera attends for every query, where the original lists those that it sees, whose number varies.
+    """The original lists the queries that each camera sees, and computes their offsets and weights once for each.
 
-    As in the original, the first sample of a batch decides which queries count for a camera.
+    As there, the first sample of a batch decides which queries count for a camera.
     """
-    key = query if key is None else key
-    keys, values = (x.permute(2, 0, 1, 3).flatten(0, 1) for x in (key, key if value is None else value))
-    seen = bev_mask.sum(-1).transpose(0, 1) > 0  # [batch, camera, query]
-    counted = seen[:1, :, :, None]
-    placed = query if query_pos is None else query + query_pos
-    found = module.deformable_attention(
-        query=placed[:, None].expand(-1, module.num_cams, -1, -1).flatten(0, 1),
-        key=keys,
-        value=values,
-        reference_points=torch.where(counted[..., None], reference_points_cam.transpose(0, 1), 0).flatten(0, 1),
-        spatial_shapes=spatial_shapes,
-        level_start_index=level_start_index,
+    inner, placed = module.deformable_attention, query if query_pos is None else query + query_pos
+    value = next(each for each in (value, key, query) if each is not None)  # [camera, token, batch, channel]
+    tokens = inner.value_proj(value.permute(2, 0, 1, 3).flatten(1, 2)).unflatten(2, (inner.num_heads, -1))
+    firsts = torch.arange(module.num_cams, device=level_start_index.device)[:, None] * value.shape[1]
+    points = inner.num_heads, inner.num_levels, inner.num_points
+    weights = inner.attention_weights(placed).unflatten(2, (inner.num_heads, 1, -1)).softmax(4)
+    seen = bev_mask.sum(-1).permute(1, 2, 0) > 0  # [batch, query, camera]
+    total = ops.camera_attention(
+        tokens,
+        spatial_shapes.expand(module.num_cams, -1, -1),
+        firsts + level_start_index,
+        reference_points_cam.permute(1, 2, 3, 0, 4),
+        weights.unflatten(4, points[1:]),
+        inner.sampling_offsets(placed).unflatten(2, (*points, 2)),
+        seen[:1].expand_as(seen),
     )
-    total = torch.where(counted, found.unflatten(0, (-1, module.num_cams)), 0).sum(1)
-    output: Tensor = module.output_proj(total / seen.sum(1).clamp(min=1)[..., None]) + query
+    output: Tensor = module.output_proj(total / seen.sum(2, keepdim=True).clamp(min=1)) + query
     return output
 
 
 @function("feat,shape,start,loc,weight", "DeformableAggregationFunction", accelerates=False)
 def deformable_aggregation(features: Tensor, shapes: Tensor, starts: Tensor, points: Tensor, weights: Tensor) -> Tensor:
-    """Each level of each camera is a level of deformable attention. A point outside its image counts for nothing.
+    """`points` is [batch, anchor, point, camera, 2], and `weights` [batch, anchor, point, camera, level, group]."""
+    value = features.unflatten(2, (weights.shape[5], -1))
+    return ops.camera_attention(value, shapes, starts, points, weights.transpose(2, 5))
 
-    `points` is [batch, anchor, point, camera, 2], and `weights` [batch, anchor, point, camera, level, group].
-    """
-    levels, groups = weights.shape[4:]
-    inside = ((points > 0) & (points < 1)).all(-1, keepdim=True)
-    weights = torch.where(inside[..., None], weights, 0).permute(0, 1, 5, 3, 4, 2).flatten(3, 4)
-    points = torch.where(inside, points, 0).transpose(2, 3)[:, :, None, :, None]
-    points = points.expand(-1, -1, groups, -1, levels, -1, -1).flatten(3, 4)
-    return ops.deform_attention(
-        features.unflatten(2, (groups, -1)), shapes.flatten(0, 1), starts.flatten(), points, weights
-    )
+
+def _numbers(sizes: tuple[Any, ...]) -> list[Any]:
+    return [size.item() if isinstance(size, Tensor) else size for size in sizes]
+
+
+@named("bev_pool", accelerates=False)
+def _bev_pool(feats: Tensor, coords: Tensor, *sizes: Any) -> Tensor:
+    """BEVFusion's, whose sort and intervals serve only its kernel."""
+    return ops.bev_pool(feats, coords, *_numbers(sizes))
+
+
+@compiled("bev_pool_forward", accelerates=False)
+def _bev_pool_forward(
+    x: Tensor, cells: Tensor, lengths: Tensor, starts: Tensor, b: Any, d: Any, h: Any, w: Any
+) -> Tensor:
+    grid = _numbers((b, d, h, w))
+    return sum_into_grid(x, cells_of_intervals(numbered_cells(cells, *grid), starts, lengths), grid)
+
+
+@compiled("bev_pool_v2_forward", accelerates=False)
+def _bev_pool_v2_forward(
+    depth: Tensor,
+    features: Tensor,
+    output: Tensor,
+    ranks_depth: Tensor,
+    ranks_feat: Tensor,
+    ranks_bev: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+) -> Tensor:
+    """BEVDet's. Its callers give an output of zeros."""
+    sums = ops.bev_pool_v2(depth, features, ranks_depth, ranks_feat, ranks_bev, output.shape, starts, lengths)
+    return sums.movedim(1, -1)

@@ -1,4 +1,4 @@
-"""Reductions of rows by their groups: torch_scatter's compiled operators, mmcv's DynamicScatter and BEV pooling."""
+"""Reductions of rows by their groups: torch_scatter's compiled operators, and mmcv's DynamicScatter."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trtconv_torch import markers
 from trtconv_torch.library import dispatch
-from trtconv_torch.recognisers.tables import compiled, function, named
+from trtconv_torch.recognisers.tables import compiled, function
 from trtconv_torch.sparse_tensor import counted
 
 _OF_PYTORCH = {"max": "amax", "min": "amin", "mul": "prod"}
@@ -109,15 +109,3 @@ def _dynamic_scatter(features: Tensor, sites: Tensor, reduction: str, with_map: 
     values = _scatter(reduction, features, index, 0, None, firsts.shape[0])
     results = values[0] if reduction == "max" else values, inside.index_select(0, firsts)
     return (*results, torch.full_like(sites[:, 0], -1).masked_scatter(is_inside, index)) if with_map else results
-
-
-@named("bev_pool", accelerates=False)
-def _bev_pool(feats: Tensor, coords: Tensor, *sizes: Any) -> Tensor:
-    """BEVFusion's. A row of `coords` is the row, the column, the layer and the frame of its cell."""
-    numbers: list[Any] = [size.item() if isinstance(size, Tensor) else size for size in sizes]
-    frames, depth, height, width = numbers
-    index, is_inside = torch.zeros_like(coords[:, 0]), (coords >= 0).all(1)
-    for column, size in ((3, frames), (2, depth), (0, height), (1, width)):
-        index, is_inside = index * size + coords[:, column], is_inside & (coords[:, column] < size)
-    cells = _reduced(feats, torch.where(is_inside, index, -1), 0, frames * depth * height * width, "sum")
-    return cells.view(frames, depth, height, width, -1).permute(0, 4, 1, 2, 3).contiguous()

@@ -8,11 +8,11 @@ from typing import Any
 
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import Arguments
-from trtconv_torch.reference import attention, boxes, deformable, int8, masked, points, sparse, volumetric
+from trtconv_torch.reference import attention, boxes, cameras, deformable, int8, masked, points, sparse, volumetric
 
 _FUNCTIONS = {
     name: value
-    for family in (deformable, attention, masked, volumetric, sparse, points, boxes, int8)
+    for family in (deformable, attention, masked, volumetric, sparse, points, boxes, cameras, int8)
     for name, value in vars(family).items()
 }
 REFERENCES: dict[str, Callable[[Arguments], Any]] = {operator.name: _FUNCTIONS[operator.name] for operator in OPERATORS}

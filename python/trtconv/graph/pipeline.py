@@ -12,6 +12,7 @@ from trtconv.graph.batches import sized_constants
 from trtconv.graph.folding import axes, constants, precomputing, sorting
 from trtconv.graph.fusing import (
     attention,
+    bev_pooling,
     conv3d_routing,
     deform_packs,
     epilogue,
@@ -21,6 +22,7 @@ from trtconv.graph.fusing import (
     offset_arithmetic,
     offset_convs,
     padding,
+    row_sums,
     sharing,
 )
 from trtconv.graph.importing import foreign, libspconv, pooling, sampled_attention, written_out
@@ -72,6 +74,7 @@ def portable_passes(settings: Settings) -> Iterable[Pass]:
     if settings.capacity is not None:
         yield partial(capacities.set_capacity, capacity=settings.capacity)
     yield constants.fold_constants
+    yield bev_pooling.precompute_selections
     yield sorting.shorten_sorts
     yield canonicalize.drop_zero_biases
     yield written_out.adopt_written_out_layers
@@ -104,6 +107,7 @@ def capacity_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     """These settle an engine's outputs and their shapes."""
     yield partial(capacities.choose_capacities, profiles=settings.profiles)
     if not specialised:
+        yield row_sums.respell_row_sums
         yield lambda model: engines.count_selections(model, settings.profiles, quirks.lacking(model, settings.target))
 
 
@@ -124,6 +128,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield fixed_axes.fix
         yield precomputing.precompute
         yield sized_constants.precompute_for_any_batch
+        yield bev_pooling.pool_products
     if target == quirks.TRT8:
         yield partial(quirks.report_obstacles, target=target)
         yield tensorrt8.lower_for_tensorrt8

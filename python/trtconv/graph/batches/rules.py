@@ -10,7 +10,7 @@ from trtconv.graph import edit, nodes
 from trtconv.graph.batches.facts import BATCH, Content, Facts, Rows, equal, expect, has_batch, quotient
 from trtconv.graph.kinds import ELEMENTWISE, INT32, INT64, RESHAPES
 from trtconv.graph.rows.axes import row_axis
-from trtconv.operators import arithmetic, attention, deformable, masked, points, volumetric
+from trtconv.operators import arithmetic, attention, cameras, deformable, masked, points, volumetric
 from trtconv.operators.groups import GROUP
 from trtconv.operators.shapes import Dim
 from trtconv.operators.spec import DOMAIN, Role
@@ -22,7 +22,7 @@ _DENSE = (
     attention.DEFORM_ATTENTION, deformable.DEFORM_CONV, deformable.DEFORM_CONV_PACK, deformable.DEFORM_SAMPLE,
     masked.ACTIVE_PIXELS, masked.MASKED_CONV, points.FLEX_CONV, points.FLEX_POOL, points.KNN, volumetric.COL2VOL,
     volumetric.CONV, volumetric.CONV_TRANSPOSE, volumetric.GROUP_NORM, volumetric.GROUP_STATISTICS, volumetric.VOL2COL,
-    arithmetic.CHANNEL_ARITHMETIC,
+    arithmetic.CHANNEL_ARITHMETIC, cameras.CAMERA_ATTENTION,
 )  # fmt: skip
 _DENSE_TYPES = tuple(operator.node_type for operator in _DENSE)
 _PARAMETERS = (

@@ -37,7 +37,9 @@ _REWRITES = {
     "TRTDCNv3": Rewrite(foreign_deform.from_dcnv3),
     "DCNv4_Plugin": Rewrite(foreign_deform.from_dcnv4),
     "MMCVMaskedConv2d": Rewrite(masking.from_mmcv),
-    **dict.fromkeys(("BEVPoolV2TRT", "BEVPoolV2TRT2"), Rewrite(intervals.from_bev_pool_v2, intervals.OPSET)),
+    **dict.fromkeys(
+        ("BEVPoolV2TRT", "BEVPoolV2TRT2", "bev_pool_v2"), Rewrite(intervals.from_bev_pool_v2, intervals.OPSET)
+    ),
     **dict.fromkeys(("InversePlugin", "InverseTRT"), Rewrite(geometry.from_inverse, geometry.OPSET)),
     **dict.fromkeys(("RotatePlugin", "RotateTRT", "RotateTRT2"), Rewrite(geometry.from_rotate, geometry.OPSET)),
     "NMSRotated": Rewrite(suppression.from_rotated, suppression.OPSET),

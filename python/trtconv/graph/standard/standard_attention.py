@@ -34,6 +34,33 @@ def expand(emit: edit.Emitter, a: Arguments) -> ir.Value:
     return attend(emit, a.value, sizes, starts, emit("Unsqueeze", locations, [4]), emit("Unsqueeze", weights, [4]))
 
 
+def expand_cameras(emit: edit.Emitter, a: Arguments) -> ir.Value:
+    """Each level of each camera becomes a level. The axes are [N, Q, M, camera, L, P], and then (x, y)."""
+    emit.metadata = {NEEDS_FP32: "1"}
+    (anchors, cameras), (levels, points) = a.reference.shape[2:4], a.weights.shape[4:]
+    reference = emit("Gather", emit.cast(a.reference, FLOAT), np.arange(points) % anchors, axis=2)
+    locations = emit("Unsqueeze", emit("Transpose", reference, perm=[0, 1, 3, 2, 4]), [2, 4])
+    if a.visible is None:
+        inside = emit("And", emit("Greater", locations, 0.0), emit("Less", locations, 1.0))
+        seen = emit("And", *(emit("Gather", inside, axis, axis=6) for axis in (0, 1)))
+    else:
+        seen = emit("Unsqueeze", emit.cast(a.visible, ir.DataType.BOOL), [2, 4, 5])
+    if a.offset is not None:
+        extents = emit("Unsqueeze", emit("Gather", emit.cast(a.spatial_shapes, FLOAT), [1, 0], axis=2), [2])
+        locations = emit("Add", locations, emit("Div", emit("Unsqueeze", emit.cast(a.offset, FLOAT), [3]), extents))
+    locations = emit("Where", emit("Unsqueeze", seen, [6]), locations, emit.constant(0, FLOAT))
+    weights = emit("Where", seen, emit.cast(a.weights, FLOAT), emit.constant(0, FLOAT))
+    locations = emit("Expand", locations, [a.value.shape[2], cameras, levels, points, 2])
+    return attend(
+        emit,
+        a.value,
+        emit("Reshape", a.spatial_shapes, [-1, 2]),
+        emit("Reshape", a.level_start_index, [-1]),
+        emit("Reshape", locations, [0, 0, 0, -1, points, 2]),
+        emit("Reshape", weights, [0, 0, 0, -1, points]),
+    )
+
+
 def attend(
     emit: edit.Emitter, value: ir.Value, sizes: ir.Value, starts: ir.Value, locations: ir.Value, weights: ir.Value
 ) -> ir.Value:

@@ -232,12 +232,31 @@ def _knn(emit: Emitter, a: Arguments) -> ir.Value:
     return emit.cast(emit.node("TopK", [distances, [a.k]], {"axis": 1, "largest": 0}, 2).outputs[1], ir.DataType.INT32)
 
 
+def _bev_pool(emit: Emitter, a: Arguments) -> ir.Value:
+    """It stores the product. A point that is skipped adds zeros to one more row."""
+    if a.count is not None:
+        raise Error("standard ONNX cannot say rows with a count.")
+    rows = emit.constant([a.out_rows]) if a.like is None else emit("Shape", a.like)
+    sizes = emit("Shape", a.depth), emit("Gather", emit("Shape", a.features), [0]), rows
+    lists = [emit.cast(index, INT64) for index in (a.depth_index, a.feature_index, a.cells)]
+    tests = [emit("And", emit("GreaterOrEqual", x, 0), emit("Less", x, n)) for x, n in zip(lists, sizes, strict=True)]
+    exists = emit("And", emit("And", *tests[:2]), tests[2])
+    bins, pixels, cells = (emit("Where", exists, x, n) for x, n in zip(lists, sizes, strict=True))
+    weights = emit("Unsqueeze", emit("Gather", emit("Pad", a.depth, [0, 1]), bins), [1])
+    products = emit("Mul", weights, emit("Gather", emit("Pad", a.features, [0, 0, 1, 0]), pixels))
+    shape = emit("Concat", emit("Add", rows, 1), emit("Shape", a.features, start=1), axis=0)
+    zeros = emit("Expand", emit.constant(0, a.features.dtype), shape)
+    return emit("Slice", emit("ScatterND", zeros, emit("Unsqueeze", cells, [1]), products, reduction="add"), [0], rows)
+
+
 _EXPANSIONS: dict[str, Callable[[Emitter, Arguments], Any]] = {
     "conv": lambda emit, a: _activate(emit, a, _convolve(emit, a, "Conv")),
     "conv_transpose": lambda emit, a: _activate(
         emit, a, _convolve(emit, a, "ConvTranspose", output_padding=a.output_padding)
     ),
     "deform_attention": standard_attention.expand,
+    "camera_attention": standard_attention.expand_cameras,
+    "bev_pool": _bev_pool,
     "deform_conv": _deform_conv,
     "deform_sample": _deform_sample,
     "masked_conv": _masked_conv,
