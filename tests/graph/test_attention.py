@@ -38,6 +38,7 @@ def with_node(path, op_type, order, **inputs):
     [
         ("MMCVMultiScaleDeformableAttention", "value, sizes, starts, locations, weights", 3),
         ("MultiscaleDeformableAttnPlugin_TRT", "value, sizes, starts, locations, weights", 4),
+        ("MSDAPlugin", "value, sizes, starts, locations, weights", 4),
         ("MultiScaleDeformableAttnTRT", "value, sizes, locations, weights", 4),
     ],
 )

@@ -9,9 +9,12 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 import trtconv
+from tests.support.lifting import pooled
 from tests.support.outside import cloud, filled
 from tests.support.row_programs import Graph, counted
 from tests.support.sparse_models import poisoned_padding  # noqa: F401
+from trtconv.graph import nodes
+from trtconv.operators.cameras import BEV_POOL
 from trtconv.runtime.cpu import CpuModel
 from trtconv.runtime.loading import load_runnable
 
@@ -81,12 +84,12 @@ def test_autoware_s_pooling_of_serialised_points(tmp_path):
     values, inverse, sizes, number = g("CustomUnique", "codes", outputs=4, domain="autoware")
     rows = g("Gather", "x", g("Argsort", inverse, domain="autoware"))
     starts, kinds = g("Concat", [0], g("CumSum", sizes, 0), axis=0), ("sum", "mean", "max", "min")
-    pooled = [g("SegmentCSR", rows, starts, domain="autoware", reduce=kind) for kind in kinds]
+    reduced = [g("SegmentCSR", rows, starts, domain="autoware", reduce=kind) for kind in kinds]
     gaps = g("SegmentCSR", "x", [2, 5, 5, 9], domain="autoware", reduce="max")
     found, lengths = codes.unique(return_counts=True)
     want = [torch.segment_reduce(x[codes.argsort()], kind, lengths=lengths) for kind in kinds]
     want += [torch.stack([x[2:5].amax(0), torch.zeros(3), x[5:9].amax(0)]), found, torch.tensor([len(found)])]
-    assert_gives(results(g, tmp_path, [*pooled, gaps, values, number], ("x", "codes"), x=x, codes=codes), *want)
+    assert_gives(results(g, tmp_path, [*reduced, gaps, values, number], ("x", "codes"), x=x, codes=codes), *want)
 
 
 def test_pooling_into_the_bird_s_eye_view(tmp_path):
@@ -101,13 +104,17 @@ def test_pooling_into_the_bird_s_eye_view(tmp_path):
     want = torch.zeros(24, 6).index_add(0, ranks, rows)
     cells = torch.stack(torch.unravel_index(ranks, (2, 2, 2, 3)), 1)[:, [2, 3, 1, 0]].int()
     sizes = dict(batch_size=2, dimension=2, height=2, width=3)
-    tables = (table.int().numpy() for table in (of_depth, of_features, ranks))
+    tables = [table.int().numpy() for table in (of_depth, of_features, ranks, starts, lengths)]
+    grid = dict(out_height=4, out_width=6)
     outputs = [
         g("QuickCumsumCuda", "rows", "cells", "lengths", "starts", domain="autoware", **sizes),
-        g("BEVPoolV2TRT", "depth", "features", *tables, "starts", "lengths", out_height=4, out_width=6, domain="other"),
+        g("BEVPoolV2TRT", "depth", "features", *tables[:3], "starts", "lengths", domain="other", **grid),
+        g("bev_pool_v2", "depth", "features", *tables, domain="mmdeploy", **grid),
     ]
     feeds = dict(rows=rows, cells=cells, lengths=lengths.int(), starts=starts.int(), depth=depth, features=features)
-    assert_gives(results(g, tmp_path, outputs, **feeds), want.view(2, 2, 2, 3, 6), want.view(1, 4, 6, 6))
+    assert_gives(results(g, tmp_path, outputs, **feeds), want.view(2, 2, 2, 3, 6), *[want.view(1, 4, 6, 6)] * 2)
+    poolings = nodes.our_nodes(pooled(tmp_path / "m.onnx")[0], BEV_POOL)
+    assert [nodes.own_attributes(node)["is_sorted"] for node, _ in poolings] == [0, 1]
 
 
 def test_the_small_plugins_of_bevformer_and_vad(tmp_path):
@@ -118,6 +125,7 @@ def test_the_small_plugins_of_bevformer_and_vad(tmp_path):
     theirs = dict(domain="custom_op")
     outputs = [
         *(g("RotatePlugin", "image", "angle", [4.0, 5.5], interpolation=mode, **theirs) for mode in (0, 1)),
+        g("QKVTRT", "rows", *(each.numpy() for each in image[1:].view(2, 2, -1, 3)), **theirs),
         g("InverseTRT", "matrices", **theirs),
         g("SelectAndPadPlugin", "rows", "flags", invalid.numpy(), P=4, **theirs),
         g(
@@ -134,6 +142,7 @@ def test_the_small_plugins_of_bevformer_and_vad(tmp_path):
     assert_gives(
         results(g, tmp_path, outputs, **feeds),
         *(rotate(image, 31, mode, center=[4, 5.5]) for mode in (InterpolationMode.BILINEAR, InterpolationMode.NEAREST)),
+        functional.scaled_dot_product_attention(rows, *image[1:].view(2, 2, -1, 3)),
         matrices.inverse(),
         torch.stack(
             [torch.cat([each[kept.bool()], invalid.expand(4, 3)])[:4] for each, kept in zip(rows, flags, strict=True)]

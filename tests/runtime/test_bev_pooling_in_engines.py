@@ -1,6 +1,7 @@
 """BEV pooling as a running engine, held against NumPy."""
 
 import numpy as np
+import onnx
 import pytest
 
 import trtconv
@@ -17,8 +18,8 @@ def test_a_fixed_calibration_and_one_that_is_an_input(precision, tolerance, tmp_
     outputs = [lifting.splatted(g, lifting.lifted(g), cells) for cells in (fixed, "cells")]
     path = g.save(tmp_path / "m.onnx", lifting.PORTS | {"cells": (INT32, [lifting.POINTS])}, outputs)
     trtconv.build(path, tmp_path / "m.engine", precision)
-    engine = trtconv.Engine(tmp_path / "m.engine")
+    engine, names = trtconv.Engine(tmp_path / "m.engine"), [port.name for port in onnx.load(path).graph.output]
     for seed, cells in enumerate([lifting.calibration(1), np.full_like(fixed, -1), np.full_like(fixed, 7)]):
         frame = lifting.frame(seed)
         want = [lifting.by_numpy(**frame, cells=each) for each in (fixed, cells)]
-        assert_same(list(engine(**frame, cells=cells).values())[:2], want, tolerance)
+        assert_same(list(map(engine(**frame, cells=cells).get, names)), want, tolerance)

@@ -43,6 +43,7 @@ _REWRITES = {
     **dict.fromkeys(("InversePlugin", "InverseTRT"), Rewrite(geometry.from_inverse, geometry.OPSET)),
     **dict.fromkeys(("RotatePlugin", "RotateTRT", "RotateTRT2"), Rewrite(geometry.from_rotate, geometry.OPSET)),
     "NMSRotated": Rewrite(suppression.from_rotated, suppression.OPSET),
+    **dict.fromkeys(("QKVTRT", "QKVTRT2"), Rewrite(geometry.from_qkv, geometry.OPSET)),
     "SelectAndPadPlugin": Rewrite(geometry.from_select_and_pad, geometry.OPSET),
 }
 # Others might use these names too, so they go by their domain.

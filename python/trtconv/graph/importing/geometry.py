@@ -9,7 +9,7 @@ from trtconv.errors import Error
 from trtconv.graph import edit
 from trtconv.graph.importing.foreign_deform import all_inputs, replaced, required
 from trtconv.graph.kinds import FLOAT, INT32, INT64, NEEDS_FP32
-from trtconv.operators.shapes import is_static, require, require_rank, show
+from trtconv.operators.shapes import fixed, is_static, require, require_rank, show
 
 OPSET = 16  # The first with GridSample.
 _LARGEST_MATRIX = 16
@@ -71,3 +71,12 @@ def from_select_and_pad(node: ir.Node) -> ir.Value:
     targets = emit("Expand", emit("Where", kept, before, np.int32(places)), sizes)  # One more row takes the others.
     base = emit("Expand", invalid, emit("Add", sizes, [0, places + 1, 0]))  # TensorRT wants no fewer rows than indices.
     return replaced(node, emit("Slice", emit("ScatterElements", base, targets, rows, axis=1), [0], [places], [1]))
+
+
+def from_qkv(node: ir.Node) -> ir.Value:
+    """Scaled dot-product attention of [B, tokens, C]."""
+    emit, (query, key, value) = edit.Emitter(node), all_inputs(node, "query", "key", "value")
+    require_rank("query", shape := edit.shape_of(query) or (), 3)
+    scaled = emit("Mul", query, fixed("the number of channels", shape[2]) ** -0.5)
+    shares = emit("Softmax", emit("MatMul", scaled, emit("Transpose", key, perm=[0, 2, 1])), axis=2)
+    return replaced(node, emit("MatMul", shares, value))

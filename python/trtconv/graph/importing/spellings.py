@@ -80,6 +80,7 @@ _OF_BEVFORMER = [
 ATTENTIONS: list[tuple[str, AttentionSpelling]] = [
     ("MMCVMultiScaleDeformableAttention", AttentionSpelling(_LOCATED, heads_apart=False)),  # mmdeploy
     ("MultiScaleDeformableAttentionPlugin", AttentionSpelling(_LOCATED, heads_apart=False)),  # NVIDIA/DL4AGX
+    ("MSDAPlugin", AttentionSpelling(_LOCATED)),  # NVIDIA/DL4AGX, for UniAD
     ("MultiscaleDeformableAttnPlugin_TRT", AttentionSpelling(_LOCATED)),  # NVIDIA/TensorRT
     *(("MultiScaleDeformableAttnTRT", each) for each in _OF_BEVFORMER),  # DerryHub/BEVFormer_tensorrt
     *(("MultiScaleDeformableAttnTRT2", each) for each in _OF_BEVFORMER),

@@ -13,6 +13,7 @@ from trtconv.graph.lowering.site import Site
 
 BITWISE = ("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")
 _BITS = "trtconv.bits"  # In a value's `meta`: the bits that its elements may have, negative if the sign is among them.
+_LONGEST_LOOP = 4096
 _DEEPEST = 16  # How far back the bits of a tensor are looked for.
 
 
@@ -127,3 +128,20 @@ def expand_power(node: ir.Node, emit: Site) -> None:
         result = emit("Mul", result, emit("Where", emit("Equal", emit("Mod", exponent, two), one), base, one))
         base, exponent = emit("Mul", base, base), emit("Div", exponent, two)
     emit.replace(result)
+
+
+def is_long_count(node: ir.Node, _: Site) -> bool:
+    """A plain running sum of a vector of integers."""
+    (length, *more), x = edit.shape_of(node.inputs[0]) or (None,), edit.inputs_of(node)[0]
+    is_long = not more and isinstance(length, int) and length > _LONGEST_LOOP
+    return is_long and x.dtype in (INT32, INT64) and not any(edit.attributes_of(node).values())
+
+
+def sum_by_doubling(node: ir.Node, emit: Site) -> None:
+    """Each step adds the sums that lie twice as far back as those of the step before."""
+    sums = edit.inputs_of(node)[0]
+    (length,), zero = edit.shape_of(sums) or (), emit.constant(0, sums.dtype)
+    for distance in (2**step for step in range((length - 1).bit_length())):
+        earlier = emit("Concat", emit("Expand", zero, [distance]), emit("Slice", sums, [0], [-distance]), axis=0)
+        sums = emit("Add", sums, earlier)
+    emit.replace(sums)

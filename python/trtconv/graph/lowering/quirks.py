@@ -159,6 +159,8 @@ QUIRKS = (
     Quirk(integers.BITWISE, (TRT10, TRT11, RTX), "No parser has them.", _is_signed, integers.expand_bitwise),
     Quirk(integers.BITWISE, (TRT8,), "No parser has them, and 8 has only 32 bits.",
           _is_signed, partial(integers.expand_bitwise, widest=ir.DataType.INT32)),
+    Quirk(("CumSum",), (TRT8, TRT10), "Before 10.8, it is a loop with a turn for each element.",
+          integers.is_long_count, integers.sum_by_doubling),
     Quirk(("Pow",), _ALL, "Before 10.12, an integer base is refused.", _raises(True), integers.expand_power),
     Quirk(("ScatterND",), _ALL, "Up to 10.8, any `reduction` is refused, even 'none'.",
           _has("reduction", "none"), lambda node, _: node.attributes.pop("reduction")),

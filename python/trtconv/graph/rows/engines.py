@@ -29,6 +29,7 @@ def count_selections(model: ir.Model, profiles: Mapping[str, Profile], lacking: 
     selections, sized = list(edit.walk(model, *SELECTING)), shaping.sized_by_data(model)
     poolings = boxes.poolings(model)
     replaced = [*_long_sorts(model, profiles, lacking), *lacking.intersection([*_scatters(model), *poolings])]
+    replaced += filter(indexing.writes_at_points, edit.walk(model, "ScatterElements", "ScatterND"))
     chosen = [*selections, *(node for node in poolings if _follows(node, selections))]
     is_needed, obstacle, tried = not lacking.isdisjoint(selections), "", set()
     # What the TensorRT can build as it is, is given up step by step.

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import edit
-from trtconv.graph.kinds import EXACT, FLOAT, FLOATS, INT32, INT64, NEEDS_FP32
+from trtconv.graph.kinds import ELEMENTWISE, EXACT, FLOAT, FLOATS, INT32, INT64, MOVES, NEEDS_FP32, SELECTIONS
 from trtconv.graph.rows.mixing import aligned, in_place
 from trtconv.graph.rows.padding import Results, RowEmitter
 from trtconv.operators.shapes import Dim, is_static
@@ -119,6 +119,19 @@ def _targets(node: ir.Node, emit: RowEmitter) -> tuple[ir.Value, ir.Value, int] 
     return sizes.state(emit("Identity", index), places), updates, depth
 
 
+def writes_at_points(node: ir.Node) -> bool:
+    """Whether it writes floats at rounded coordinates. Several points may then meet, and TensorRT would keep any."""
+    pending, seen = [edit.inputs_of(node)[1]], set[ir.Value]()
+    while pending and node.outputs[0].dtype in FLOATS:
+        source = edit.producer(pending.pop(), *ELEMENTWISE, *MOVES)
+        read = edit.inputs_of(source)[: 1 if edit.is_op(source, *SELECTIONS) else None] if source else []
+        if edit.is_op(source, "Cast") and read[0].dtype in FLOATS:
+            return True
+        pending += (found := {value for value in read if value.dtype in (INT32, INT64)} - seen)
+        seen |= found
+    return False
+
+
 def _scatter(node: ir.Node, emit: RowEmitter) -> Results:
     base, reduction = edit.inputs_of(node)[0], REDUCTIONS.get(node.attributes.get_string("reduction", "none"))
     if reduction is None or (targets := _targets(node, emit)) is None:
@@ -126,7 +139,8 @@ def _scatter(node: ir.Node, emit: RowEmitter) -> Results:
     (index, updates, depth), shape = targets, emit.shape(base)
     rows, width = math.prod(emit.stored(shape[:depth])), emit.vector([-1, math.prod(shape[depth:])])
     has_count = depth == 1 and emit.sizes.axis(base) == 0
-    is_plain = reduction == "last" and (base.dtype not in FLOATS or emit.shared.is_for_engine)
+    is_projected = writes_at_points(node)
+    is_plain = reduction == "last" and (base.dtype not in FLOATS or (emit.shared.is_for_engine and not is_projected))
     if reduction != "last" and base.dtype not in FLOATS:  # Padding must not count as too large.
         base, updates = emit.cleared(base, 0), emit.cleared(updates, 0)
     index = emit("Reshape", emit.cleared(index, -1), [-1])
