@@ -158,7 +158,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up": _ratio("twin", "ours", otherwise="pytorch"),
         "Memory (MiB)": "mib",
         "Error": "error",
-        "Our kernels": _share("trtconv"),
+        "Our kernels": _share("plugin"),
         "Reformats": _share("reformat"),
         "Other layers": _share("other"),
     },

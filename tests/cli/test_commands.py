@@ -17,7 +17,7 @@ from trtconv.building import backend
 from trtconv.building import network as networks
 from trtconv.onnx_files.model_file import load_model
 from trtconv.operators import OPERATORS
-from trtconv.runtime.layers import engine_layers
+from trtconv.runtime.layers import engine_layers, shares, with_kinds
 from trtconv.runtime.loading import load_runnable
 from trtconv.selftest.checks import CASES
 from trtconv.serving.endpoints import Endpoints
@@ -166,6 +166,9 @@ def test_inspect_reads_each_form_of_the_engine_inspectors_json(layer):
     assert (plugin["name"], plugin["plugin"]) == ("dcn", True)
     assert plugin["inputs"] == [{"name": "x", "format": "Row major FP16"}]
     assert (other["plugin"], other["fused"], bare["name"]) == (False, ["b"], "c")
+    copies = engine_layers(json.dumps({"Layers": [{"Name": "x copy", "LayerType": "Reformat"}]}))
+    timed = with_kinds({layer["Name"]: 5.0, "a + b": 2.0, "x copy": 1.0}, [plugin, other, *copies])
+    assert shares(timed) == {"plugin": 5 / 8, "reformat": 1 / 8, "other": 2 / 8}
 
 
 async def served(model, inputs):

@@ -195,6 +195,6 @@ def test_bench(path, tmp_path):
     assert all(0 < report[kind]["p50_ms"] <= report[kind]["p99_ms"] for kind in ("on_device", "with_copies"))
     assert any("dcn" in layer["name"] for layer in report["layers"])
     assert sum(report["shares"].values()) == pytest.approx(1) and report["context_bytes"] > 0
-    assert ["dcn" in layer["name"] for layer in report["layers"] if layer["kind"] == "trtconv"] == [True]
+    assert ["dcn" in layer["name"] for layer in report["layers"] if layer["kind"] == "plugin"] == [True]
     ((name, (kernel,)),) = report["kernels"].items()
     assert name in [layer["name"] for layer in report["layers"]] and kernel.split()[0] in done.stdout

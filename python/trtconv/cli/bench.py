@@ -46,7 +46,7 @@ def bench(
         (kind.replace("_", " "), *(_figure(report[kind][key]) for key in keys)) for kind in ("on_device", "with_copies")
     ]
     print_table(("", "p50 ms", "p90 ms", "p99 ms", "calls/s"), rows)
-    kinds = {"trtconv": "trtconv's plugins", "reformat": "reformats and copies", "other": "TensorRT's other layers"}
+    kinds = {"plugin": "plugins", "reformat": "reformats and copies", "other": "TensorRT's other layers"}
     print_table(("layers", "share of the time"), [(kinds[kind], f"{x:.0%}") for kind, x in report["shares"].items()])
     print(f"A context takes {report['context_bytes'] / 2**20:.1f} MiB of GPU memory for activations and workspace.")
     slowest = sorted(report["layers"], key=lambda layer: -layer["ms"])[:15]

@@ -1,4 +1,4 @@
-"""An engine's layers, and what its time goes to: our plugins, reformats, or TensorRT's other layers."""
+"""An engine's layers, and what its time goes to: plugins, reformats, or TensorRT's other layers."""
 
 import json
 import re
@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trtconv.building.backend import Backend
-from trtconv.operators.spec import NODE_PREFIX
 
-KINDS = ("trtconv", "reformat", "other")
+KINDS = ("plugin", "reformat", "other")
 _COMPILER_SUFFIX = re.compile(r"_myl\d+_\d+$")
 
 
@@ -40,17 +39,16 @@ def _format(tensor: Mapping[str, Any]) -> str:
 
 def with_kinds(milliseconds: Mapping[str, float], layers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The profiler's layers, each with its name, its time and one of `KINDS`."""
-    types = {" + ".join((layer["name"], *layer["fused"])): layer["type"] for layer in layers}
+    kinds = {" + ".join((layer["name"], *layer["fused"])): _kind(layer) for layer in layers}
     return [
-        {"name": name, "ms": time, "kind": _kind(name, types.get(_COMPILER_SUFFIX.sub("", name), ""))}
+        {"name": name, "ms": time, "kind": kinds.get(_COMPILER_SUFFIX.sub("", name), "other")}
         for name, time in milliseconds.items()
     ]
 
 
-def _kind(name: str, layer_type: str) -> str:
-    if layer_type.startswith(NODE_PREFIX):
-        return "trtconv"
-    return "reformat" if layer_type in ("Reformat", "NoOp") or name.startswith("Reformatting CopyNode") else "other"
+def _kind(layer: Mapping[str, Any]) -> str:
+    is_copy = layer["type"] in ("Reformat", "NoOp") or layer["name"].startswith("Reformatting CopyNode")
+    return "plugin" if layer["plugin"] else "reformat" if is_copy else "other"
 
 
 def shares(timed: Iterable[Mapping[str, Any]]) -> dict[str, float]:
