@@ -9,6 +9,7 @@ namespace trtconv {
   X(deform_sample_spec)      \
   X(deform_attention_spec)   \
   X(channel_arithmetic_spec) \
+  X(layer_norm_spec)         \
   X(active_pixels_spec)      \
   X(masked_conv_spec)        \
   X(conv_spec)               \

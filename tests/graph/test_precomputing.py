@@ -140,3 +140,36 @@ def test_random_numbers_and_a_weight_s_pair_stay(tmp_path):
     trtconv.convert(source, tmp_path / "engine.onnx", precision="int8")
     kinds = [node.op_type for node in onnx.load(tmp_path / "engine.onnx").graph.node]
     assert (kinds.count("DequantizeLinear"), kinds.count("RandomUniformLike")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("view", "axis", "index", "kept"),
+    [
+        ([1, 6, 2, 3, 3], 1, -2, False),
+        ([2, 3, 2, 3, 3], 1, 1, True),
+        ([1, 2, 6, 3, 3], 1, 1, True),
+        ([1, 6, 2, 3, 3], 2, 1, True),
+        ([1, 6, 2, 3, 3], 1, [1], True),
+    ],
+)
+def test_a_frame_of_a_batch_is_a_slice(view, axis, index, kept, tmp_path):
+    body = f"clip = Reshape(x, view) y = Gather<axis={axis}>(clip, i)"
+    kinds, _ = for_engine(tmp_path, (6, 2, 3, 3), body, view=view, i=np.array(index))
+    assert kinds == (["Reshape", "Gather"] if kept else ["Slice"])
+
+
+@pytest.mark.parametrize(
+    ("batch", "axis", "view", "kept"),
+    [
+        (1, 1, [2, 2, 3, 3], False),
+        (2, 1, [2, 4, 3, 3], False),
+        (2, 1, [4, 2, 3, 3], True),
+        (1, 2, [1, 4, 3, 3], True),
+        (1, 1, [4, 1, 3, 3], True),
+        (1, 1, [2, 2, 9, 1], True),
+    ],
+)
+def test_a_view_of_stacked_frames_is_a_concatenation(batch, axis, view, kept, tmp_path):
+    body = f"e = Exp(x) a = Unsqueeze(e, at) b = Unsqueeze(x, at) s = Concat<axis={axis}>(a, b) y = Reshape(s, view)"
+    kinds, _ = for_engine(tmp_path, (batch, 2, 3, 3), body, at=[axis], view=view)
+    assert ("Unsqueeze" in kinds) == kept

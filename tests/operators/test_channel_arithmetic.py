@@ -5,27 +5,17 @@ import pytest
 import torch
 
 from tests.support.arithmetic import channel_arithmetic
-from tests.support.kernels import DTYPES, Guarded
-from trtconv import Error, native
+from tests.support.engine_plugins import describe, launch
+from tests.support.kernels import DTYPES
+from trtconv import Error
 from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, NO_SOURCE, Operation
-from trtconv_torch.kernels import ONNX_TYPES
+
+PORTS = [port.name for port in CHANNEL_ARITHMETIC.inputs]
 
 
-def layer_for(tensors, arithmetic):
-    types = tuple(ONNX_TYPES[tensor.dtype] for tensor in tensors)
-    attributes = CHANNEL_ARITHMETIC.node_attributes({}) | {"arithmetic": arithmetic, "input_types": types}
-    return native.Layer(CHANNEL_ARITHMETIC.node_type, attributes)
-
-
-def launch(steps, constants, sources, arithmetic, channels_last, shape):
-    tensors = [torch.from_numpy(steps), torch.from_numpy(constants), *sources, torch.empty(shape)]
-    guarded = [Guarded(x.cuda(), last) for x, last in zip(tensors, (False, False, *channels_last, False), strict=True)]
-    for copy, tensor in zip(guarded[:-1], tensors, strict=False):
-        copy.view.copy_(tensor)
-    described = (native.Tensor * len(guarded))(*(each.describe() for each in guarded))
-    layer_for(tensors[:-1], arithmetic).launch(described, 0, torch.cuda.current_stream().cuda_stream)
-    guarded[-1].check_written()
-    return guarded[-1].view.cpu().numpy()
+def run(steps, constants, sources, arithmetic, channels_last, shape):
+    inputs = dict(zip(PORTS, (torch.from_numpy(steps), torch.from_numpy(constants), *sources), strict=False))
+    return launch(CHANNEL_ARITHMETIC, arithmetic, inputs, torch.empty(shape), channels_last).numpy()
 
 
 def shaped(pixels, channels):
@@ -47,15 +37,15 @@ def test_random_programs(arithmetic, pixels):
         steps = np.stack([operations, numbers, random.integers(0, widths[numbers])], -1).astype(np.int32)
         constants = random.standard_normal((2, channels), np.float32)
         want = channel_arithmetic(steps, constants, *(source.float().numpy() for source in sources))
-        layouts = [channels_last and len(pixels) > 2 and number != 1 for number in range(count)]
-        got = launch(steps, constants, sources, arithmetic, layouts, want.shape)
+        layouts = ["source0", "source2", "source3"] if channels_last and len(pixels) > 2 else []
+        got = run(steps, constants, sources, arithmetic, layouts, want.shape)
         np.testing.assert_allclose(got, want, rtol=1e-6, atol=0)
 
 
 @pytest.mark.gpu
 def test_steps_that_name_no_channel_read_nothing():
     steps = np.array([[[1, 0, 3], [1, 1, 0], [1, 9, 0], [1, 0, -2], [99, 0, 0]]], np.int32)
-    got = launch(steps, np.ones((1, 5), np.float32), [torch.randn(1, 3, 1, 1)], "fp32", [False], (1, 5, 1, 1))
+    got = run(steps, np.ones((1, 5), np.float32), [torch.randn(1, 3, 1, 1)], "fp32", [], (1, 5, 1, 1))
     assert got.ravel().tolist() == [1, 1, 1, 1, 0]
 
 
@@ -70,6 +60,5 @@ def test_steps_that_name_no_channel_read_nothing():
 )
 def test_shapes_that_do_not_fit_are_refused(shapes, refusal):
     tensors = [torch.zeros(shape, dtype=torch.float32 if index else torch.int32) for index, shape in enumerate(shapes)]
-    described = [native.Tensor.of(0, ONNX_TYPES[x.dtype], native.LINEAR, x.shape) for x in tensors]
     with pytest.raises(Error, match=refusal):
-        layer_for(tensors, "fp16").describe_outputs((native.Tensor * (len(shapes) + 1))(*described))
+        describe(CHANNEL_ARITHMETIC, "fp16", dict(zip(PORTS, tensors, strict=False)))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 
 import trtconv
+from tests.support import engine_plugins
 from tests.support.examples import BY_NAME, as_plugin, example, example_call
 from tests.support.packs import as_pack_plugin, square_pack
 from tests.support.plugin_host import Host, tensor_array
@@ -15,6 +16,7 @@ from tests.support.stored import NEWEST
 from trtconv import native
 from trtconv.graph import edit, inference, nodes, pipeline
 from trtconv.onnx_files.model_file import save_model
+from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, LAYER_NORM
 from trtconv.operators.spec import DOMAIN, Role
 from trtconv.runtime.loading import load_runnable
 
@@ -65,6 +67,12 @@ def main():
         store_plugins(host, name, [as_plugin(example_call(name, dtype)) for dtype in (torch.float32, torch.float16)])
     if not (NEWEST / "deform_conv_pack.jsonl").exists():  # Only engines hold it.
         store_plugins(host, "deform_conv_pack", [as_pack_plugin(*square_pack(64, 5))])
+    half, floats = torch.ones(2, 12, 5, 6).half(), torch.ones(2, 2, 5, 6)
+    programs = {"steps": torch.ones(3, 9, 3).int(), "constants": torch.ones(3, 9), "source0": half, "source1": floats}
+    rows = {"input": half, "scale": torch.ones(6), "bias": torch.ones(6), "residual": half}
+    for operator, inputs in ((CHANNEL_ARITHMETIC, programs), (LAYER_NORM, rows)):
+        if not (NEWEST / f"{operator.name}.jsonl").exists():
+            store_plugins(host, operator.name, [engine_plugins.as_plugin(operator, "fp16", inputs)])
 
 
 if __name__ == "__main__":

@@ -70,6 +70,21 @@ GRAPHS = {
         }""",
         {"v": graphs.random_arrays(v=(18, 64, 3, 3))["v"] / 32, "w": (8, 64, 3, 3)},
     ),
+    "flow_guided": (
+        """g (float[2,8,5,6] in_x, float[2,2,5,6] in_flow) => (float[2,8,5,6] y) {
+            s = Conv(in_x, v) o, m = Split<axis=1>(s, parts) bounded = Tanh(o) mask = Sigmoid(m)
+            flows = Concat<axis=1>(in_flow, in_flow) offset = Add(bounded, flows)
+            y = DeformConv<offset_group=2>(in_x, w, offset, , mask)
+        }""",
+        {"v": graphs.random_arrays(v=(6, 8, 1, 1))["v"] / 8, "parts": np.array([4, 2]), "w": (8, 8, 1, 1)},
+    ),
+    "norms": (
+        """g (float[2,8,5,8] in_x, float[2,2,5,8] in_offset) => (float[2,8,5,8] y) {
+            d = DeformConv(in_x, w, in_offset) n = InstanceNormalization(d, scale, bias) r = Relu(n)
+            sum = Add(r, in_x) y = LayerNormalization(sum, scale, bias)
+        }""",
+        {"w": (8, 8, 1, 1), "scale": (8,), "bias": (8,)},
+    ),
     "batch": (
         """g (float[n,8,4,5] in_x, float[n,18,4,5] in_offset) => (float[n,8,4,5] y) {
             y = DeformConv<pads=[1,1,1,1]>(in_x, w, in_offset)

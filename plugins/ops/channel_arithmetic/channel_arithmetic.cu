@@ -97,7 +97,8 @@ template <class T>
 __global__ __launch_bounds__(kTileThreads, 4) void run_programs(const __grid_constant__ Programs programs) {
   __shared__ float tile[kTileChannels][kTilePixels + 1];
   const StridedMap& output = programs.output;
-  const Divisor::Result across = programs.channel_tiles.divide(blockIdx.x);
+  // From the last tile to the first: L2 still holds the end of the source, and the next layer starts at the beginning.
+  const Divisor::Result across = programs.channel_tiles.divide(gridDim.x - 1 - blockIdx.x);
   const Divisor::Result along = programs.pixel_tiles.divide(across.quotient);
   const int image = along.quotient, first_channel = across.remainder * kTileChannels;
   const int64_t first_pixel = int64_t{along.remainder} * kTilePixels;

@@ -1,6 +1,6 @@
 """Our own nodes in an ONNX graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -94,6 +94,15 @@ def emit_node(emit: edit.Emitter, operator: Operator, **arguments: Any) -> ir.No
     while inputs[-1] is None:
         inputs.pop()
     return emit.node(operator.node_type, inputs, operator.node_attributes(arguments), len(operator.outputs), DOMAIN)
+
+
+def emit_plugin(
+    emit: edit.Emitter, operator: Operator, arithmetic: str, inputs: Mapping[str, ir.Value], **attributes: Any
+) -> ir.Node:
+    """Adds a node with a precision, for an operator without weights to pack. The inputs are in their ports' order."""
+    types = operator.input_types({port: int(value.dtype or 0) for port, value in inputs.items()})
+    attributes = operator.node_attributes(attributes) | {"arithmetic": arithmetic, "input_types": types}
+    return emit.node(operator.node_type, list(inputs.values()), attributes, len(operator.outputs), DOMAIN)
 
 
 def replace_node(old: ir.Node, operator: Operator, **arguments: Any) -> ir.Node:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtconv.errors import Error, quoted
 from trtconv.graph import canonicalize, guards, inference, nodes
 from trtconv.graph.batches import sized_constants
-from trtconv.graph.folding import axes, constants, precomputing, sorting
+from trtconv.graph.folding import axes, constants, frames, precomputing, sorting
 from trtconv.graph.fusing import (
     attention,
     bev_pooling,
@@ -17,6 +17,7 @@ from trtconv.graph.fusing import (
     deform_packs,
     epilogue,
     grouping,
+    layer_norms,
     masking,
     modulation,
     offset_arithmetic,
@@ -129,9 +130,10 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield precomputing.precompute
         yield sized_constants.precompute_for_any_batch
         yield bev_pooling.pool_products
+        yield frames.drop_frame_axes
     if target == quirks.TRT8:
         yield partial(quirks.report_obstacles, target=target)
-        yield tensorrt8.lower_for_tensorrt8
+        yield partial(tensorrt8.lower_for_tensorrt8, with_plugins=bool(precision))
     if precision and not specialised:
         in_fp32: set[ir.Node] = set()
         yield lambda model: in_fp32.update(
@@ -153,6 +155,8 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield guards.write_limits  # and tables of floats have limits.
     yield partial(quirks.mend, target=target)  # Some findings depend on the types.
     yield from (partial(axes.unname_unequal_axes, profiles=each) for each in settings.each_profile)
+    if precision and target == quirks.TRT8:
+        yield layer_norms.adopt_layer_norms
     if precision:
         yield offset_arithmetic.fuse_offset_arithmetic
         yield grouping.group_layers

@@ -1,4 +1,4 @@
-"""The plugin that does the element-wise arithmetic on offsets in one pass: plugins/ops/channel_arithmetic."""
+"""The plugins that stand for chains of standard nodes, which TensorRT would run in several passes."""
 
 import enum
 
@@ -37,4 +37,17 @@ CHANNEL_ARITHMETIC = Operator(
     ),
     (Port("output", Role.FLOATS),),
     {},
+)
+
+# Over the last axis of `input` + `residual`.
+LAYER_NORM = Operator(
+    "layer_norm",
+    (
+        Port("input", Role.FEATURES, channels_first=False),
+        Port("scale", Role.FLOATS),
+        Port("bias", Role.FLOATS, optional=True),
+        Port("residual", Role.FEATURES, optional=True, channels_first=False),
+    ),
+    (Port("output", Role.FEATURES, channels_first=False),),
+    {"epsilon": 1e-5},
 )

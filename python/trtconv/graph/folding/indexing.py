@@ -42,16 +42,22 @@ def picked_rows(node: ir.Node, emit: edit.Emitter) -> Results:
     return [emit("Gather", node.inputs[0], emit.constant(rows[..., 0]), axis=0)]
 
 
+def stacked(value: ir.Value | None, axis: int) -> list[ir.Value] | None:
+    """The items, if `value` is `stack(items, axis)`."""
+    stack, rank = edit.producer(value, "Concat"), edit.rank_of(value)
+    if stack is None or not rank or stack.attributes.get_int("axis", 0) % rank != axis % rank:
+        return None
+    parts, forms = [edit.producer(x, "Unsqueeze") for x in stack.inputs], ([axis % rank], [axis % rank - rank])
+    items = [edit.inputs_of(part)[0] for part in parts if part and edit.integers(part, 1, "axes") in forms]
+    return items if len(items) == len(parts) else None
+
+
 def stacked_item(node: ir.Node, _: edit.Emitter) -> Results:
     """`stack(items)[i]`, after which the other items may need no computing."""
-    stack, index = edit.producer(node.inputs[0], "Concat"), edit.constant(edit.input_at(node, 1))
-    if stack is None or index is None or index.ndim or not (rank := edit.rank_of(node.inputs[0])):
+    items, index = stacked(node.inputs[0], node.attributes.get_int("axis", 0)), edit.constant(edit.input_at(node, 1))
+    if items is None or index is None or index.ndim or not -len(items) <= index < len(items):
         return None
-    axis, parts = node.attributes.get_int("axis", 0) % rank, [edit.producer(x, "Unsqueeze") for x in stack.inputs]
-    if stack.attributes.get_int("axis") not in (axis, axis - rank) or not -len(parts) <= index < len(parts):
-        return None
-    items = [part.inputs[0] for part in parts if part and edit.integers(part, 1, "axes") in ([axis], [axis - rank])]
-    return [item] if len(items) == len(parts) and (item := items[int(index)]) else None
+    return [items[int(index)]]
 
 
 def _overwrites(node: ir.Node) -> bool:

@@ -49,12 +49,13 @@ def route_layers(model: ir.Model, choice: Choice) -> None:
             fixed = "it is quantised, or its weight's shape or its padding is not given by constants"
             reasons.decline(node, "3D plugin", "TensorRT's own kernel was chosen for its shape" if arguments else fixed)
     if choice != "native":
+        ranks = (4, 5) if any(nodes.our_nodes(model)) else (5,)  # An image's norm is no reason to need our library.
         for node in edit.walk(model, "InstanceNormalization", "GroupNormalization"):
             if node not in of_constants:
-                _adopt_norm(node)
+                _adopt_norm(node, ranks)
 
 
-def _adopt_norm(node: ir.Node) -> None:
+def _adopt_norm(node: ir.Node, ranks: tuple[int, ...]) -> None:
     source, last = edit.inputs_of(node)[0], node
     shape, scale, bias = edit.shape_of(source), node.inputs[1], node.inputs[2]
     if shape is None or len(shape) < 3 or not isinstance(shape[1], int):
@@ -66,8 +67,8 @@ def _adopt_norm(node: ir.Node) -> None:
     if len(shape) == 3 and before and after and edit.is_op(after, "Reshape") and _undoes(after, before, shape[0]):
         source, last = edit.inputs_of(before)[0], after
         shape = edit.shape_of(source) or ()
-    is_volume = len(shape) == 5 and isinstance(shape[1], int) and not edit.producer(source, "DequantizeLinear")
-    if not is_volume or groups < 1 or shape[1] % groups:
+    is_map = len(shape) in ranks and isinstance(shape[1], int) and not edit.producer(source, "DequantizeLinear")
+    if not is_map or groups < 1 or shape[1] % groups:
         return
     if edit.shape_of(scale) != (shape[1],):  # One value for each group.
         arrays = [edit.constant(value) for value in (scale, bias)]

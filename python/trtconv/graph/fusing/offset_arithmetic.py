@@ -14,7 +14,7 @@ from trtconv.graph.kinds import FLOAT, STORAGE
 from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, MOST_SOURCES, NO_SOURCE, Operation
 from trtconv.operators.attention import DEFORM_ATTENTION
 from trtconv.operators.deformable import DEFORM_CONV, DEFORM_SAMPLE
-from trtconv.operators.spec import DOMAIN, Operator
+from trtconv.operators.spec import Operator
 from trtconv.precisions import float_precision
 
 # The port with the offsets, and how many of its first axes number the pixels.
@@ -78,10 +78,9 @@ def _emit_pass(emit: edit.Emitter, traced: Traced, inputs: list[ir.Value], preci
                 steps[index, channel] = operation, sources.index(operand.source), operand.number
             else:
                 steps[index, channel, 0], constants[index, channel] = operation, operand
-    values = [emit.constant(steps), emit.constant(constants), *inputs]
-    types = {port.name: int(value.dtype or 0) for port, value in zip(CHANNEL_ARITHMETIC.inputs, values, strict=False)}
-    added = {"arithmetic": float_precision(precision), "input_types": CHANNEL_ARITHMETIC.input_types(types)}
-    node = emit.node(CHANNEL_ARITHMETIC.node_type, values, CHANNEL_ARITHMETIC.node_attributes({}) | added, 1, DOMAIN)
+    ports = {"steps": emit.constant(steps), "constants": emit.constant(constants)}
+    ports |= {f"source{number}": value for number, value in enumerate(inputs)}
+    node = nodes.emit_plugin(emit, CHANNEL_ARITHMETIC, float_precision(precision), ports)
     node.outputs[0].dtype = FLOAT
     return node.outputs[0]
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph.fusing import layer_norms
 from trtconv.graph.kinds import REDUCTIONS
 from trtconv.graph.lowering.norms import expand_norm
 from trtconv.graph.lowering.site import Site, input_shape
@@ -17,12 +18,14 @@ from trtconv.graph.standard.to_standard import gelu
 NEWEST_OPSET = 17
 
 
-def lower_for_tensorrt8(model: ir.Model) -> None:
+def lower_for_tensorrt8(model: ir.Model, with_plugins: bool = False) -> None:
+    """With plugins, it leaves the layer norms that become one."""
+    left = set(layer_norms.suitable(model) if with_plugins else ())
     opset = model.opset_imports.get(edit.STANDARD, NEWEST_OPSET)
     model.opset_imports[edit.STANDARD] = min(opset, NEWEST_OPSET)
     for node in filter(canonicalize.is_standard, edit.walk(model)):
         with nodes.at_layer(node):
-            if node.op_type in _RULES:
+            if node.op_type in _RULES and node not in left:
                 _RULES[node.op_type](node, Site(model, node))
             if node.graph is not None and opset > NEWEST_OPSET:
                 _keep_meaning(node, opset)
