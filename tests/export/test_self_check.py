@@ -52,6 +52,11 @@ def test_large_columns_hide_no_small_one(path, shape):
         export(in_file(lambda x: x + is_small * 0.5, torch.clone), x, path)
 
 
+def test_a_common_offset_hides_no_difference(path):
+    with pytest.raises(trtconv.Error, match="differs from the model on the example"):
+        export(in_file(lambda x: 1000 + 1.5 * x, lambda x: 1000 + x), X, path)
+
+
 @pytest.mark.parametrize(
     "example", [torch.ones(4, 6), torch.zeros(4, 6), X[:1, 0, 0].expand(4, 6), torch.ones(4, 6).long()]
 )

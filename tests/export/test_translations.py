@@ -188,15 +188,16 @@ def test_a_refusal_names_the_operator_and_the_line(operator, function, tmp_path)
 
 def test_a_pyramid_s_resize_is_exact_on_a_long_axis_and_one_node_on_a_short_one(tmp_path):
     def upsampled(_, x):
+        x = f.avg_pool1d(x, 1, 2)
         return f.interpolate(f.avg_pool1d(x, 3, 2, 1), size=x.shape[2:])
 
     path, engines = tmp_path / "m.onnx", tmp_path / "engine.onnx"
     export(Program(upsampled), torch.randn(1, 1, 9), path, {"x": [2]}, ["x"], check=False)
-    for longest, resizes in ((4096, 1), (30001, 0)):
+    for longest, resizes in ((8192, 1), (30001, 0)):
         trtconv.convert(path, engines, precision="fp32", shapes={"x": [(1, 1, n) for n in (9, 9, longest)]})
         assert [node.op_type for node in onnx.load(engines).graph.node].count("Resize") == resizes
-        assert [str(limit)[:18] for limit in limits.of_model(load_model(engines))] == ["x.shape[2] <= 4096"] * resizes
-    for length in (9, 4189, 8191, 16001, 30001):
+        assert [str(limit)[:18] for limit in limits.of_model(load_model(engines))] == ["x.shape[2] <= 8192"] * resizes
+    for length in (9, 8377, 16381, 16001, 30001):
         x = torch.randn(1, 1, length)
         for run in (ours(path, {"x": x}), onnx_runtime(engines, {"x": x.numpy()})):
             assert_same(run, [upsampled(None, x).numpy()])

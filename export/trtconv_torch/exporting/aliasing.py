@@ -35,7 +35,7 @@ def conditions(program: torch.export.ExportedProgram) -> dict[sympy.Basic, Origi
     }
     found = {}
     for turn, node in enumerate(nodes):
-        if getattr(node.target, "overloadpacket", None) not in _MAY_COPY or node.kwargs:
+        if getattr(node.target, "overloadpacket", None) not in _MAY_COPY:
             continue
         pair = list(_memories([node.args[0], node]))
         orders = itertools.permutations(pair) if len(set(pair)) == 2 else ()
@@ -60,6 +60,8 @@ def _copies(node: fx.Node) -> sympy.Basic:
     """It does where two axes that it merges, with only sizes of 1 between them, do not follow each other in memory."""
     source, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
     sizes, strides, new = ([*map(tracing.expression, each)] for each in (source.shape, source.stride(), result.shape))
+    if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        sizes, strides = ([each[0], *each[2:], each[1]] for each in (sizes, strides))
     borders = [math.prod(new[:axis]) for axis in range(len(new))]
     if node.target.overloadpacket is _aten.contiguous:  # type: ignore[union-attr]
         sizes, strides, borders = [*sizes, 2], [*strides, sympy.Rational(1, 2)], []  # So the last stride must be 1.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Rounding of numbers near 1, as in an approximated sigmoid, which a slice of tiny values shows as a large share.
 _ABSOLUTE_ULPS = 16
+_RELATIVE_ULPS = 256
 
 
 def tolerance(dtypes: Sequence[torch.dtype]) -> float:
@@ -40,11 +41,15 @@ def errors(got: Tensor, want: Tensor, dtypes: Sequence[torch.dtype] = ()) -> Ten
     if not want.is_floating_point():
         return _by_slice((got.cpu() != want.cpu()).double()).square()
     rounding = max(torch.finfo(dtype).eps for dtype in (torch.float32, want.dtype, *dtypes))
+    is_exact = want.is_cpu  # A GPU may multiply in TF32.
     got, want = got.cpu().double(), want.cpu().double()
     finite = got.isfinite() & want.isfinite()
     unlike = _by_slice((~(finite | (got == want) | (got.isnan() & want.isnan()))).double()) > 0
     error, size = _by_slice((got - want).where(finite, 0)), _by_slice(want.where(finite, 0))
     allowed = tolerance(dtypes)
+    if rounding < 1e-6 and is_exact:  # Nor does a common offset hide anything, such as that of a map's coordinates.
+        spread = _by_slice((want - want[finite].mean().nan_to_num()).where(finite, 0))
+        size = size.minimum(spread + size * _RELATIVE_ULPS * rounding / allowed)
     floor = torch.full_like(size, _ABSOLUTE_ULPS * rounding / allowed if rounding < 1e-6 else min(float(size[0]), 1))
     floor[0] = 1e-6
     return (error / size.maximum(floor).clamp(min=1e-30)).maximum(unlike.double())

@@ -44,3 +44,10 @@ def function_modes() -> list[Any]:
 def version(tensor: Tensor) -> int:
     """It rises with each write to the tensor or to a view of it."""
     return tensor._version
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Inside `vmap` and its like, the tensor that has the memory."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

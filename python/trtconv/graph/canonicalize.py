@@ -56,6 +56,18 @@ def drop_zero_biases(model: ir.Model) -> None:
             node.resize_inputs(2)
 
 
+def drop_identities(model: ir.Model) -> None:
+    """onnx-ir 1.0 also drops the copy between two outputs of one tensor, which is put back."""
+    outputs = model.graph.outputs
+    names = [value.name for value in outputs]
+    passes.IdentityEliminationPass()(model)
+    for index, (name, value) in enumerate(zip(names, list(outputs), strict=True)):
+        if value in outputs[:index]:
+            outputs[index] = copy = edit.Emitter(model.graph)("Identity", value)
+            copy.shape = value.shape
+        outputs[index].name = name
+
+
 def merge_duplicates(model: ir.Model) -> None:
     """Layers with one mask then share its list of pixels, and layers with the same sites their map."""
     passes.DeduplicateInitializersPass(size_limit=16)(model)

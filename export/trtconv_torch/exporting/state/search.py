@@ -20,7 +20,7 @@ from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.exporting.follow_example import is_read
 from trtconv_torch.exporting.snapshot import Slot, Snapshot, same
 from trtconv_torch.exporting.state.unknowns import Read, Unknown, in_message
-from trtconv_torch.internals.dispatch import pytree
+from trtconv_torch.internals.dispatch import pytree, unwrapped
 
 _ONLY_FOR_ITS_FORM = re.compile(r"new_|.*_like$")  # Of their first argument, these read the shape or the type alone.
 _OTHER_FOR_ITS_FORM = re.compile(r"to$|.*_as$")
@@ -76,7 +76,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
         if type(leaf) is slice:
             yield from _tensors([leaf.start, leaf.stop, leaf.step])
         elif issubclass(type(leaf), Tensor) and leaf.layout == torch.strided:
-            yield leaf
+            yield unwrapped(leaf)
 
 
 def _is_whole(tensor: Tensor, index: Any) -> bool:

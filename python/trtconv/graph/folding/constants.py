@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from trtconv.arrays import Array
 from trtconv.graph import canonicalize, edit
@@ -44,7 +43,7 @@ def fold_constants(model: ir.Model, admits: Policy = _is_small, budget: int = _B
             else:
                 pending.extendleft(reversed([each for graph in edit.subgraphs(node).values() for each in graph]))
         canonicalize.finish(model)
-    passes.IdentityEliminationPass()(model)
+    canonicalize.drop_identities(model)
     canonicalize.finish(model)
 
 

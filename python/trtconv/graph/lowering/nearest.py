@@ -6,6 +6,7 @@ them across, and each runtime rounds in its own way. There it becomes a Gather w
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 
@@ -23,6 +24,23 @@ _LONGEST_EXACT = 4096
 _AS_EXPORTED = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
+class _Lengths(Sizes):
+    """Also through a strided layer's `(n - 1) // 2`, since an input without elements has no cell to get wrong."""
+
+    def _follow_entries(self, node: ir.Node) -> None:
+        super()._follow_entries(node)
+        if not edit.is_op(node, "Div", "Mod") or node.attributes.get_int("fmod") or node.inputs[0] not in self._entries:
+            return
+        top, bottom = self._entries[node.inputs[0]], edit.constant(node.inputs[1])
+        if bottom is None or (top.size, bottom.size) != (1, 1) or (divisor := int(bottom.item())) <= 0:
+            return
+        size = sympy.S(top.item())
+        least = ranges.of_size(size, lambda part: ranges.between(1, sympy.oo) if is_named(part) else None).low
+        if node.op_type == "Mod" or least >= 0 or (size / divisor).is_integer:
+            result = size // divisor if node.op_type == "Div" else size - size // divisor * divisor
+            self._entries[node.outputs[0]] = np.full(np.broadcast(top, bottom).shape, self.simplified(result), object)
+
+
 def _doubtful(model: ir.Model) -> dict[ir.Node, list[Dim]]:
     """Our exports' resizes to a given size, with the new lengths of the axes that do not grow by a constant factor."""
     found = [
@@ -33,7 +51,7 @@ def _doubtful(model: ir.Model) -> dict[ir.Node, list[Dim]]:
     if not found:
         return {}
     copy = model.clone()
-    sizes, twins = Sizes(copy), dict(zip(edit.walk(model), edit.walk(copy), strict=True))
+    sizes, twins = _Lengths(copy), dict(zip(edit.walk(model), edit.walk(copy), strict=True))
     for twin in twins.values():
         sizes.visit(twin)
     lengths = {}
