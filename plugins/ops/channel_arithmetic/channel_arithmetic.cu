@@ -22,6 +22,12 @@ enum Operation { kKeep, kLoad, kAdd, kSub, kSubFrom, kMul, kDiv, kDivInto, kMax,
 constexpr int kTileChannels = 32, kTilePixels = 128, kTileThreads = 256;
 constexpr int kChannelThreads = kTileThreads / kTileChannels, kThreadPixels = kTilePixels / kChannelThreads;
 
+#if __CUDA_ARCH__ == 750
+constexpr int kBlocksPerSm = 4;  // It runs at most 1,024 threads.
+#else
+constexpr int kBlocksPerSm = 5;  // More would spill registers.
+#endif
+
 int channel_axis(const Tensor& tensor) { return tensor.shape.rank() == 3 ? 2 : 1; }
 
 struct StridedMap {
@@ -94,7 +100,7 @@ __device__ void apply(int operation, Values& values, const Values& operands) {
 // Neighbouring lanes read neighbours of the first source. The tile then goes through shared memory, so that they also
 // write neighbours of the output.
 template <class T>
-__global__ __launch_bounds__(kTileThreads, 4) void run_programs(const __grid_constant__ Programs programs) {
+__global__ __launch_bounds__(kTileThreads, kBlocksPerSm) void run_programs(const __grid_constant__ Programs programs) {
   __shared__ float tile[kTileChannels][kTilePixels + 1];
   const StridedMap& output = programs.output;
   // From the last tile to the first: L2 still holds the end of the source, and the next layer starts at the beginning.
@@ -137,12 +143,12 @@ __global__ __launch_bounds__(kTileThreads, 4) void run_programs(const __grid_con
   float* const corner = static_cast<float*>(output.data) + output.index(image, first_channel, first_pixel);
   if (output.channel_stride == 1) {
     const int own = threadIdx.x % kTileChannels;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x / kTileChannels; i < pixels && own < channels; i += kChannelThreads)
       corner[int64_t{i} * output.pixel_stride + own] = tile[own][i];
   } else {
     const int own = threadIdx.x % kTilePixels;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x / kTilePixels; i < channels && own < pixels; i += kTileThreads / kTilePixels)
       corner[i * output.channel_stride + own] = tile[i][own];
   }
