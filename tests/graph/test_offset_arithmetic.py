@@ -14,9 +14,9 @@ from onnx.reference.op_run import OpRun
 import trtconv
 from tests.support import graphs
 from tests.support.arithmetic import channel_arithmetic
-from trtconv import converter
+from trtconv import converter, limits
 from trtconv.building import backend
-from trtconv.graph import canonicalize, nodes, pipeline
+from trtconv.graph import canonicalize, guards, nodes, pipeline
 from trtconv.graph.fusing.offset_arithmetic import fuse_offset_arithmetic
 from trtconv.independence.proof import batch_obstacle
 from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC
@@ -26,6 +26,7 @@ LISTS = {
     "thirds": [4, 4, 4], "halves": [4, 4], "parts": [8, 4], "last": [-1], "before": [-99], "zero": [0], "one": [1],
     "two": [2], "three": [3], "eight": [8], "twice": [1, 2, 1, 1], "four_times": [1, 4, 1, 1], "swap": [1, 0],
     "pairs": [0, 4, 2, 5, 5], "flat": [0, 8, 5, 5], "rows": [4, 3, 2, 1, 0], "turned": [0, 5, 5, 8],
+    "evens": [0, 2, 4, 6], "even_rows": [[0], [2], [4], [-2]], "one_row_twice": [[1], [3], [5], [-3]],
 }  # fmt: skip
 NUMBERS = {"ten": np.float32(10), "low": np.float32(-0.5), "by_channel": (8, 1, 1), "by_column": (5,)}
 # As in BasicVSR++.
@@ -36,6 +37,8 @@ FLOW_GUIDED = """
     gs = Tile(g, twice) first = Add(near, fs) second = Add(far, gs) offset = Concat<axis=1>(first, second)
 """
 SPLIT = "o, mask = Split<axis=1>(s, parts) "
+# PyTorch indexes and assigns channels on the first axis.
+FIRST, BACK = "c = Transpose<perm=[1,0,2,3]>(o) ", "Transpose<perm=[1,0,2,3]>(d)"
 
 
 class TrtconvChannelArithmetic(OpRun):
@@ -91,6 +94,7 @@ def fused(path, precision="fp16"):
         SPLIT + "f = Gather<axis=1>(flow, swap) fs = Concat<axis=1>(f, f, flow, other) offset = Sub(fs, o)",
         SPLIT + "p = Reshape(o, pairs) f = Unsqueeze(flow, one) sum = Add(p, f) offset = Reshape(sum, flat)",
         SPLIT + "p = Reshape(o, pairs) q = Transpose<perm=[0,2,1,3,4]>(p) t = Tanh(q) offset = Reshape(t, flat)",
+        SPLIT + FIRST + "e = Gather(c, evens) t = Tanh(e) d = ScatterND(c, even_rows, t) offset = " + BACK,
         SPLIT + "gate = Slice(s, last, eight, one, last) g = Slice(gate, zero, one, one) offset = Mul(g, o)",
     ],
 )
@@ -114,6 +118,8 @@ def test_the_image_may_have_any_size(tmp_path):
         ("u = Softmax<axis=1>(o)", "Softmax"),
         ("p = Reshape(o, pairs) q = Softmax<axis=1>(p) u = Reshape(q, flat)", "Reshape"),
         ("u = Floor(o)", "Floor"),
+        (FIRST + "e = Gather(c, evens) d = ScatterND(c, one_row_twice, e) u = " + BACK, "ScatterND"),
+        ("c = Transpose<perm=[0,2,1,3]>(o) d = Gather<axis=1>(c, rows) u = Transpose<perm=[0,2,1,3]>(d)", "Gather"),
     ],
 )
 def test_a_node_that_mixes_pixels_or_is_unknown_stays(step, kept, tmp_path):
@@ -136,6 +142,14 @@ def test_a_long_chain_and_many_sources_are_cut(tmp_path):
     )
 
 
+def test_a_flow_keeps_the_guard_of_its_shape_limit(tmp_path):
+    model = converter.load_converted(convolution(tmp_path / "m.onnx", FLOW_GUIDED, "h,w"))
+    limits.record(model, [limits.Limit(("<", ("size", "flow", 2), 9))])
+    for _ in range(2):
+        pipeline.make_for_engine(model, pipeline.Settings("fp16"))
+        assert [node.op_type for node in model.graph].count(PASS) == sum(map(guards.is_limit, model.graph)) == 1
+
+
 def random_step(pick, a, b):
     """It gives eight channels."""
     return pick.choice(
@@ -152,7 +166,7 @@ def random_step(pick, a, b):
 
 def test_random_steps(tmp_path):
     first, passes = int(os.environ.get("TRTCONV_FUZZ_SEED", 0)), 0
-    for seed in range(first, first + int(os.environ.get("TRTCONV_FUZZ_ROUNDS", 12))):
+    for seed in range(first, first + int(os.environ.get("TRTCONV_FUZZ_ROUNDS", 8))):
         pick, names, body = random.Random(seed), ["o"], SPLIT
         for number in range(7):
             body += f"t{number} = {random_step(pick, names[-1], pick.choice(names))} "

@@ -20,6 +20,10 @@ def _stored_limits(node: ir.Node) -> tuple[limits.Limit, ...]:
     return limits.of_engine(target.name or "") if target else ()
 
 
+def is_limit(node: ir.Node) -> bool:
+    return bool(_stored_limits(node))
+
+
 def _data_uses(value: ir.Value) -> list[tuple[ir.Node, int]]:
     return [use for use in value.uses() if not edit.is_op(use.node, "Shape", "Size")]
 

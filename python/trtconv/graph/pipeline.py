@@ -148,6 +148,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     if settings.fp16_io:
         yield fp16_io.narrow_ports
     if precision:
+        yield offset_arithmetic.fuse_offset_arithmetic
         yield guards.guard_outputs
     yield fixed_axes.release
     yield guards.write_limits
@@ -158,7 +159,6 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     if precision and target == quirks.TRT8:
         yield layer_norms.adopt_layer_norms
     if precision:
-        yield offset_arithmetic.fuse_offset_arithmetic
         yield grouping.group_layers
         yield deform_packs.pack_deformable_layers
     if target == quirks.ANY:

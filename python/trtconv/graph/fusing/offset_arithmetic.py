@@ -14,6 +14,7 @@ from trtconv.graph.kinds import FLOAT, STORAGE
 from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, MOST_SOURCES, NO_SOURCE, Operation
 from trtconv.operators.attention import DEFORM_ATTENTION
 from trtconv.operators.deformable import DEFORM_CONV, DEFORM_SAMPLE
+from trtconv.operators.shapes import Shape, with_channels
 from trtconv.operators.spec import Operator
 from trtconv.precisions import float_precision
 
@@ -47,22 +48,27 @@ def _fused_ports(node: ir.Node, operator: Operator, precision: str) -> dict[str,
         return {}
     changed: dict[str, ir.Value | None] = {}
     if operator is DEFORM_CONV and "mask" in ports and (mask := tracer.trace(ports["mask"])) and mask.copies:
-        joint = Traced(np.concatenate([traced.programs, mask.programs]))
+        joint = Traced(np.concatenate([traced.programs, mask.programs], 1))
         if len(_sources(joint)) <= MOST_SOURCES:
             traced, changed = joint, {"mask": None}
-    emit, sources, sizes = edit.Emitter(node), _sources(traced), traced.programs.shape
-    if operator is DEFORM_CONV:
-        result = _emit_pass(emit, traced, sources, precision)
-    else:
-        rows = [
-            emit("Reshape", x, [0, -1 if leading > 2 else 0, math.prod(tracer.channel_axes(x) or ())]) for x in sources
-        ]
-        pixels = emit("Gather", emit("Shape", sources[0]), list(range(leading)))
-        result = _emit_pass(emit, traced, rows, precision)
-        edit.set_shape(result, (shape[0], math.prod(shape[1:leading]), math.prod(sizes)))
-        result = emit("Reshape", result, emit("Concat", pixels, list(sizes), axis=0))
-    edit.set_shape(result, (*shape[:leading], *sizes, *shape[leading + len(sizes) :]))
+    emit = edit.Emitter(node)
+    if operator is not DEFORM_CONV:
+        return {port: _emit_on_rows(emit, traced, shape, leading, precision)}
+    result = _emit_pass(emit, traced, _sources(traced), precision)
+    edit.set_shape(result, with_channels(shape, traced.programs.size))
     return changed | {port: result}
+
+
+def _emit_on_rows(emit: edit.Emitter, traced: Traced, shape: Shape, leading: int, precision: str) -> ir.Value:
+    """For tensors with the channels last, which the plugin takes as [batch, pixel, channel]."""
+    sources, pixels = _sources(traced), -1 if leading > 2 else 0
+    rows = [emit("Reshape", x, [0, pixels, math.prod((edit.shape_of(x) or ())[leading:])]) for x in sources]
+    flat = _emit_pass(emit, traced, rows, precision)
+    edit.set_shape(flat, (shape[0], math.prod(shape[1:leading]), traced.programs.size))
+    sizes = emit("Gather", emit("Shape", sources[0]), list(range(leading)))
+    result = emit("Reshape", flat, emit("Concat", sizes, list(shape[leading:]), axis=0))
+    edit.set_shape(result, shape)
+    return result
 
 
 def _sources(traced: Traced) -> list[ir.Value]:
