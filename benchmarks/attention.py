@@ -21,7 +21,9 @@ WORKLOADS = {
 }
 
 
-def arguments(batch: int, sizes: list[tuple[int, int]], queries: int | None, points: int) -> dict[str, Any]:
+def arguments(
+    batch: int, sizes: list[tuple[int, int]], queries: int | None, points: int, channels: int = CHANNELS
+) -> dict[str, Any]:
     """Offsets of three pixels around each token's centre, or around a random point."""
     centres = torch.cat(
         [torch.cartesian_prod(*((torch.arange(side) + 0.5) / side for side in size)).flip(1) for size in sizes]
@@ -29,7 +31,7 @@ def arguments(batch: int, sizes: list[tuple[int, int]], queries: int | None, poi
     reference = centres.expand(batch, -1, -1) if queries is None else torch.rand(batch, queries, 2)
     shape = (*reference.shape[:2], HEADS, points * len(sizes))
     return {
-        "value": torch.randn(batch, len(centres), HEADS, CHANNELS, device="cuda").half(),
+        "value": torch.randn(batch, len(centres), HEADS, channels, device="cuda").half(),
         "spatial_shapes": sizes,
         "level_start_index": None,
         "sampling_locations": (3 * torch.randn(*shape, 2, device="cuda")).half(),
@@ -40,8 +42,10 @@ def arguments(batch: int, sizes: list[tuple[int, int]], queries: int | None, poi
     }
 
 
-def _measure(name: str, *workload: Any) -> Row:
-    a = arguments(*workload[:4])
+def measure(name: str, *workload: Any) -> Row:
+    """The floor is each sample's four corners through L1, at 128 bytes a cycle on each SM."""
+    a, gpu = arguments(*workload), torch.cuda.get_device_properties()
+    corner_bytes = 4 * a["attention_weights"].numel() * a["value"][0, 0, 0].nbytes
     sizes, points = a["spatial_shapes"], a["points_per_level"]
     locations = locations_from(a["reference_points"].double(), a["sampling_locations"].double(), sizes, points)
     weights, rounded = a["attention_weights"].double().softmax(3), locations.half()
@@ -52,12 +56,17 @@ def _measure(name: str, *workload: Any) -> Row:
         "grid_sample": queued(
             lambda: attention_by_grid(a["value"], sizes, rounded, a["attention_weights"].softmax(3), points)
         ),
-        "nvidia_recorded": float(workload[4]),
-        "flash_recorded": float(workload[5]),
+        "floor": corner_bytes / (128 * gpu.multi_processor_count * gpu.clock_rate / 1000),
         "error": ours.error(attention_by_grid(a["value"].double(), sizes, locations, weights, points)),
     }
 
 
 def attention() -> Rows:
-    for name, workload in WORKLOADS.items():
-        yield _measure(name, *workload)
+    for name, (*workload, nvidia, flash) in WORKLOADS.items():
+        yield measure(name, *workload) | {"nvidia_recorded": float(nvidia), "flash_recorded": float(flash)}
+
+
+def wide_heads() -> Rows:
+    """Encoders whose heads are no power of two."""
+    for channels in (12, 36, 48):
+        yield measure(f"{channels}-channels", 1, [(80, 120), (40, 60), (20, 30)], None, 4, channels)

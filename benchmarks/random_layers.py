@@ -74,7 +74,7 @@ class RandomLayers:
         points = [self._pick(1, 3, 4) for _ in levels]
         batch, queries, heads = self._pick(1, 2), self._pick(100, 333, starts[-1]), self._pick(3, 8)
         return {
-            "value": self._floats(batch, starts[-1], heads, self._pick(4, 8, 12, 16, 32, 32, 80)),
+            "value": self._floats(batch, starts[-1], heads, self._pick(4, 8, 12, 16, 32, 32, 36, 80)),
             "spatial_shapes": torch.tensor(levels, dtype=torch.int32, device=self._device),
             "level_start_index": torch.tensor(starts[:-1], dtype=torch.int32, device=self._device),
             "locations": self._floats(batch, queries, heads, sum(points), 2, scale=0.3).float() + 0.5,

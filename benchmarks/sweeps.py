@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Callable
 
-from benchmarks import deformable, masked, offset_conv, points, volumetric
+from benchmarks import attention, deformable, masked, offset_conv, points, volumetric
 from benchmarks.timing import Row, Rows
 
 _WIDTHS = (16, 24, 32, 48, 64, 64, 96, 128, 128, 160, 192, 256, 256, 384, 512)
@@ -45,6 +45,19 @@ def offset_conv_shape(pick: random.Random) -> tuple[int, ...]:
 def _offset_conv(pick: random.Random) -> Row:
     shape = offset_conv_shape(pick)
     return offset_conv.measure(_name(*shape), *shape)
+
+
+def _encoder(pick: random.Random) -> Row:
+    height, width = pick.randint(48, 128), pick.randint(64, 200)
+    levels = pick.choice((1, 3, 3, 4, 4, 5))
+    sizes = [(math.ceil(height / 2**level), math.ceil(width / 2**level)) for level in range(levels)]
+    batch, points, channels = (
+        pick.choice((1, 1, 2)),
+        pick.choice((2, 4, 4, 8)),
+        pick.choice((12, 16, 24, 32, 32, 36, 48, 64)),
+    )
+    name = _name(batch, height, width, levels, points, channels)
+    return attention.measure(name, batch, sizes[:: pick.choice((1, -1))], None, points, channels)
 
 
 def _masked(pick: random.Random) -> Row:
@@ -87,6 +100,7 @@ def _flex(pick: random.Random) -> Row:
 SWEEPS: dict[str, tuple[Callable[[random.Random], Row], int, str]] = {
     "deform_sweep": (_deformable, 200, "torchvision"),
     "offset_conv_sweep": (_offset_conv, 40, "in_series"),
+    "encoder_sweep": (_encoder, 24, "floor"),
     "masked_sweep": (_masked, 16, "dense"),
     "conv3d_sweep": (_volumetric, 16, "cudnn"),
     "sparse_sweep": (_sparse, 16, "products"),

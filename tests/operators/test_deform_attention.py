@@ -72,6 +72,23 @@ def test_matches_grid_sample(seed, arithmetic):
 
 
 @every_arithmetic
+@pytest.mark.parametrize(("heads", "channels"), [(8, 1), (8, 7), (2, 12), (4, 18), (8, 36), (8, 45), (2, 76), (2, 132)])
+def test_heads_that_start_inside_a_vector(heads, channels, arithmetic):
+    """The queries are the tokens, from the coarsest level to the finest."""
+    arguments = make(DTYPES[arithmetic], ((2, 3), (7, 11), (13, 22)), (4, 3, 4), 2, 369, heads, channels, (1, 3, 2))
+    check(ops.deform_attention, arguments | {"softmax": True}, by_grid(arguments | {"softmax": True}), arithmetic)
+
+
+@pytest.mark.gpu
+def test_a_head_does_not_see_its_neighbours():
+    arguments = {name: x.cuda() if torch.is_tensor(x) else x for name, x in make(torch.float16, channels=36).items()}
+    want = ops.deform_attention(**arguments).unflatten(2, (4, 36))
+    arguments["value"][:, :, 1] = math.nan
+    got = ops.deform_attention(**arguments).unflatten(2, (4, 36))
+    assert torch.equal(got[:, :, [0, 2, 3]], want[:, :, [0, 2, 3]]) and got[:, :, 1].isnan().all()
+
+
+@every_arithmetic
 def test_levels_on_an_axis_of_their_own_and_in_any_order(arithmetic):
     arguments = make(DTYPES[arithmetic], ((3, 4), (2, 2)), (2, 2), queries=16, heads=2, channels=8)
     value, locations = arguments["value"], arguments["sampling_locations"].unflatten(3, (2, 2))

@@ -4,11 +4,12 @@
 
 namespace trtconv {
 
-// A lane's channels and their sums: 16 bytes, or one channel where a head is not made of those.
+// A lane's channels and their sums: 16 bytes, or one channel where a token is not made of those.
 template <class T, bool kVector>
 struct ChannelRun {
   static constexpr int kSize = kVector ? Vector<T>::kSize : 1;
   static constexpr bool kPacked = kVector && sizeof(T) == 2;
+  static constexpr uint32_t kAll = (1u << kSize) - 1, kLowerHalf = (1u << kSize / 2) - 1;
   using Data = std::conditional_t<kVector, uint4, T>;
 
   // The four corners' weights, as they travel between lanes.
@@ -49,13 +50,25 @@ struct ChannelRun {
     }
   }
 
-  __device__ void store(float scale, Data* destination) {
+  // A bit for each of its channels in that range, which must hold one.
+  static __device__ uint32_t between(int begin, int end) { return (1u << min(end, kSize)) - (1u << max(begin, 0)); }
+
+  __device__ void store(float scale, Data* destination, uint32_t channels = kAll) {
+    T* first = reinterpret_cast<T*>(destination);
 #pragma unroll
     for (float& sum : accumulators) sum *= scale;
     if constexpr (kVector) {
-      Vector<T>::from_floats(accumulators).store(reinterpret_cast<T*>(destination));
-    } else {
-      *destination = T(accumulators[0]);
+      const Vector<T> result = Vector<T>::from_floats(accumulators);
+      if (channels == kAll) return result.store(first);
+      if (const bool upper = channels == (kAll ^ kLowerHalf); upper || channels == kLowerHalf) {
+        const uint32_t* words = result.words;
+        reinterpret_cast<uint2*>(first)[upper] = upper ? uint2{words[2], words[3]} : uint2{words[0], words[1]};
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (channels >> i & 1) first[i] = T(accumulators[i]);
     }
   }
 

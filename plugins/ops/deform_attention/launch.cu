@@ -1,18 +1,20 @@
-// Eight lanes take 128 bytes of one query's channels, so that their loads meet in no bank of L1. The lanes of one head
-// share out its points: each locates one, and passes its corners and weights to the others.
+// The lanes of one head share out its points: each locates one, and passes its corners and weights to the others.
+// A head that starts or ends inside a run of 16 bytes takes that whole run, and stores only its own channels.
 #include <cfloat>
+#include <numeric>
 
 #include "core/kernel_table.h"
 #include "kernels/feature_map.cuh"
 #include "kernels/launching.cuh"
 #include "ops/deform_attention/channel_run.cuh"
+#include "ops/deform_attention/head_lanes.cuh"
 #include "ops/deform_attention/levels.cuh"
 
 namespace trtconv {
 
-constexpr int kQueryLanes = 8, kStripHeight = 12;
+constexpr int kStripHeight = 12;
 
-// A block takes a chunk of one image's queries, and the share of their channels that eight lanes hold.
+// A block takes a chunk of one image's queries, and the share of their channels that a query's lanes hold.
 template <class T>
 struct AttentionProblem {
   AttentionOptions options;
@@ -21,7 +23,7 @@ struct AttentionProblem {
   Positions<T> locations, weights;
   const float2* reference;
   void* output;
-  int tokens, queries, heads, head_runs;
+  int tokens, queries, heads, head_channels, wide_lanes;
   int reference_images, reference_pitch, reference_level_pitch;
   bool boxes;
   bool whole_turns;  // The points that a head's lanes take at a time are always of one level.
@@ -75,33 +77,26 @@ struct PointInputs {
   float2 reference = {};
 };
 
-template <int kLanes, class Combine>
-__device__ float reduce_head(float value, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
-
 // Weights are taken relative to the largest so far, as in an online softmax, so that half precision holds them whatever
 // their scale.
-template <int kLanes>
 struct RunningWeights {
   __device__ explicit RunningWeights(bool softmax) : softmax(softmax), largest(softmax ? -FLT_MAX : 0x1p-100f) {}
 
   // Gives the weight's factor, and sets `rescale` to that of the sums so far.
-  __device__ float take(float weight, bool real) {
+  template <class Lanes>
+  __device__ float take(const Lanes& lanes, float weight, bool real) {
     const float before = largest;
-    largest = reduce_head<kLanes>(fmaxf(before, softmax ? weight : fabsf(weight)),
-                                  [](float a, float b) { return fmaxf(a, b); });
+    largest =
+        lanes.reduce(fmaxf(before, softmax ? weight : fabsf(weight)), [](float a, float b) { return fmaxf(a, b); });
     const auto relative = [&](float value) { return softmax ? __expf(value - largest) : __fdividef(value, largest); };
     const float factor = real ? relative(weight) : 0.f;
     rescale = relative(before);
     total = fmaf(total, rescale, factor);
     return factor;
   }
-  __device__ float final_scale() const {
-    return softmax ? __fdividef(1.f, reduce_head<kLanes>(total, [](float a, float b) { return a + b; })) : largest;
+  template <class Lanes>
+  __device__ float final_scale(const Lanes& lanes) const {
+    return softmax ? __fdividef(1.f, lanes.reduce(total, [](float a, float b) { return a + b; })) : largest;
   }
 
   bool softmax;
@@ -147,7 +142,7 @@ __device__ const Data* opaque(const Data* pointer) {
   return pointer;
 }
 
-template <class T, bool kVector, int kLanes, int kThreads>
+template <class T, bool kVector, int kLanes, bool kWide, int kThreads>
 __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ AttentionProblem<T> p) {
   using Run = ChannelRun<T, kVector>;
   using Data = typename Run::Data;
@@ -157,14 +152,17 @@ __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ At
   const auto [outer, chunk] = p.chunks.divide(blockIdx.x);
   const Divisor::Result group = p.shares.divide(outer);
   const int image = group.quotient;
-  const auto unit = p.slices.divide(group.remainder * (kQueryLanes / kLanes) + threadIdx.x % kQueryLanes / kLanes);
+  const HeadLanes<kLanes, kWide> lanes(p.wide_lanes);
+  const auto unit = p.slices.divide(group.remainder * (kWide ? 1 : kQueryLanes / kLanes) + lanes.head);
   // A warp's lanes stay together for the shuffles. Those with nothing to do repeat others' work, and store nothing.
-  const int lane = threadIdx.x % kLanes, run = unit.remainder * kLanes + lane, head = min(unit.quotient, p.heads - 1);
-  const int column = unit.quotient < p.heads && run < p.head_runs ? head * p.head_runs + run : -1;
+  const int lane = lanes.lane % kLanes, head = min(unit.quotient, p.heads - 1);
+  const int begin = head * p.head_channels, end = begin + p.head_channels, last_run = (end - 1) / Run::kSize;
+  const int run = begin / Run::kSize + unit.remainder * kLanes + lanes.lane, column = min(run, last_run);
+  const bool stores = unit.quotient < p.heads && run <= last_run && !lanes.is_spare;
+  const uint32_t own_channels = stores ? Run::between(begin - run * Run::kSize, end - run * Run::kSize) : 0;
   const int points = p.options.points, count = min(p.chunk_queries, p.queries - chunk * p.chunk_queries);
-  const uint32_t pitch = p.heads * p.head_runs;
-  const Data* left = opaque(static_cast<const Data*>(p.value) + int64_t{image} * p.tokens * pitch + head * p.head_runs +
-                            min(run, p.head_runs - 1));
+  const uint32_t pitch = p.heads * p.head_channels / Run::kSize;
+  const Data* left = opaque(static_cast<const Data*>(p.value) + int64_t{image} * p.tokens * pitch + column);
   const Data* right = opaque(left + (p.tokens > 1 ? pitch : 0));
   const auto load = [&](int query, int point, int pair) {
     const int row = image * p.queries + query;
@@ -174,21 +172,23 @@ __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ At
   const int first_pair = p.reference_of(min(lane, points - 1));
 
   pdl_wait();
-  int place = threadIdx.x / kQueryLanes, query = chunk * p.chunk_queries + min(place, count - 1);
+  const int block_queries = blockDim.x / 32 * lanes.warp_queries;
+  int place = threadIdx.x / 32 * lanes.warp_queries + lanes.query,
+      query = chunk * p.chunk_queries + min(place, count - 1);
   PointInputs<T> next = load(query, lane, first_pair);
   fill_tables<kLanes>(p, chunk * p.chunk_queries, count, geometries, queries);
   if (p.queries == p.tokens) next = load(query = queries[min(place, count - 1)], lane, first_pair);
 
-  for (; place - static_cast<int>(threadIdx.x % 32 / kQueryLanes) < count; place += blockDim.x / kQueryLanes) {
-    const int next_query = queries[min(place + static_cast<int>(blockDim.x / kQueryLanes), count - 1)];
-    RunningWeights<kLanes> running(p.options.softmax);
+  for (; place - lanes.query < count; place += block_queries) {
+    const int next_query = queries[min(place + block_queries, count - 1)];
+    RunningWeights running(p.options.softmax);
     Run sums;
 #pragma unroll 1
     for (int first = 0; first < points; first += kLanes) {
       const bool real = first + lane < points, last = first + kLanes >= points;
       const PointGeometry g = geometries[min(first + lane, points - 1)];
       float corner_weights[2][2];
-      int top = next.locate(p, g, running.take(p.weights.to_float(next.weight), real), corner_weights);
+      int top = next.locate(p, g, running.take(lanes, p.weights.to_float(next.weight), real), corner_weights);
       next = load(last ? next_query : query, last ? lane : first + kLanes + lane, last ? first_pair : g.next_reference);
 
       int bottom = top + (g.height > 1.f ? __float2int_rz(g.width) : 0);
@@ -206,34 +206,40 @@ __global__ __launch_bounds__(kThreads, 1) void attend(const __grid_constant__ At
       for (uint32_t& step : steps) step = own_step;
       if (!same_steps) {
 #pragma unroll
-        for (int from = 0; from < kLanes; ++from) steps[from] = __shfl_sync(~0u, own_step, from, kLanes);
+        for (int from = 0; from < kLanes; ++from) steps[from] = lanes.from(from, own_step);
       }
 #pragma unroll
       for (int from = 0; from < kLanes; ++from) {
-        const uint32_t upper = __shfl_sync(~0u, own_top, from, kLanes);
+        const uint32_t upper = lanes.from(from, own_top);
         const uint32_t lower = upper + steps[from];
         const Data corners[4] = {__ldg(left + upper), __ldg(right + upper), __ldg(left + lower), __ldg(right + lower)};
         typename Run::Weights weights = own_weights;
 #pragma unroll
-        for (uint32_t& word : weights.words) word = __shfl_sync(~0u, word, from, kLanes);
+        for (uint32_t& word : weights.words) word = lanes.from(from, word);
         sums.add(corners, weights, from == 0 ? running.rescale : 1.f);
       }
     }
-    const float scale = running.final_scale();
-    if (column >= 0 && place < count)
-      sums.store(scale, static_cast<Data*>(p.output) + ((image * p.queries + query) * pitch + column));
+    const float scale = running.final_scale(lanes);
+    Data* destination = static_cast<Data*>(p.output) + ((image * p.queries + query) * pitch + column);
+    if (own_channels && place < count) sums.store(scale, destination, own_channels);
     query = next_query;
   }
 }
 
 struct AttentionLaunch {
+  int64_t heads() const { return call.inputs[AttentionOptions::kValue].size(2); }
   int64_t head_channels() const { return call.inputs[AttentionOptions::kValue].size(3); }
+  // The most runs of this size that one head touches.
+  int head_runs(int size) const {
+    const int latest_start = heads() > 1 ? size - std::gcd<int64_t>(head_channels(), size) : 0;
+    return ceil_div<int64_t>(latest_start + head_channels(), size);
+  }
 
   const Call& call;
   const AttentionOptions& options;
 };
 
-template <class T, bool kVector, int kLanes>
+template <class T, bool kVector, int kLanes, bool kWide = false>
 void launch_attention(const AttentionLaunch& launch) {
   const Call& call = launch.call;
   const AttentionOptions& options = launch.options;
@@ -249,7 +255,9 @@ void launch_attention(const AttentionLaunch& launch) {
                            reference.as<float2>(),
                            call.outputs[0].data};
   p.tokens = value.size(1), p.queries = call.outputs[0].size(1);
-  p.heads = value.size(2), p.head_runs = value.size(3) / ChannelRun<T, kVector>::kSize;
+  p.heads = launch.heads(), p.head_channels = launch.head_channels();
+  const int head_runs = launch.head_runs(ChannelRun<T, kVector>::kSize);
+  p.wide_lanes = head_runs;
   if (reference) {
     p.reference_images = reference.size(0), p.reference_pitch = reference.volume(2) / 2;
     p.reference_level_pitch = reference.size(2) > 1 ? reference.size(3) / 2 : 0;
@@ -257,14 +265,14 @@ void launch_attention(const AttentionLaunch& launch) {
   }
   p.whole_turns = std::all_of(options.first_point, options.first_point + options.levels,
                               [](int point) { return point % kLanes == 0; });
-  p.slices = Divisor(ceil_div(p.head_runs, kLanes));
-  p.shares = Divisor(ceil_div(p.heads * p.slices.value(), kQueryLanes / kLanes));
+  p.slices = Divisor(kWide ? 1 : ceil_div(head_runs, kLanes));
+  p.shares = Divisor(ceil_div(p.heads * p.slices.value(), kWide ? 1 : kQueryLanes / kLanes));
 
   // A decoder's few queries wait for their loads, and with fewer threads each has the registers for more of them.
-  const bool few = kVector && sizeof(T) == 2 && p.queries != p.tokens;
-  const auto kernel = few                            ? attend < T, kVector, kLanes,
-             kVector && sizeof(T) == 2 ? 640 : 768 > : attend<T, kVector, kLanes, 768>;
-  const int most_threads = few ? 640 : 768;
+  constexpr int kFewThreads = kVector && sizeof(T) == 2 && !kWide ? 640 : 768;
+  const bool few = p.queries != p.tokens;
+  const auto kernel = few ? attend<T, kVector, kLanes, kWide, kFewThreads> : attend<T, kVector, kLanes, kWide, 768>;
+  const int most_threads = few ? kFewThreads : 768;
 
   // Whole waves of one block an SM. Long chunks of tokens reuse L1. Other queries get short chunks, so that few images
   // are in L2 at a time.
@@ -274,7 +282,7 @@ void launch_attention(const AttentionLaunch& launch) {
   p.chunk_queries = ceil_div<int64_t>(p.queries, std::max<int64_t>(blocks / groups, 1));
   p.chunks = Divisor(ceil_div(p.queries, p.chunk_queries));
   // As many warps as take the chunk in equal turns.
-  const int warps = ceil_div(p.chunk_queries, 32 / kQueryLanes);
+  const int warps = ceil_div(p.chunk_queries, 32 / (kWide ? head_runs : kQueryLanes));
   const unsigned threads = 32 * ceil_div(warps, ceil_div(warps, most_threads / 32));
   const size_t shared_bytes = options.points * sizeof(PointGeometry) + p.chunk_queries * sizeof(int);
   launch_kernel(kernel, {block_count(groups * p.chunks.value(), 1), threads, shared_bytes}, call.stream, p);
@@ -288,12 +296,15 @@ void fill_zeros(const Call& call) {
 
 template <class T>
 bool has_whole_vectors(const AttentionLaunch& launch) {
-  return launch.head_channels() % Vector<T>::kSize == 0;
+  return launch.heads() * launch.head_channels() % Vector<T>::kSize == 0;
 }
 
 template <class T>
 void launch_vectors(const AttentionLaunch& launch) {
-  const int64_t runs = launch.head_channels() / Vector<T>::kSize;
+  const int runs = launch.head_runs(Vector<T>::kSize);
+  // Whether a warp then holds more heads than it would with slices of eight lanes.
+  if (runs > 4 && 32 / runs * ceil_div(runs, kQueryLanes) > 32 / kQueryLanes)
+    return launch_attention<T, true, 4, true>(launch);
   if (runs == 1) return launch_attention<T, true, 1>(launch);
   if (runs == 2) return launch_attention<T, true, 2>(launch);
   runs <= 4 ? launch_attention<T, true, 4>(launch) : launch_attention<T, true, 8>(launch);
