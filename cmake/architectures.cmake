@@ -21,7 +21,7 @@ if(NOT wanted)
   endif()
 elseif(wanted STREQUAL "release")
   set(wanted "")
-  foreach(architecture 75 80 86 87 89 90 100 120)
+  foreach(architecture 75 80 86 87 89 90 100 110 120 121)
     if(architecture IN_LIST known)
       list(APPEND wanted ${architecture})
     endif()
@@ -29,8 +29,8 @@ elseif(wanted STREQUAL "release")
   list(APPEND wanted ptx)
 endif()
 
-# The source has three forms: for sm_75, for sm_90a, and for all others. Each is compiled once, and then assembled for
-# each of its GPUs.
+# The source has four forms: for sm_75, from sm_80, for sm_90a, and for later GPUs, which have programmatic dependent
+# launch. Each is compiled once, and then assembled for each of its GPUs.
 set(TRTCONV_CODES "")
 foreach(architecture IN LISTS wanted)
   string(REGEX REPLACE "^sm_|\\." "" architecture "${architecture}")
@@ -45,6 +45,8 @@ foreach(architecture IN LISTS wanted)
     set(code sm_${architecture})
     if(architecture EQUAL 75)
       set(form 75)
+    elseif(architecture GREATER 90)
+      set(form 90)
     endif()
   else()
     message(FATAL_ERROR "TRTCONV_ARCHITECTURES holds '${architecture}'. It takes 'release', or a list of 'ptx' and of "

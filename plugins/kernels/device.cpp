@@ -3,11 +3,26 @@
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
+#include <cstring>
+#include <string>
 #include <string_view>
 
+#include "build_info.h"
 #include "core/error.h"
 
 namespace trtconv {
+namespace {
+
+// Whether this GPU runs code that was compiled for sm_90 or later. PTX for compute_80 does not wait for earlier
+// kernels.
+bool has_pdl_code(int capability) {
+  for (int code = capability; code >= std::max(90, capability / 10 * 10); --code) {
+    if (std::strstr(TRTCONV_BUILD_INFO, ("sm_" + std::to_string(code)).c_str())) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Device current_device() {
   static const bool portable_only = [] {
@@ -39,7 +54,7 @@ Device current_device() {
           static_cast<size_t>(std::min(shared_bytes, most_shared_bytes)),
           static_cast<size_t>(attribute(cudaDevAttrReservedSharedMemoryPerBlock)),
           hopper,
-          hopper && driver >= 12030};
+          !portable_only && driver >= 12030 && has_pdl_code(capability)};
 }
 
 }  // namespace trtconv

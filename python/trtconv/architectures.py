@@ -8,7 +8,7 @@ from trtconv.errors import Error, quoted
 OLDEST_WITH_PTX, ORIN = 80, 87
 _NAMES = {
     "T4": 75, "A30": 80, "A100": 80, "A2": 86, "A10": 86, "A10G": 86, "A40": 86, "RTX3090": 86, "ORIN": ORIN, "L4": 89,
-    "L40": 89, "L40S": 89, "RTX4090": 89, "H100": 90, "H200": 90, "B200": 100, "RTX5090": 120,
+    "L40": 89, "L40S": 89, "RTX4090": 89, "H100": 90, "H200": 90, "B200": 100, "THOR": 110, "RTX5090": 120,
 }  # fmt: skip
 
 
