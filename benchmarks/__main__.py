@@ -23,7 +23,7 @@ from benchmarks import (
     offset_conv,
     points,
     sweeps,
-    tile_rule,
+    timed_choice,
     training,
     volumetric,
 )
@@ -36,6 +36,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "offset_conv": offset_conv.packs,
     "deform_sample": deformable.sampling,
     "deform_attention": attention.attention,
+    "wide_heads": attention.wide_heads,
     "masked_conv": masked.convolution,
     "masked_by_share": masked.by_share,
     "pyramids": masked.pyramids,
@@ -47,7 +48,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "nms": boxes.suppression,
     "deformable_steps": training.deformable_steps,
     "other_steps": training.other_steps,
-    "tile_rule": tile_rule.against_the_best,
+    "timed_choice": timed_choice.against_the_best,
     **{name: partial(sweeps.sweep, name) for name in sweeps.SWEEPS},
     **{name: partial(engines.measure, name) for name in models.SUITES},
 }

@@ -78,6 +78,7 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "FlashDeformAttn (recorded)": "flash_recorded",
         "Speed-up over FlashDeformAttn": _ratio("flash_recorded", "ours"),
     },
+    "wide_heads": {"trtconv": "ours", "Floor": "floor", "Over the floor": _ratio("ours", "floor")},
     "masked_conv": {
         "trtconv": "ours",
         "Dense cuDNN": "dense",
@@ -219,12 +220,12 @@ def _markdown(lines: list[list[str]]) -> str:
 def table(suite: str, rows: list[Row]) -> str:
     if suite.endswith("_sweep"):
         return _spread(rows)
-    if suite == "tile_rule":
-        excess = [row["ours"] / row["best"] - 1 for row in rows]
-        return (
-            f"On {len(rows)} random shapes the cost model's choice took {statistics.median(excess):.0%} longer "
-            f"than the best in the median, and {max(excess):.0%} at worst."
-        )
+    if suite == "timed_choice":
+        lines = [[f"Time over the best kernel's, on {len(rows)} layers", "Mean", "Worst"], ["---"] * 3]
+        for label, key in (("The cost model's choice", "cost_model"), ("A build's choice", "ours")):
+            ratios = [row[key] / row["best"] for row in rows]
+            lines.append([label, _cell(statistics.geometric_mean(ratios), True), _cell(max(ratios), True)])
+        return _markdown(lines)
     columns = TABLES[suite]
     lines = [["Workload", *columns], ["---"] * (len(columns) + 1)]
     for row in rows:

@@ -81,6 +81,7 @@ Layer::Layer(const OperatorSpec& spec, Attributes attributes)
     : spec_(spec), attributes_(std::move(attributes)), member_spec_(&spec) {
   checked_version(spec, attributes_);
   precision_ = find_precision(attributes_);
+  timed_ = TimedTactic(attributes_);
   if (&spec == &group_spec()) {
     member_spec_ = &find_spec(attributes_.text("operator"));
     for (const Attributes& member : member_attributes(attributes_)) add_member(member);
@@ -118,7 +119,7 @@ void Layer::add_member(const Attributes& attributes) {
 }
 
 std::vector<const char*> Layer::attribute_names(const OperatorSpec& spec) {
-  std::vector<const char*> names = {"version", "arithmetic", "input_types"};
+  std::vector<const char*> names = {"version", "arithmetic", "input_types", "tactic"};
   for (const AttributeSpec& attribute : spec.attributes) names.push_back(attribute.name);
   return names;
 }
@@ -223,7 +224,9 @@ void Layer::launch(const std::vector<Tensor>& tensors, void* workspace, cudaStre
     call.layer_name = name ? name : spec_.name;
     if (!std::all_of(call.outputs.begin(), call.outputs.end(), empty)) busy.push_back({op, std::move(call)});
   }
-  busy.size() == 1 ? busy.front().op->launch(busy.front().call) : busy.front().op->launch_group(busy);
+  const auto& [op, call] = busy.front();
+  if (busy.size() > 1) return op->launch_group(busy);
+  if (!timed_.try_launch(*op, call)) op->launch(call);
 }
 
 }  // namespace trtconv

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/operator.h"
+#include "core/timed_tactic.h"
 
 namespace trtconv {
 
@@ -25,7 +26,8 @@ class TRTCONV_EXPORT Layer {
   int input_count() const { return input_count_; }
   int output_count() const { return static_cast<int>(bindings_.size()) - input_count_; }
   DataType type(int position) const { return bindings_.at(position).type; }
-  bool has_tactics() const { return members_.front().op->has_tactics(); }
+  // Whether TensorRT should time tiles, on its arbitrary data.
+  bool has_tactics() const { return !timed_ && members_.front().op->has_tactics(); }
   // The layout to ask of an engine for a tensor of this rank.
   Layout preferred_layout(int position, int rank) const;
 
@@ -62,6 +64,7 @@ class TRTCONV_EXPORT Layer {
   Attributes attributes_;
   const OperatorSpec* member_spec_;
   Precision precision_;
+  TimedTactic timed_;
   std::vector<Binding> bindings_;
   int input_count_;
   std::vector<OwnedMember> members_;

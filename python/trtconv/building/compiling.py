@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from trtconv.building.backend import Backend
 from trtconv.building.builder_settings import DEFAULTS, BuilderSettings
+from trtconv.building.kernel_choice import choose_kernels
 from trtconv.building.plan import build_plan
+from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import PathLike
 from trtconv.graph import nodes, pipeline
@@ -35,6 +37,8 @@ def compile_model(
     for line in pipeline.make_for_engine(prepared, settings):
         if progress:
             print(line, file=sys.stderr)
+    if cuda.has_gpu():
+        choose_kernels(prepared, model, settings)
 
     def add_mark(network: Any) -> None:
         network.name = mark.marked(network.name, obstacle)

@@ -12,6 +12,7 @@ from trtconv.operators.packing import Packing
 from trtconv.operators.shapes import Shape
 
 DOMAIN, NODE_PREFIX = "trtconv", "Trtconv"
+UNTIMED = "auto"  # The `tactic` of a plugin whose kernel the cost model chooses.
 
 
 class Role(enum.Enum):

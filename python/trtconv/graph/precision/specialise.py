@@ -11,7 +11,7 @@ from trtconv.graph.int8 import arranging, pairs, sparse
 from trtconv.graph.kinds import NEEDS_FP32
 from trtconv.graph.precision import rules
 from trtconv.operators.packing import Ints, NumpyOps, Packing
-from trtconv.operators.spec import Role
+from trtconv.operators.spec import UNTIMED, Role
 from trtconv.precisions import INT8, float_precision
 
 
@@ -57,7 +57,7 @@ def make_plugins(model: ir.Model, name: str, in_fp32: Collection[ir.Node]) -> No
         arithmetic = "fp32" if node in in_fp32 and name != "tf32" else float_precision(name)
         present = edit.inputs_of(node)
         types = {port: int(x.dtype or 0) for port, x in zip(operator.present(node.inputs), present, strict=True)}
-        edit.set_attributes(node, **operator.plugin_attributes(resolved, arithmetic, types))
+        edit.set_attributes(node, **operator.plugin_attributes(resolved, arithmetic, types), tactic=UNTIMED)
         node.resize_inputs(len(present))  # A plugin has no optional inputs. `input_types` tells it which ones it has.
         for index, value in enumerate(present):
             node.replace_input_with(index, value)
