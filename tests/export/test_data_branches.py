@@ -66,9 +66,22 @@ def squeezing(_, boxes, scores):
     return top.masked_select(top >= torch.tensor([0.5]))[:4]
 
 
+def skipping_a_filter(_, boxes, scores):
+    assert (scores >= 0).all()
+    if not (mask := scores > 0.5).all():
+        boxes = boxes[mask]
+    if len(boxes) > 0:
+        assert boxes.shape[1] == 4
+    return boxes * 2
+
+
 @pytest.mark.parametrize(
     "function",
-    [in_the_caller, *(pytest.param(each, marks=SLOW) for each in (in_a_class, skipping_classes, summing, squeezing))],
+    [
+        in_the_caller,
+        skipping_a_filter,
+        *(pytest.param(each, marks=SLOW) for each in (in_a_class, skipping_classes, summing, squeezing)),
+    ],
 )
 def test_the_general_branch_serves_every_count(function, tmp_path):
     path = tmp_path / "model.onnx"
@@ -143,6 +156,19 @@ def of_another_mask(_, boxes, scores):
     return boxes[scores > 0.2] if (scores > 0.5).any() else boxes[:0]
 
 
+def skipping_another_filter(_, boxes, scores):
+    return (boxes if (scores > 0.2).all() else boxes[scores > 0.5]) * 2
+
+
+def _marked(kept, mark):
+    return kept + mark if kept.shape[0] else kept.new_ones(mark, 4)
+
+
+def in_a_later_call(_, boxes, scores):
+    """Its helper is harmless on the general path, but not on the other."""
+    return _marked(boxes[scores > 0.2], 0) if (scores > 0.5).any() else _marked(boxes[scores > 0.2], 1)
+
+
 def many(_, boxes, scores):
     kept = boxes[scores > 0.5]
     return kept.flip(0)[:4] if kept.shape[0] > 4 else kept
@@ -164,6 +190,10 @@ def looping(_, boxes, scores):
         *[
             pytest.param(each, "cannot stand for both", marks=SLOW)
             for each in (a_mean, in_a_list, in_an_argument, in_shared_memory, of_another_mask, many)
+        ],
+        *[
+            pytest.param(each, "cannot stand for both", marks=SLOW)
+            for each in (skipping_another_filter, in_a_later_call)
         ],
         (looping, "too many combinations"),
     ],

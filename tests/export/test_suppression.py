@@ -16,6 +16,7 @@ from trtconv.runtime.cpu import CpuModel
 from trtconv_torch import accelerate, export, kernels, ops
 
 mmcv_extension.install()
+SLOW = pytest.mark.slow
 
 
 def exported(function, columns, count, path, **options):
@@ -49,7 +50,10 @@ def limited(_, boxes, scores):
     return boxes[ops.nms(boxes, scores, 0.2, pre_max=12, post_max=5)] if len(boxes) else boxes
 
 
-@pytest.mark.parametrize(("function", "columns"), [(best_rotated, 5), (best_by_label, 4), (limited, 2)])
+@pytest.mark.parametrize(
+    ("function", "columns"),
+    [(best_rotated, 5), pytest.param(best_by_label, 4, marks=SLOW), pytest.param(limited, 2, marks=SLOW)],
+)
 def test_after_a_filter(function, columns, tmp_path):
     check = exported(function, columns, 40, tmp_path / "model.onnx", check=False)
     for scores in (torch.rand(40), torch.zeros(40), torch.linspace(1, 0.6, 40)):
@@ -66,6 +70,7 @@ def test_inverted_boxes_and_nan_scores_in_onnx_s_own_node(tmp_path):
     check(boxes, scores)
 
 
+@SLOW
 def test_torchvision_s_loop_over_the_labels_of_many_boxes(tmp_path):
     def function(_, boxes, scores):
         return torchvision.ops.batched_nms(boxes, scores, (scores * 50).long() % 3, 0.1)

@@ -1,5 +1,6 @@
 """ONNX's suppression and RoiAlign on our plugins in running engines, held against ONNX Runtime."""
 
+import onnx
 import pytest
 
 import trtconv
@@ -17,4 +18,5 @@ def test_no_boxes_a_few_and_many(write, classes, images, tmp_path):
     engine = trtconv.Engine(tmp_path / "m.engine")
     for rows, shift in ((9000, -1), (9000, -0.48), (9000, 1), (9000, -1), (7, 0)):
         feed = frame(rows, classes, images, shift)
-        graphs.assert_same(list(engine(feed).values())[:2], graphs.onnx_runtime(path, feed))
+        found = engine(feed)
+        graphs.assert_same([found[port.name] for port in onnx.load(path).graph.output], graphs.onnx_runtime(path, feed))

@@ -102,6 +102,28 @@ def test_faster_rcnn_with_deformable_pooling(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["cascade_rcnn/cascade-mask-rcnn", "htc/htc-without-semantic"])
+def test_a_cascade_s_tests_for_no_boxes_are_proved(name, tmp_path):
+    from mmengine.structures import InstanceData
+
+    config = zoo.shrunk(zoo.mmdet_config(f"{name}_r50_fpn_1x_coco.py"), 8)
+    head = config.roi_head
+    head.update(test_cfg=config.test_cfg.rcnn, train_cfg=None)
+    head.bbox_roi_extractor.featmap_strides = head.mask_roi_extractor.featmap_strides = [4]
+    for stage in (*head.bbox_head, *(head.mask_head if "htc" in name else [head.mask_head])):
+        stage.num_classes = 2
+
+    def forward(m, features, boxes):
+        proposals = InstanceData(bboxes=boxes[boxes[:, 0] > 2])
+        return m.head.predict([features], [proposals], zoo.mmdet_samples(32, 32), rescale=True)[0]
+
+    features, boxes = torch.randn(1, 8, 8, 8), (torch.rand(6, 4) * 8).cumsum(1)
+    zoo.check(
+        Program(forward, head=zoo.mmdet_model(head)), (features, boxes), (features, boxes + 1), tmp_path / "m.onnx"
+    )
+
+
+@pytest.mark.slow
 def test_a_dense_detector_from_an_image_to_boxes(tmp_path):
     def edit(config):
         fewer_layers(config)

@@ -7,7 +7,6 @@ from types import FrameType
 from torch import Tensor
 
 from trtconv_torch.exporting import statements
-from trtconv_torch.exporting.short_cuts import has_short_cuts
 from trtconv_torch.internals.hooks import Hook, Intercepted, hooked
 
 
@@ -29,6 +28,4 @@ def satisfying(frame: FrameType) -> bool | None:
 def _truth(read: Intercepted, tensor: Tensor) -> bool:
     if (wanted := satisfying(read.caller)) is not None:
         return wanted
-    if has_short_cuts(read.caller):
-        return False  # These test a tensor only to skip a filter that would keep every box.
     return bool(read(tensor))

@@ -5,6 +5,7 @@ leave behind what the general one does at those sizes. Where that fails, it is t
 may treat both results alike.
 """
 
+import copy
 import dis
 import sys
 import traceback
@@ -59,6 +60,8 @@ class _Path:
     tape: Tape = field(default_factory=Tape)
     sizes: dict[sympy.Basic, SymInt] = field(default_factory=dict)  # Those that it has made, and so may fix.
     proved: FrameType | None = None  # The last call in it whose own decisions are proved.
+    # Of each function, since the trace began. None once this path, or one around it, has left the general branch.
+    calls: Counter[CodeType] | None = field(default_factory=Counter)
 
     def answer(self, condition: SymBool, general: bool, decision: _Decision) -> bool:
         asked = tracing.expression(condition)
@@ -70,6 +73,7 @@ class _Path:
         turns = len(self.decisions) in self.turns
         self.decisions.append(decision)
         self.answers[asked] = general != turns
+        self.calls = None if turns else self.calls
         for symbol, value in facts.items() if turns else ():
             if symbol in self.sizes:
                 self.tape.facts[symbol] = int(value)
@@ -110,7 +114,7 @@ class DataBranches:
     @contextmanager
     def following(self) -> Iterator[None]:
         self._decisions, self._open, self._paths = [], list[_Decision](), [_Path()]
-        self._calls, self._asked, self._depth = Counter[CodeType](), Counter[FrameType](), 0
+        self._asked, self._depth = Counter[FrameType](), 0
         self._sizes: dict[sympy.Basic, Any] = {}
         with ExitStack() as undo:
             undo.callback(_current.reset, _current.set(self))
@@ -170,7 +174,7 @@ class DataBranches:
     def decide(self, condition: SymBool, frame: FrameType, kind: str) -> bool:
         asked = tracing.expression(condition)
         general = bool(asked.subs(dict.fromkeys(asked.free_symbols, _SOME)))
-        if short_cuts.has_short_cuts(frame):
+        if short_cuts.has_short_cuts(frame) or (kind != "squeeze" and statements.guards_assertions(frame)):
             return general
         frames = list(_running(frame))
         place = places.of_stack(traceback.walk_stack(frame))
@@ -215,14 +219,13 @@ class DataBranches:
         code, path = frame.f_code, self._paths[-1]
         if code not in self._watched or frame.f_back.f_code is reruns.Rerun.run.__code__:  # type: ignore[union-attr]
             return
-        is_main = len(self._paths) == 1
-        self._calls[code] += is_main
+        if path.calls is not None:
+            path.calls[code] += 1
         if path.proved in list(_running(frame)):
             return
-        key = code, self._calls[code]
-        known = is_main and key in self._verdicts
-        reason = self._verdicts[key] if known else sys.call_tracing(self._objection, (frame,))
-        if is_main:
+        key = code, path.calls[code] if path.calls else 0
+        reason = self._verdicts[key] if key in self._verdicts else sys.call_tracing(self._objection, (frame,))
+        if len(self._paths) == 1:
             self._verdicts[key] = reason
         if reason:
             self._reasons[code] = reason
@@ -232,7 +235,7 @@ class DataBranches:
     def _objection(self, frame: FrameType) -> str | None:
         """Why the general path through this call is not known to be right at all sizes, if it is not."""
         sys.settrace(self._on_call)
-        self._paths.append(_Path())
+        self._paths.append(_Path(calls=self._paths[-1].calls))
         try:
             rerun = reruns.Rerun(frame, self._sizes)
             is_model = frame.f_locals.get(frame.f_code.co_varnames[0] if frame.f_code.co_argcount else "")
@@ -274,7 +277,7 @@ class DataBranches:
     def _run(self, rerun: reruns.Rerun, path: _Path) -> reruns.Run:
         @contextmanager
         def on_path(tape: Tape, sizes: dict[sympy.Basic, SymInt]) -> Iterator[None]:
-            path.tape, path.sizes = tape, sizes
+            path.tape, path.sizes, path.calls = tape, sizes, copy.copy(self._paths[-1].calls)
             self._paths.append(path)
             try:
                 yield

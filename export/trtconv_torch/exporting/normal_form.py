@@ -1,7 +1,8 @@
 """Names what recorded operators compute, so that tensors with one name are equal for every input.
 
 It knows what makes a test for no rows needless: empty tensors of one shape are equal, a join leaves them out, a write
-at no indices does nothing, and nothing is selected from nothing. Other steps are equal only if they are the same.
+at no indices does nothing, nothing is selected from nothing, and a mask that leaves nothing out selects everything.
+Other steps are equal only if they are the same.
 """
 
 import math
@@ -102,6 +103,7 @@ class NormalForm:
         self._facts, self._name = tape.facts, names
         self._sizes: dict[sympy.Basic, sympy.Basic] = {}
         self._most: dict[sympy.Basic, float] = {}  # Of the counts of masks.
+        self._left_out: dict[int | None, int] = {}  # By a mask's elements, the name of its inverse's count.
         self._contents: dict[int, int | None] = {}  # By memory.
         self._views: dict[Hashable, tuple[Hashable, ...]] = {}  # By tensor, the steps that lead to it from its memory.
         self._writable: set[int] = set()
@@ -179,6 +181,8 @@ class NormalForm:
                 filled = self._filled(kind, arguments, described)
                 elements = self._name(call, index, output.dtype) if filled is None else self._name("filled", filled)
                 self._store(output, self.value(same).elements if same else elements)
+                if kind == "bitwise_not" and output.dtype == torch.bool:
+                    self._left_out[described["self"].elements] = self._count(self.value(output))
             else:
                 if id(source.memory) not in self._contents:
                     self._contents[id(source.memory)] = self._name("memory", self.value(source))
@@ -199,15 +203,19 @@ class NormalForm:
         source: Any = next(iter(described.values()), None)
         masks = [each for each in described["indices"] if isinstance(each, Value)] if kind == "index" else [source]
         if kind in _BY_MASK and len(masks) == len(new) == 1:
-            name = self._name("count", masks[0].elements, math.prod(masks[0].shape))
-            self._define(new[0], name, masks[0].elements is None)
-            if (count := self._sizes[new[0]]).is_Symbol:
+            self._define(new[0], self._count(masks[0]), masks[0].elements is None)
+            if self._name.fixed.get(self._left_out.get(masks[0].elements, -1)) == 0 and new[0] not in self._facts:
+                self._sizes[new[0]] = math.prod(masks[0].shape, start=sympy.Integer(1))
+            elif (count := self._sizes[new[0]]).is_Symbol:
                 sizes = [int(each) if each.is_Integer else self._most.get(each, math.inf) for each in masks[0].shape]
                 self._most[count] = math.prod(sizes)
             return
         is_zero = len(new) == 1 and kind in _SELECTING and source.shape[_axis(described)] == 0
         for index, symbol in enumerate(new):
             self._define(symbol, self._name("size", call, index), is_zero)
+
+    def _count(self, mask: Value) -> int:
+        return self._name("count", mask.elements, math.prod(mask.shape))
 
     def _write(self, kind: str, call: int, described: dict[str, Any], arguments: dict[str, Any]) -> None:
         target = next(iter(arguments.values()))
@@ -226,7 +234,8 @@ class NormalForm:
     def _passed_on(self, kind: str, described: dict[str, Any], inputs: list[Seen], output: Seen) -> Seen | None:
         """The input that the result is a copy of, if there is one."""
         parts = [each for each in inputs if self.value(each).elements is not None] if kind in _JOINING else []
-        same = parts[0] if len(parts) == 1 else inputs[0] if _has_no_indices(kind, described) else None
+        is_filter = kind == "index" and [each.dtype for each in inputs[1:]] == [torch.bool]
+        same = parts[0] if len(parts) == 1 else inputs[0] if is_filter or _has_no_indices(kind, described) else None
         return same if same and self._is_as_large(same, output) else None
 
     def _filled(self, kind: str, arguments: dict[str, Any], described: dict[str, Any]) -> Hashable | None:

@@ -1,4 +1,4 @@
-"""Steps in OpenMMLab's detectors that are harmless, though no trace can prove it. Their code must be the known one."""
+"""Steps in other libraries' detectors that are harmless, though no trace can prove it. Their code must be the known one."""
 
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -15,15 +15,12 @@ _FUNCTIONS = {
     # For very many boxes, these suppress class by class.
     "mmcv.ops.nms": ("batched_nms",),
     "torchvision.ops.boxes": ("batched_nms",),
-    # These skip a filter that would keep every box. Without proposals, the RPN's labels are floats.
+    # Without boxes it gives its argument or a copy, whose attributes are in another order.
     "mmdet.models.dense_heads.base_dense_head": ("_bbox_post_process",),
+    # Without proposals, its labels are floats.
     "mmdet.models.dense_heads.rpn_head": ("_bbox_post_process",),
     # For a level without boxes it adds zero times the features, so that they get a gradient.
     "mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor": ("forward",),
-    # Without boxes these give other lists, which only a long proof of their callers shows to be harmless.
-    "mmdet.models.roi_heads.standard_roi_head": ("predict_mask",),
-    "mmdet.models.roi_heads.cascade_roi_head": ("predict_bbox", "predict_mask", "_refine_roi"),
-    "mmdet.models.roi_heads.htc_roi_head": ("predict_mask",),
     # Without boxes its indices are an empty list. A proof for CenterHead would take all combinations of its heads.
     "pcdet.models.model_utils.model_nms_utils": ("class_agnostic_nms",),
 }

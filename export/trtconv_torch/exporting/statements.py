@@ -73,6 +73,15 @@ def is_loop_test(frame: FrameType) -> bool:
     return bool(found and isinstance(found[1], ast.While))
 
 
+def guards_assertions(frame: FrameType) -> bool:
+    """Whether it is an `if` that calls nothing but `len`, and only decides whether assertions run."""
+    found = _running(frame)
+    if not found or not isinstance(node := found[1], ast.If):
+        return False
+    called = {ast.unparse(part.func) for part in ast.walk(node.test) if isinstance(part, ast.Call)}
+    return called <= {"len"} and all(isinstance(part, ast.Assert) for part in (*node.body, *node.orelse))
+
+
 def expects_type_error(frame: FrameType) -> bool:
     """Whether the statement is tried with a handler for TypeError alone."""
     tree = module_source(frame)
