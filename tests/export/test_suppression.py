@@ -11,7 +11,7 @@ import trtconv
 from benchmarks.boxes import clustered
 from tests.export.programs import Program
 from tests.support import mmcv_extension, row_programs
-from tests.support.graphs import ours
+from tests.support.graphs import assert_same, ours
 from trtconv.runtime.cpu import CpuModel
 from trtconv_torch import accelerate, export, kernels, ops
 
@@ -108,3 +108,14 @@ def test_accelerate_serves_torchvision_s_functions(device, monkeypatch):
     with accelerate(torch.nn.Identity()):
         assert [call().tolist() for call in calls] == want
     assert names == ["nms"] * 2 * (device == "cuda")
+
+
+def test_boxes_that_are_sparse_rows(tmp_path):
+    def forward(_, points):
+        rows = ops.voxelize(points, (0.5, 0.5, 0.5), (-4, -4, -4, 4, 4, 4)).features
+        boxes = torch.cat([rows[:, :2], rows[:, :2] + 2], 1)
+        return boxes[torchvision.ops.nms(boxes, rows[:, 3], 0.3)]
+
+    export(Program(forward), torch.randn(80, 4), tmp_path / "model.onnx", input_names=["x"], check=False, example=False)
+    for points in (torch.randn(80, 4), torch.randn(80, 4) + 50):
+        assert_same(ours(tmp_path / "model.onnx", {"x": points})[:1], [forward(None, points).numpy()])

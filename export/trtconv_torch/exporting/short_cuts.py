@@ -1,4 +1,4 @@
-"""Steps in other libraries' detectors that are harmless, though no trace can prove it. Their code must be the known one."""
+"""Steps in others' detectors that are harmless, though no trace can prove it. Their code must be the known one."""
 
 from contextlib import AbstractContextManager
 from types import FrameType

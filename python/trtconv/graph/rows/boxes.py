@@ -13,6 +13,7 @@ from trtconv.graph.rows.padding import CAPACITY, Results, RowEmitter
 from trtconv.operators import BY_NODE_TYPE
 from trtconv.operators.boxes import LARGEST_LIMIT, NMS, ROI_ALIGN
 
+OPSET = 13  # Of the standard nodes here.
 OPERATORS = (NMS, ROI_ALIGN)
 _MOST_BOXES = 2**28  # Of the plugin.
 

@@ -15,6 +15,7 @@ from trtconv.graph.folding import axes
 from trtconv.graph.folding.constants import fold_constants
 from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.nodes import COUNTED, IN_BATCH, MARKER_DOMAIN
+from trtconv.graph.rows import boxes
 from trtconv.graph.rows.following import SELECTING, Follower, counts_rows, has_sparse_rows, map_of
 from trtconv.graph.rows.padding import SEES_PADDING, RowEmitter, add_output
 from trtconv.graph.rows.sizes import RowSizes
@@ -26,6 +27,9 @@ def attach_counts(model: ir.Model) -> None:
     """Gives every consumer of padded rows its count, and adds outputs for counts and for flags of overflow."""
     if not has_sparse_rows(model):
         return
+    if on_rows := _boxes_of_sparse_rows(model):
+        canonicalize.raise_opset(model, boxes.OPSET)
+        boxes.adopt_standard_nodes(model, on_rows)
     # Before a sparse layer, a size that depends on the data becomes a capacity and a count.
     upstream = edit.ancestors(node.outputs[0] for node in edit.walk(model) if counts_rows(node))
     # Unless the file has nodes that were written for it as it is.
@@ -48,6 +52,15 @@ def attach_counts(model: ir.Model) -> None:
         else:
             marked.replace_all_uses_with(source)
             edit.discard(node)
+
+
+def _boxes_of_sparse_rows(model: ir.Model) -> set[str | None]:
+    """The names of the suppressions that such rows reach without being made dense, as in a fully sparse detector."""
+    reached: set[ir.Value] = set()
+    for node in edit.walk(model):
+        if node.domain == MARKER_DOMAIN or counts_rows(node) or not reached.isdisjoint(node.inputs):
+            reached.update(() if nodes.operator_of(node) is sparse.TO_DENSE else node.outputs)
+    return {node.name for node in edit.walk(model, "NonMaxSuppression") if node.outputs[0] in reached}
 
 
 def _markers(model: ir.Model, *kinds: str) -> list[ir.Node]:
