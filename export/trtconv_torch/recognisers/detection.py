@@ -59,7 +59,8 @@ def equal_scores(_: Any, scores: Any, *rest: Any, **more: Any) -> str | None:
 @compiled("torchvision.nms")
 def _upright(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """torchvision's operator has ONNX's own node, and on a CPU is faster than our reference."""
-    if boxes.is_cuda and boxes.dtype != torch.float64 and iou_threshold >= 0 and not torch.compiler.is_exporting():
+    has_kernel = boxes.is_cuda and boxes.dtype != torch.float64 and boxes.shape[1:] == (4,) and iou_threshold >= 0
+    if has_kernel and not torch.compiler.is_exporting():
         return ops.nms(boxes, scores, iou_threshold)
     return _torchvision().nms(boxes, scores, iou_threshold)
 

@@ -100,6 +100,6 @@ def count_boxes(node: ir.Node, emit: RowEmitter) -> Results:
     values, size = aligned(emit, [(given[port], axis) for port, axis in axes.items()], broadcasts=False)
     for port, value in zip(axes, values, strict=True):
         node.replace_input_with(operator.port(port.name), value)
-    shapes = nodes.resolve(node, [value and emit.shape(value) for value in node.inputs]).output_shapes
+    shapes = nodes.resolve(node, [*map(emit.sizes.shape, node.inputs)]).output_shapes
     nodes.set_input(node, "count", emit.count(size))
     return [*map(emit.sizes.state, node.outputs, shapes)]
