@@ -113,7 +113,7 @@ def load_converted(path: PathLike, conv3d: str = "keep", capacity: capacities.Ca
 def with_profiles(settings: Settings, model: ir.Model, shapes: Ranges | None) -> Settings:
     """All the profiles of an engine share one graph, which is prepared for every size between them."""
     is_list = isinstance(shapes, list | tuple) and all(isinstance(each, Mapping) for each in shapes)
-    given: Sequence[Any] = list(shapes or [None]) if is_list else [shapes]
+    given: Any = (shapes or [None]) if is_list else [shapes]
     several: list[dict[str, Profile]] = []
     for number, each in enumerate(given, 1):
         with located(f"in profile {number} of {len(given)}") if len(given) > 1 else nullcontext():

@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+import shutil
 import statistics
 import time
 
@@ -174,12 +175,21 @@ def test_without_a_gpu_it_builds_and_says_that_it_cannot_run(capfd):
 
 
 @pytest.mark.gpu
-def test_an_example_that_the_cached_engine_gets_wrong_is_exported_anew():
+def test_an_example_that_the_cached_engine_gets_wrong_is_exported_anew(folder):
     model, x = torchvision.ops.DeformConv2d(8, 8, 1).cuda(), torch.randn(1, 8, 4, 4, device="cuda")
     offset = torch.rand_like(x[:, :2])
     compiled = [trtconv_torch.compile(model, (example, offset), "fp16") for example in (x, -x, x * 1e6)]
     assert [fast.cached for fast in compiled] == [False, True, False]
     torch.testing.assert_close(compiled[2](x * 1e6, offset), model(x * 1e6, offset), atol=10, rtol=1e-3)
+
+    # An engine that is found by its graph is checked too. Here the entries are swapped, so that the FP16 one is found.
+    shutil.rmtree(folder.with_name("traces"))
+    assert trtconv_torch.compile(model, (x, offset), "fp16").cached
+    first, second = folder.iterdir()
+    for entry, content in ((first, second.read_bytes()), (second, first.read_bytes())):
+        entry.write_bytes(content)
+    with pytest.raises(trtconv.Error, match="engine is wrong"):
+        trtconv_torch.compile(model, (x * 1e6, offset), "fp16")
 
 
 @pytest.mark.gpu

@@ -1,21 +1,25 @@
 """`compile`."""
 
 import contextlib
+import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from trtconv.arrays import on_host
-from trtconv.builder import build
+from trtconv.builder import Checking, build
 from trtconv.building.backend import get_backend
 from trtconv.cache import Entry
+from trtconv.checking.engine_check import EngineCheck
 from trtconv.checking.mismatch import Kind, mismatch
+from trtconv.checking.references import References
 from trtconv.converter import with_profiles
 from trtconv.defaults import TOLERANCE, WIDER_TOLERANCES
 from trtconv.device import cuda
@@ -25,6 +29,7 @@ from trtconv.onnx_files.model_file import load_model
 from trtconv.profiles import Ranges
 from trtconv.runtime.engine import Engine
 from trtconv.scratch import scratch_folder
+from trtconv.signature import Profile
 from trtconv_torch.compiling.cache_key import graph_key, trace_key
 from trtconv_torch.compiling.module import CompiledModel
 from trtconv_torch.compiling.ports import Ports
@@ -133,7 +138,10 @@ class _Job:
             profiles = with_profiles(Settings(), graph, options["shapes"]).each_profile
             entry = Entry.of("engines", graph_key(graph, self._deciding() | {"shapes": profiles}, backend), _MOST_BYTES)
             stored = entry.read() if cache else b""
-            if not (plan := stored):
+            if plan := stored:
+                with _naming_files_in(folder):
+                    self._check_again(plan, path, graph, profiles)
+            else:
                 with _naming_files_in(folder):
                     report = build(path, folder / "model.engine", **options)
                 plan = (folder / "model.engine").read_bytes()
@@ -148,6 +156,17 @@ class _Job:
         if cache and record and earlier and earlier.traced == tracer.traced:  # The export needed no further trace.
             record.write(ports.with_engine(entry.path.stem))
         return self._module(tracer, plan, ports, cached=bool(stored))
+
+    def _check_again(self, plan: bytes, path: Path, graph: ir.Model, profiles: Sequence[Mapping[str, Profile]]) -> None:
+        """As `build` does, since the example may be another than the one that it saw."""
+
+        def in_fp32() -> Engine:
+            raise Error("none is built for an engine from the cache. With cache=False it is.")
+
+        found = Checking(self.options["check"]).references(path, graph, profiles)
+        if isinstance(found, References):
+            load = functools.partial(Engine, plan, plugin_libs=self.options["plugin_libs"], contexts=1)
+            EngineCheck(path, self.options["precision"], found).run(load, in_fp32)
 
     def _deciding(self) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if name not in ("progress", "timing_cache")}
