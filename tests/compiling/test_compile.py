@@ -188,6 +188,7 @@ def test_an_example_that_the_cached_engine_gets_wrong_is_exported_anew(folder):
     first, second = folder.iterdir()
     for entry, content in ((first, second.read_bytes()), (second, first.read_bytes())):
         entry.write_bytes(content)
+    shutil.rmtree(folder.with_name("traces"))
     with pytest.raises(trtconv.Error, match="engine is wrong"):
         trtconv_torch.compile(model, (x * 1e6, offset), "fp16")
 

@@ -33,11 +33,11 @@ def keeping_timings(backend: Backend, config: Any, path: PathLike | None, key: o
     file = Entry.of("timings", key, _MOST_BYTES) if path is None else _NamedFile(Path(path))
     stored = file.read()
     if (cache := _attach(config, stored)) is None and stored:
-        backend.take_errors()
         if path is not None:
             message = f"the timing cache {path} is not of this GPU and TensorRT, so a new one is begun."
             warnings.warn(message, stacklevel=1)
         cache = _attach(config, b"")
+    backend.take_errors()  # TensorRT 8.5 also logs one for a cache that has nothing from its compiler, Myelin.
     yield
     if cache is not None:
         with locked(file.path.parent):
