@@ -27,6 +27,11 @@ _AS_EXPORTED = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric
 class _Lengths(Sizes):
     """Also through a strided layer's `(n - 1) // 2`, since an input without elements has no cell to get wrong."""
 
+    def _listed(self, node: ir.Node, index: int) -> list[Dim] | None:
+        """A resize has no result for a negative size."""
+        entries = self.entries(edit.input_at(node, index)) if node.op_type == "Resize" else None
+        return super()._listed(node, index) if entries is None else list(entries.flat)
+
     def _follow_entries(self, node: ir.Node) -> None:
         super()._follow_entries(node)
         if not edit.is_op(node, "Div", "Mod") or node.attributes.get_int("fmod") or node.inputs[0] not in self._entries:
