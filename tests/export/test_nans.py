@@ -45,6 +45,7 @@ def test_on_the_cpu_a_nan_goes_where_it_does_in_pytorch(tmp_path):
         features=lambda x: extremes(f.conv2d(x, WEIGHT).relu()),
         indices=lambda x: f.max_pool2d(x, 2, return_indices=True),
         adaptive=lambda x: f.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+        best=lambda x: f.conv2d(x, WEIGHT).topk(2)[0],
         no_batch=lambda x: f.max_pool2d(x[0], 2),
         unique=lambda x: x.round().unique(return_counts=True),
         counts=lambda x: ((x > 2).sum(3) / (x > 0).sum(3)).amax(2),
@@ -58,11 +59,11 @@ def test_on_the_cpu_a_nan_goes_where_it_does_in_pytorch(tmp_path):
 
 
 def choices(_, x):
-    features = f.conv2d(x, WEIGHT)
-    masked = features.nan_to_num(0, 0, 0).masked_fill(x > 0.3, -INF).flatten(1)
+    masked = f.conv2d(x.nan_to_num(0, 0, 0), WEIGHT).masked_fill(x > 0.3, -INF).flatten(1)
     samples = f.grid_sample(DEPTH, x.permute(0, 2, 3, 1), "nearest", align_corners=False)
-    cleared = f.max_pool2d(features.relu(), 2).nan_to_num(7, 8, 9)
-    return x.clamp(0.2, 0.8), x.maximum(x.flip(3)), x.sort(stable=True), masked.sort(-1, True)[0], samples, cleared
+    cleared = f.max_pool2d(x.relu(), 2).nan_to_num(7, 8, 9)
+    ranked = masked.sort(-1, True)[0].clamp(min=-1)
+    return x.clamp(0.2, 0.8), x.maximum(x.flip(3)), x.sort(stable=True), ranked, samples, cleared
 
 
 def _engines_graph(folder):
@@ -87,7 +88,7 @@ def test_an_engine_s_graph_relies_on_no_node_that_drops_a_nan(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_an_engine_keeps_a_nan_of_the_input_and_one_that_is_tested_for(tmp_path, precision):
+def test_an_engine_keeps_a_nan_of_the_input(tmp_path, precision):
     export(Program(choices), DEPTH, tmp_path / "m.onnx", input_names=["x"], example=False)
     outputs = engines.run(engines.build(tmp_path / "m.onnx", precision), {"x": HOLED.numpy()})
     _assert_as_in_pytorch(outputs[name] for name in sorted(outputs))

@@ -34,10 +34,18 @@ def keep_nans(model: ir.Model, program: torch.export.ExportedProgram) -> None:
             for old, new in make_exact(node, Site(model, node)).items():
                 for known in (holed, masked, tested):
                     known.update([new] if old in known else [])
+    tested -= _lost_in_convolutions(model, tested)
     for node in edit.walk(model, *IN_ENGINES):
         exposed = edit.inputs_of(node)[node.op_type == "GridSample" :]
         if not holed.isdisjoint(exposed) or (not tested.isdisjoint(node.outputs) and node.op_type != "GridSample"):
             node.metadata_props.update({KEEPS_NAN: "1"} if node.outputs[0].dtype in (*FLOATS, None) else {})
+
+
+def _lost_in_convolutions(model: ir.Model, tested: set[ir.Value]) -> set[ir.Value]:
+    """TensorRT's convolutions drop a NaN themselves, so no fusion is given up before one or right after it."""
+    results = tested & {node.outputs[0] for node in edit.walk(model, "Conv", "ConvTranspose")}
+    fused = (x for x in tested if edit.source_of(x, "BatchNormalization", "Clip", "Relu") in results)
+    return edit.ancestors(results) | set(fused)
 
 
 def _type_of(value: ir.Value) -> ir.TypeProtocol | None:

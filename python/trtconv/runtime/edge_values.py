@@ -11,6 +11,7 @@ from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.kinds import FLOATS, INT64, REDUCTIONS
 from trtconv.graph.lowering import nans
 from trtconv.graph.lowering.site import Site
+from trtconv.graph.rows import keys
 from trtconv.operators.shapes import is_static
 
 PURPOSE = "running an ONNX file on the CPU"
@@ -54,11 +55,31 @@ def _count_from_the_start(node: ir.Node, emit: Site) -> None:
     node.replace_input_with(1, emit.constant(axes))
 
 
+def _ranks_floats(node: ir.Node) -> bool:
+    """Up to 1.30, a short TopK skips a NaN."""
+    return edit.is_op(node, "TopK") and edit.inputs_of(node)[0].dtype in FLOATS
+
+
+def _rank_nan_first(node: ir.Node, emit: Site) -> None:
+    x, k = edit.inputs_of(node)
+    wide = emit("Min", emit.cast(x, ir.DataType.DOUBLE), float(np.finfo(np.float64).max))
+    scores = emit("Where", keys.is_nan(emit, x), emit.constant(np.inf), wide)
+    order = emit.node("TopK", [scores, k], edit.attributes_of(node), 2).outputs[1]
+    values = emit("GatherElements", x, order, axis=node.attributes.get_int("axis", -1))
+    edit.substitute(node.outputs[1], order)
+    emit.replace(values)
+
+
 def _may_be_empty(value: ir.Value | None) -> bool:
     return not is_static(shape := edit.shape_of(value)) or 0 in (shape or ())
 
 
-_MENDS = {_counts_from_the_end: _count_from_the_start, _is_open: nans.make_exact, _sums_integers: _sum_by_digits}
+_MENDS = {
+    _counts_from_the_end: _count_from_the_start,
+    _is_open: nans.make_exact,
+    _sums_integers: _sum_by_digits,
+    _ranks_floats: _rank_nan_first,
+}
 
 
 def as_in_pytorch(model: ir.Model, part: ir.GraphView) -> ir.Graph | ir.GraphView:

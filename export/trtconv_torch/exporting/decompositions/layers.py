@@ -84,6 +84,8 @@ def _transposed(input: Tensor, weight: Tensor, bias: Tensor | None, *options: An
 @decomposes("einsum")
 def _einsum(equation: str, tensors: Sequence[Tensor], **_: Any) -> Any:
     """In ONNX, every ellipsis stands for the same number of axes, and none is summed over."""
+    if (dtype := tensors[0].dtype) in (torch.uint8, torch.int8, torch.int16):
+        return _einsum(equation, [each.int() for each in tensors]).to(dtype)
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     spans = {k: tensors[k].dim() - len(term) + 3 for k, term in enumerate(terms) if "..." in term}
