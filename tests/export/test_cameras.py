@@ -87,11 +87,11 @@ class Fusion(nn.Module):
         super().__init__()
         self.pool, self.calibration, self.head = SPELLINGS[spelling], calibration, nn.Conv2d(4, BINS + CHANNELS, 1)
         places = torch.cartesian_prod(*(torch.arange(1.0, size + 1) for size in (BINS, HEIGHT, WIDTH)))
+        self.strides = torch.Tensor([HEIGHT, WIDTH])  # No buffer.
         self.register_buffer("frustum", torch.cat([places[:, 1:] * places[:, :1], places[:, :1]], 1))
 
     def forward(self, images, points, meta=None):
-        sizes = torch.Tensor([images.shape])
-        if (torch.ceil(sizes / 1) - sizes).sum() != 0:
+        if (torch.Tensor([images.shape[2:]]) % self.strides).sum() != 0 or int(self.strides[0]) != HEIGHT:
             raise ValueError("the images need padding")
         to_image = images.new_tensor(np.asarray((meta or self.calibration)["to_image"]))
         seen, distances = to_image @ copy.deepcopy(points).t(), torch.zeros(CAMERAS, 1, HEIGHT, WIDTH)
@@ -168,6 +168,22 @@ def test_bev_pool_v2_sums_each_interval_into_the_cell_of_its_first_point(device)
     torch.testing.assert_close(got.cpu(), want.t().view(1, 5, 2, 3))
     with pytest.raises(trtconv.Error, match="bev_pool_v2: intervals need both starts and lengths"):
         ops.bev_pool_v2(*given[:5], (1, 2, 3, 5), given[5])
+
+
+def test_bevdet_s_points_land_in_z_y_and_x():
+    grid = {"grid_lower_bound": [-1.0, 0, 2], "grid_interval": [0.5, 1, 2], "grid_size": [4.0, 3, 2]}
+    layer = types.SimpleNamespace(collapse_z=True, **{name: torch.tensor(each) for name, each in grid.items()})
+    places, depth, features = (
+        6 * torch.rand(2, 2, 3, 4, 5, 3) - 1,
+        torch.rand(2, 2, 3, 4, 5),
+        torch.randn(2, 2, 6, 4, 5),
+    )
+    want = torch.zeros(2, 2, 6, 3, 4)
+    for point in np.ndindex(depth.shape):
+        x, y, z = map(int, (places[point] - layer.grid_lower_bound) / layer.grid_interval)
+        if 0 <= x < 4 and 0 <= y < 3 and 0 <= z < 2:
+            want[point[0], z, :, y, x] += depth[point] * features[point[0], point[1], :, point[3], point[4]]
+    torch.testing.assert_close(cameras.lift_and_splat(layer, places, depth, features), want.flatten(1, 2))
 
 
 def test_cross_attention_equals_that_of_each_camera_over_the_queries_that_it_sees():

@@ -55,7 +55,7 @@ def moved_at_random(g, x, shape, rng):
     axis, rank = rng.randrange(len(shape)), len(shape)
     before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
     picks = np.array([rng.randrange(-size, size) for _ in range(4)])
-    order = rng.sample(range(rank), rank)
+    order, mask = rng.sample(range(rank), rank), np.arange(size).reshape(-1, *[1] * len(after)) % 3 == 0
     steps = [
         lambda: (g("Transpose", x, perm=order), [shape[i] for i in order]),
         lambda: (g("Reshape", x, new := [*before, int(np.prod(shape[axis : axis + 2])), *after[1:]]), new),
@@ -67,6 +67,7 @@ def moved_at_random(g, x, shape, rng):
         lambda: (g("Expand", g("Unsqueeze", x, [axis]), new := [*before, 2, size, *after]), new),
         lambda: (g("Mul", x, np.linspace(1, 2, size).reshape(-1, *[1] * len(after))), shape),
         lambda: (g("Mul", 0.5, x), shape),
+        lambda: (g("Where", mask, *rng.sample([x, rng.choice([0.0, 0.0, 1.0])], 2)), shape),
     ]
     return rng.choice(steps[: 3 if rank > 5 else None])()
 
@@ -87,6 +88,16 @@ def test_random_steps_between_the_product_and_the_sum(tmp_path):
         sums = g("ScatterND", base, places, g("Reshape", rows, [-1, shape[last]]), reduction="add")
         fused += as_engine(g, [sums], tmp_path, ports, frame)[POOL]
     assert ROUNDS / 5 < fused < ROUNDS
+
+
+@pytest.mark.parametrize(("equation", "fused"), [("ndp,ncp->npdc", 1), ("ndp,ncq->npdc", 0)])
+def test_an_einsum_whose_masked_rows_hold_nan(equation, fused, tmp_path):
+    g, frame, cells = Graph(), lifting.frame(), lifting.calibration().astype(np.int64)[:, None] % CELLS
+    rows = g("Einsum", g("Squeeze", "depth", [1]), g("Squeeze", "features", [2]), equation=equation)
+    rows = g("Where", np.arange(POINTS)[:, None] < 9, 0.0, g("Reshape", rows, [-1, CHANNELS]))
+    frame["depth"][0, 0, 0, 0] = np.nan
+    sums = g("ScatterND", np.zeros((CELLS, CHANNELS)), cells, rows, reduction="add")
+    assert as_engine(g, [sums], tmp_path, PORTS, frame)[POOL] == fused
 
 
 def test_a_dynamic_batch_and_image_size(tmp_path):
@@ -155,3 +166,11 @@ def test_a_long_running_count_is_no_loop_on_tensorrt_8(length, tmp_path):
     quirks.mend(model, quirks.TRT8)
     assert not any(edit.walk(model, "CumSum"))
     assert_same(list(CpuModel(model)({"marks": marks}).values()), [marks.cumsum()], 0)
+
+
+def test_a_mask_that_is_shorter_than_the_running_sum_is_no_cumsum_trick(tmp_path):
+    g, marks = Graph(), np.arange(POINTS - 1, dtype=np.int32) % 23 // 22
+    sums = cumsum_trick(g, g("Reshape", g.listed(g("Greater", "marks", np.int32(0))), [-1]), np.arange(POINTS) % CELLS)
+    assert not as_engine(
+        g, [sums], tmp_path, PORTS | {"marks": (INT32, marks.shape)}, lifting.frame() | {"marks": marks}
+    )[POOL]

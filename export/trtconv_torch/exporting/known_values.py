@@ -75,6 +75,9 @@ class KnownValues(TorchFunctionMode):
         for name, fake in _constants(self._model):
             if name in self._buffers and tracing.is_fake(fake):
                 self._note_constant(fake, self._buffers[name])
+        for held in (value for module in self._model.modules() for value in vars(module).values()):
+            if type(held) is Tensor and _is_small(held):  # A plain attribute stays real in a trace.
+                self._note_constant(held, held)
         return super().__enter__()
 
     def _note_constant(self, tensor: Tensor, real: Tensor) -> None:

@@ -78,6 +78,21 @@ def _bev_pool(feats: Tensor, coords: Tensor, *sizes: Any) -> Tensor:
     return ops.bev_pool(feats, coords, *_numbers(sizes))
 
 
+def _has_whole_cells(module: Any, *_: Any, **__: Any) -> bool:
+    return all(size == int(size) for size in module.grid_size.tolist())
+
+
+@method("LSSViewTransformer.voxel_pooling_v2", "collapse_z", applies=_has_whole_cells, accelerates=False)
+def lift_and_splat(module: Any, coor: Tensor, depth: Tensor, feat: Tensor) -> Tensor:
+    """BEVDet's own selects and sorts the points for its kernel, and takes another branch if there are none."""
+    places = ((coor - module.grid_lower_bound.to(coor)) / module.grid_interval.to(coor)).long().flatten(1, 4)
+    frames = torch.arange(places.shape[0], device=places.device)[:, None].expand_as(places[..., 0])
+    cells = torch.stack([places[..., 1], places[..., 0], places[..., 2], frames], 2).flatten(0, 1)
+    rows = (depth[..., None] * feat.movedim(2, 4)[:, :, None]).flatten(0, 4)
+    sums = ops.bev_pool(rows, cells, depth.shape[0], *map(int, module.grid_size.tolist()[::-1]))
+    return sums.transpose(1, 2).flatten(1, 2) if module.collapse_z else sums
+
+
 @compiled("bev_pool_forward", accelerates=False)
 def _bev_pool_forward(
     x: Tensor, cells: Tensor, lengths: Tensor, starts: Tensor, b: Any, d: Any, h: Any, w: Any

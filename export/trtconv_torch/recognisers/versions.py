@@ -30,7 +30,7 @@ _DECORATING = {"torch", "mmcv", "mmengine", "numba", "spconv", "functools"}
 _OPAQUE = {"ext_module", "ext", "_C", "_backend", "deform_conv_ext", "sparse_conv", "sparse_conv_ext"}
 _OPAQUE |= {"MSDA", "DCNv3", "D3D", "tv", "HashTable", "to_stride"}
 _OPAQUE |= {"iou3d_nms_cuda", "bev_pool_ext", "hard_voxelize", "dynamic_voxelize", "deformable_aggregation_ext"}
-_OPAQUE |= {"get_root_logger", "spconv_save_debug_data", "CUDAKernelTimer", "nullcontext"}
+_OPAQUE |= {"bev_pool_v2_ext", "get_root_logger", "spconv_save_debug_data", "CUDAKernelTimer", "nullcontext"}
 # spconv's functions that choose a kernel and launch it. What they call is not followed.
 _LAUNCHERS = ("get_indice_pairs", "indice_", "fused_indice_", "implicit_gemm", "global_pool_", "maximum_value_")
 

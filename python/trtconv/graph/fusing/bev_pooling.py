@@ -6,6 +6,7 @@ numbers of its factors' rows instead. That is exact for any such steps, so no mo
 
 import functools
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class _Rows(NamedTuple):
 
     value: ir.Value
     axis: int
+    is_factor: bool = False  # A product follows, which may make NaN even of a row of zeros.
 
     @property
     def shape(self) -> Shape:
@@ -51,7 +53,11 @@ def precompute_selections(model: ir.Model) -> None:
 
 
 def pool_products(model: ir.Model) -> None:
-    if any(nodes.our_nodes(model, SCATTER_ROWS)):
+    if summed := [edit.inputs_of(node)[1] for node, _ in nodes.our_nodes(model, SCATTER_ROWS)]:
+        before = edit.ancestors(summed)
+        for node in edit.walk(model, "Einsum"):
+            if node.outputs[0] in before:
+                _multiply_by_broadcasting(node)
         inference.infer(model)
     if [node for node, _ in nodes.our_nodes(model, SCATTER_ROWS) if _pool(node)]:
         canonicalize.finish(model)
@@ -61,19 +67,40 @@ def pool_products(model: ir.Model) -> None:
         canonicalize.finish(model)
 
 
+def _multiply_by_broadcasting(node: ir.Node) -> None:
+    """An Einsum of two tensors that sums nothing is a Mul."""
+    given = re.fullmatch(r"(\w+),(\w+)->(\w+)", node.attributes.get_string("equation", "").replace(" ", ""))
+    if given is None or {*given[1], *given[2]} != {*given[3]} or any(len({*x}) < len(x) for x in given.groups()):
+        return
+    emit, factors = edit.Emitter(node), []
+    for value, own in zip(edit.inputs_of(node), given.groups(), strict=False):
+        value = emit("Transpose", value, perm=[own.index(axis) for axis in given[3] if axis in own])
+        added = [place for place, axis in enumerate(given[3]) if axis not in own]
+        factors.append(emit("Unsqueeze", value, added) if added else value)
+    edit.substitute(node.outputs[0], emit("Mul", *factors))
+
+
 def _sources(rows: _Rows) -> list[_Rows]:
-    """The rows that these are moved from, or the two that they are the product of."""
+    """The rows that these are moved from, or their factor or mask and then the rows that it applies to."""
     node, (shape, axis) = rows.value.producer(), (rows.shape, rows.axis)
     if node is None or not canonicalize.is_standard(node) or any(each.shape is None for each in edit.inputs_of(node)):
         return []
     inputs = edit.inputs_of(node)
-    aligned = [_Rows(each, axis + edit.rank_of(each) - len(shape)) for each in inputs]
+    is_factor = rows.is_factor or node.op_type == "Mul"
+    aligned = [_Rows(each, axis + edit.rank_of(each) - len(shape), is_factor) for each in inputs]
     if node.op_type == "Mul":
-        return aligned if rows.width > 1 and 1 in (each.width for each in aligned) else []
+        return next((pair for pair in (aligned, aligned[::-1]) if _is_weighted(*pair, rows)), [])
+    if node.op_type == "Where" and not is_factor:
+        kept = [each for each in aligned[1:] if not is_zeros(each.value)]
+        return [aligned[0], *kept] if len(kept) == 1 and _is_weighted(aligned[0], kept[0], rows) else []
     if node.op_type == "Expand":
         return aligned[:1] if aligned[0].width == rows.width else []
     found = _axis_before(node, aligned[0].shape, shape, axis) if axis >= 0 else None
-    return [] if found is None else [_Rows(inputs[0], found)]
+    return [] if found is None else [_Rows(inputs[0], found, is_factor)]
+
+
+def _is_weighted(weights: _Rows, rows: _Rows, result: _Rows) -> bool:
+    return weights.width == 1 and rows.width == result.width != 1
 
 
 def _axis_before(node: ir.Node, before: Shape, after: Shape, axis: int) -> int | None:
@@ -98,8 +125,8 @@ def _axis_before(node: ir.Node, before: Shape, after: Shape, axis: int) -> int |
 
 def _has_weights(rows: _Rows) -> bool:
     """Whether the rows are multiplied by a number of their own somewhere on their way."""
-    while sources := sorted(_sources(rows), key=lambda each: each.width):
-        if len(sources) == 2 and math.prod(sources[0].shape) != 1:
+    while sources := _sources(rows):
+        if edit.producer(rows.value, "Mul") and math.prod(sources[0].shape) != 1:
             return True
         rows = sources[-1]
     return False
@@ -114,8 +141,11 @@ def _sizes(emit: edit.Emitter, rows: _Rows, may_infer: bool) -> ir.Value:
 
 
 def _factors(emit: edit.Emitter, rows: _Rows) -> list[tuple[ir.Value, ir.Value]]:
-    """Tables, each with an index for each of the rows, which are the product of what those pick. The widest is last."""
-    sources, node = sorted(_sources(rows), key=lambda each: each.width), rows.value.producer()
+    """Tables, each with an index for each of the rows, which are the product of what those pick. The widest is last.
+
+    A row that a mask has made zero gets the index -1 in that one.
+    """
+    sources, node = _sources(rows), rows.value.producer()
     if node is None or not sources:
         order = sorted(range(len(rows.shape)), key=lambda axis: axis == rows.axis)
         is_moved = rows.width > 1 and order != sorted(order)
@@ -127,10 +157,15 @@ def _factors(emit: edit.Emitter, rows: _Rows) -> list[tuple[ir.Value, ir.Value]]
         if node.op_type in RESHAPES:
             return index
         index = emit("Reshape", index, _sizes(emit, source, may_infer=True))
-        if node.op_type in ("Expand", "Mul"):
+        if node.op_type in ("Expand", "Mul", "Where"):
             return emit("Reshape", emit("Expand", index, _sizes(emit, rows, may_infer=False)), [-1])
         return emit("Reshape", emit(node.op_type, index, *node.inputs[1:], **edit.attributes_of(node)), [-1])
 
+    if node.op_type == "Where":
+        mask, kept = sources
+        *weights, (table, index) = ((table, moved(index, kept)) for table, index in _factors(emit, kept))
+        is_set = emit("Equal", moved(emit.cast(mask.value, INT32), mask), np.int32(kept.value is node.inputs[1]))
+        return [*weights, (table, emit("Where", is_set, index, np.int32(-1)))]
     return [(table, moved(index, source)) for source in sources for table, index in _factors(emit, source)]
 
 

@@ -1,13 +1,11 @@
 """Two other spellings of a sum into rows get the form that an engine computes with ScatterRows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
 from trtconv.graph import canonicalize, edit, inference, nodes
 from trtconv.graph.kinds import FLOATS, INT32, INT64, RESHAPES, SELECTIONS
-from trtconv.operators.shapes import is_static
+from trtconv.operators.shapes import Shape, is_static
 from trtconv.operators.sparse import SCATTER_ROWS
 
 
@@ -30,7 +28,9 @@ def _unrepeated(emit: edit.Emitter, index: ir.Value) -> ir.Value:
     while node := edit.producer(index, "Cast", "Expand", "Identity", "Tile"):
         source = edit.inputs_of(node)[0]
         sizes, repeats = edit.shape_of(source), edit.integers(node, 1, "") if node.op_type == "Tile" else []
-        if sizes is None or repeats is None or any(1 not in pair for pair in zip(sizes, repeats, strict=False)):
+        if sizes is None or repeats is None or source.dtype not in (INT32, INT64):
+            break
+        if any(1 not in pair for pair in zip(sizes, repeats, strict=False)):
             break
         index = source
     if (array := edit.constant(index)) is None or not array.size:
@@ -44,12 +44,12 @@ def _scatter_whole_rows(node: ir.Node) -> bool:
     """`scatter_add` repeats its index for each channel. With those axes last, it is a ScatterND with an index a row."""
     (base, index, updates), emit = edit.inputs_of(node), edit.Emitter(node)
     shape, given, reduction = edit.shape_of(base), edit.shape_of(updates), node.attributes.get_string("reduction")
-    if reduction not in ("add", "max", "min") or not shape or len(given or ()) != len(shape):
+    if reduction not in ("add", "max", "min") or not shape or not given or len(given) != len(shape):
         return False
     rank, index = len(shape), _unrepeated(emit, index)
     axis, added = node.attributes.get_int("axis", 0) % rank, rank - edit.rank_of(index)
     own = (1,) * added + (edit.shape_of(index) or ())
-    channels = [i for i in range(rank) if i != axis and own[i] == 1 and is_static([shape[i]]) and given[i] == shape[i]]  # type: ignore[index]
+    channels = [i for i in range(rank) if i != axis and own[i] == 1 and is_static([shape[i]]) and given[i] == shape[i]]
     if index.shape is None or all(shape[i] == 1 for i in channels):
         return False
     places = [i for i in range(rank) if i not in channels]
@@ -90,14 +90,14 @@ def _differenced(value: ir.Value) -> ir.Value | None:
     return sources.pop() if len(sources) == 1 else None
 
 
-def _runs_of_rows(emit: edit.Emitter, ends: ir.Value, rows: Sequence[int]) -> ir.Value | None:
+def _runs_of_rows(emit: edit.Emitter, ends: ir.Value, rows: Shape) -> ir.Value | None:
     """For each row, how many of the `ends` come before it. None unless they are known to ascend."""
     if (array := edit.constant(ends)) is not None:
         is_ascending = (np.diff(array.ravel(), prepend=-1) > 0).all() and is_static(rows)
         return emit.constant(np.searchsorted(array.ravel(), np.arange(rows[0])), INT32) if is_ascending else None
-    listing = edit.producer(edit.source_of(ends, *RESHAPES, "Cast", "Transpose"), "NonZero")
+    listing = edit.producer(edit.source_of(ends, *RESHAPES, "Transpose"), "NonZero")
     mask = listing.inputs[0] if listing else None
-    if mask is None or mask.dtype != ir.DataType.BOOL or edit.rank_of(mask) != 1:
+    if mask is None or mask.dtype != ir.DataType.BOOL or not edit.same_shape(edit.shape_of(mask), rows):
         return None
     marks = emit.cast(mask, INT32)
     return emit("Sub", emit("CumSum", marks, 0), marks)
@@ -118,6 +118,7 @@ def _undo_cumsum_trick(node: ir.Node) -> bool:
     shape, options = edit.shape_of(rows) or (), edit.attributes_of(picking) | edit.attributes_of(running)
     is_plain = not any(options.values()) and node.attributes.get_string("reduction", "none") == "none"
     has_rows = shape[1:] == grid[-1:] and all(edit.rank_of(each) == 2 for each in (sums, updates, places))
+    has_rows &= edit.same_shape(*((edit.shape_of(each) or ())[:1] for each in (sums, places)))
     if not (is_plain and has_rows) or (runs := _runs_of_rows(emit, ends, shape[:1])) is None:
         return False
     count = int(np.prod(grid[:-1]))
