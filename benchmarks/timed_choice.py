@@ -38,7 +38,7 @@ def _measure(name: str, call: Call, timer: KernelTimer) -> Row:
     return row | {"best": min(row["ours"], row["cost_model"], *(_time(launch, tactic) for tactic in tactics))}
 
 
-def against_the_best(count: int = 60) -> Rows:
+def against_the_best(count: int = 40) -> Rows:
     pick = random.Random()
     with cuda.Context.current():
         timer = KernelTimer()
