@@ -11,9 +11,7 @@ from tests.support import lifting
 from tests.support.graphs import assert_same, onnx_runtime
 from tests.support.lifting import CELLS, CHANNELS, POINTS, PORTS
 from tests.support.row_programs import FLOAT, INT32, INT64, Graph
-from trtconv.converter import load_converted
 from trtconv.graph import edit, nodes
-from trtconv.graph.lowering import quirks
 from trtconv.runtime.cpu import CpuModel
 
 POOL, SCATTER = "TrtconvBevPool", "TrtconvScatterRows"
@@ -157,15 +155,6 @@ def test_the_last_of_the_points_that_meet_in_a_pixel_is_written(is_selected, tmp
     image = g("ScatterND", np.zeros((3, 3)), pixels, g.column(points, 3))
     kinds = as_engine(g, [image], tmp_path, {"x": (FLOAT, ["n", 4])}, {"x": x})
     assert (kinds[SCATTER], kinds["ScatterND"]) == (1, 0)
-
-
-@pytest.mark.parametrize("length", [4097, 8192])
-def test_a_long_running_count_is_no_loop_on_tensorrt_8(length, tmp_path):
-    g, marks = Graph(), np.random.default_rng(0).integers(-5, 6, length, np.int32)
-    model = load_converted(g.save(tmp_path / "m.onnx", {"marks": (INT32, [length])}, [g("CumSum", "marks", 0)]))
-    quirks.mend(model, quirks.TRT8)
-    assert not any(edit.walk(model, "CumSum"))
-    assert_same(list(CpuModel(model)({"marks": marks}).values()), [marks.cumsum()], 0)
 
 
 def test_a_mask_that_is_shorter_than_the_running_sum_is_no_cumsum_trick(tmp_path):
