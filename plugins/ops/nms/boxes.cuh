@@ -63,7 +63,7 @@ struct Rotated {
   __device__ bool suppresses(const Rotated& other, float threshold) const {
     const float smaller = fminf(area(), other.area()), shared = fminf(intersection(other), smaller);
     return smaller >= kLeastArea && shared > kRounding * area() &&
-           shared / (area() + other.area() - shared) > threshold;
+           shared > threshold * (area() + other.area() - shared);
   }
 
   // The other's outline is taken into this box's frame and clamped to this box. What it then encloses is the
@@ -72,29 +72,27 @@ struct Rotated {
     const float dx = other.x - x, dy = other.y - y;
     const float2 centre = {dx * cos + dy * sin, dy * cos - dx * sin};
     const float2 axis = {other.cos * cos + other.sin * sin, __fmul_rn(other.sin, cos) - __fmul_rn(other.cos, sin)};
-    const auto corner = [&](int number) -> float2 {  // Anticlockwise.
-      const float along = number == 1 || number == 2 ? -other.half_width : other.half_width;
-      const float across = number == 2 || number == 3 ? -other.half_height : other.half_height;
-      return {centre.x + along * axis.x - across * axis.y, centre.y + along * axis.y + across * axis.x};
-    };
-    float sum = 0;
-#pragma unroll
-    for (int edge = 0; edge < 4; ++edge) sum += swept(corner(edge), corner((edge + 1) % 4));
-    return sum;
+    const float2 along = {2 * other.half_width * axis.x, 2 * other.half_width * axis.y};
+    const float2 across = {-2 * other.half_height * axis.y, 2 * other.half_height * axis.x};
+    const float2 a = {centre.x - (along.x + across.x) / 2, centre.y - (along.y + across.y) / 2};  // Anticlockwise.
+    const float2 b = {a.x + along.x, a.y + along.y}, d = {a.x + across.x, a.y + across.y};
+    const float c_y = b.y + across.y;
+    return swept(a, along, b.y) + swept(b, across, c_y) - swept(d, along, c_y) - swept(a, across, d.y);
   }
 
   // The integral of x over y along an edge that is clamped to this box.
-  __device__ float swept(float2 from, float2 to) const {
-    const float low = clamped(from.y, half_height), high = clamped(to.y, half_height);
-    const auto x_at = [&](float level) {
-      return from.x + (to.x - from.x) * __saturatef(__fdividef(level - from.y, to.y - from.y));
-    };
+  __device__ float swept(float2 start, float2 edge, float end_y) const {
+    const float low = clamped(start.y, half_height), high = clamped(end_y, half_height);
+    const auto x_at = [&](float level) { return start.x + edge.x * __saturatef((level - start.y) * inverse(edge.y)); };
     const float left = fminf(x_at(low), x_at(high)), right = fmaxf(x_at(low), x_at(high));
     const float first = clamped(left, half_width), last = clamped(right, half_width);
-    const float below = fmaxf(first - left, 0), above = fmaxf(right - last, 0), length = below + (last - first) + above;
-    const float skew = length > 0 ? __fdividef(above - below, length) : 0;
-    return ((first + last) / 2 + (last - first) / 2 * skew) * (high - low);
+    // The shares of the edge that lie before the box and after it.
+    const float scale = inverse(right - left);
+    const float below = __saturatef((first - left) * scale), above = __saturatef((right - last) * scale);
+    return (first + last + (last - first) * (above - below)) * (high - low) / 2;
   }
+  // Infinite for zero. `__saturatef` makes 0 of its product with zero.
+  __device__ static float inverse(float value) { return __fdividef(1, value); }
   __device__ static float clamped(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
 
   float x, y, half_width, half_height, cos, sin;

@@ -11,23 +11,28 @@ __device__ inline uint32_t ordered_bits(float score) {
   return isnan(score) ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// The block's threads share the keys below `end` whose scores pass the threshold.
+// The inverse, but for the bits of no score, which give a NaN.
+__device__ inline float score_of(uint32_t bits) { return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits); }
+
+// The block's threads share the keys from `low` up to `end` whose scores pass the threshold.
 template <class Body>
-__device__ void for_each_key(const Problem& p, int64_t list, Key end, const Body& body) {
-  constexpr int kAtOnce = 8;
+__device__ void for_each_key(const Problem& p, int64_t list, Key low, Key end, const Body& body) {
+  constexpr int kAtOnce = 16;
   const float* scores = p.scores + list * p.rows.capacity;
-  const float least = p.score_threshold ? *p.score_threshold : 0;
+  const float least = p.score_threshold ? *p.score_threshold : NAN;
+  const float too_low = fmaxf(least, score_of(low >> p.index_bits));  // Most scores need no more than this.
   const int rows = p.rows();
   for (int first = threadIdx.x; first < rows; first += kAtOnce * kThreads) {
     float loaded[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) loaded[i] = scores[min(first + i * kThreads, rows - 1)];
+    for (int i = 0; i < kAtOnce; ++i)
+      loaded[i] = i * kThreads < rows - first ? scores[first + i * kThreads] : -INFINITY;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      if (loaded[i] < too_low) continue;
       const int row = first + i * kThreads;
-      if (row >= rows || (p.score_threshold && !(loaded[i] > least))) continue;
       const Key key = Key{ordered_bits(loaded[i])} << p.index_bits | (p.index_mask() - row);
-      if (key < end) body(key);
+      if (row < rows && (!p.score_threshold || loaded[i] > least) && low <= key && key < end) body(key);
     }
   }
 }
@@ -45,9 +50,8 @@ __device__ inline Key lowest_key(const Problem& p, int64_t list, Key end, int wa
     const int shift = max(bits - kDigitBits, 0);
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads) bins[bin] = 0;
     __syncthreads();
-    for_each_key(p, list, min(end, low + (Key{1} << bits)), [&](Key key) {
-      if (key >= low) atomicAdd(&bins[kBins - 1 - static_cast<int>((key - low) >> shift)], 1);
-    });
+    for_each_key(p, list, low, min(end, low + (Key{1} << bits)),
+                 [&](Key key) { atomicAdd(&bins[kBins - 1 - static_cast<int>((key - low) >> shift)], 1); });
     __syncthreads();
     int counts[kBinsPerThread], before[kBinsPerThread], total;
 #pragma unroll
@@ -75,9 +79,7 @@ __device__ inline void select_keys(const Problem& p, int64_t list, bool is_first
   const Key low = lowest_key(p, list, progress.last_key, wanted);
   if (threadIdx.x == 0) found = 0;
   __syncthreads();
-  for_each_key(p, list, progress.last_key, [&](Key key) {
-    if (key >= low) p.keys_of(list)[atomicAdd(&found, 1)] = key;
-  });
+  for_each_key(p, list, low, progress.last_key, [&](Key key) { p.keys_of(list)[atomicAdd(&found, 1)] = key; });
   __syncthreads();
   if (threadIdx.x == 0) {
     progress.found = found, progress.size = min(found, wanted);
