@@ -11,6 +11,7 @@ from trtconv_torch import ops
 
 LEAST_SCORE, MOST_OVERLAP = 0.1, 0.2
 CANDIDATES, MOST_BOXES = 500, 83  # Of each class.
+_FROM_ABOVE = [0, 1, 3, 4, 6]
 _LEAST_LOGIT = math.log(LEAST_SCORE / (1 - LEAST_SCORE))
 
 
@@ -27,24 +28,22 @@ class Detector(nn.Module):
         """A row for each box: x, y, z, its length, width and height, its heading, its score and its class."""
         classes, rows, columns = heatmap.shape[1:]
         left, bottom, _, right, top, _ = self.network.point_range
-        dx, dy, z, *sizes, sin, cos = regression[0]
-        x = left + (torch.arange(columns).to(dx) + dx) * ((right - left) / columns)
-        y = bottom + (torch.arange(rows).to(dy)[:, None] + dy) * ((top - bottom) / rows)
-        length, width, height = (each.exp() for each in sizes)
-        heading = torch.atan2(sin, cos)
-        logits = heatmap.flatten(2)
-        kept, _ = ops.padded_nms(
-            torch.stack([x, y, length, width, heading], 2).view(1, -1, 5),
+        cell = regression.new_tensor([(right - left) / columns, (top - bottom) / rows])
+        corners = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).to(cell) * cell
+        offsets, z, sizes, sin, cos = regression[0].flatten(1).t().split([2, 1, 3, 1, 1], 1)
+        centres = offsets * cell + (corners + cell.new_tensor([left, bottom]))
+        boxes, logits = torch.cat([centres, z, sizes.exp(), torch.atan2(sin, cos)], 1), heatmap.flatten(2)
+        kept = ops.padded_nms(
+            boxes[None, :, _FROM_ABOVE],
             logits,
             MOST_OVERLAP,
             score_threshold=_LEAST_LOGIT,
             pre_max=CANDIDATES,
             post_max=MOST_BOXES,
-        )
-        cells = kept[0].clamp(min=0).long()
-        boxes = torch.stack([x, y, z, length, width, height, heading], 2).view(-1, 7)[cells]
-        scores, labels = logits[0].gather(1, cells).sigmoid(), torch.arange(classes).to(z)[:, None].expand_as(cells)
-        return torch.cat([boxes, scores[..., None], labels[..., None]], 2).flatten(0, 1)[kept.flatten() >= 0]
+        )[0][0]
+        cells = kept.clamp(min=0).long()
+        scores, labels = logits[0].gather(1, cells).sigmoid(), torch.arange(classes).to(cell)[:, None].expand_as(cells)
+        return torch.cat([boxes[cells], scores[..., None], labels[..., None]], 2).flatten(0, 1)[kept.flatten() >= 0]
 
 
 def sample(rows: int = 350_000, reach: float = 54) -> Sample:

@@ -8,6 +8,8 @@ import torchvision
 
 import trtconv
 from benchmarks.boxes import clustered
+from samples.centerpoint.detector import Detector
+from samples.centerpoint.model import CenterPoint
 from tests.support.kernels import launched_as
 from trtconv_torch import ops
 from trtconv_torch.reference.boxes import rotated_iou
@@ -170,3 +172,11 @@ def test_the_kernel_gives_the_reference_s_boxes(columns, case):
 def test_mistakes_are_named(columns, rows, options, message):
     with pytest.raises(trtconv.Error, match=message):
         ops.nms(torch.zeros(5, columns), torch.zeros(rows), **{"threshold": 0.5} | options)
+
+
+def test_the_centerpoint_sample_decodes_a_cell_and_suppresses_its_neighbour():
+    heatmap, regression = torch.full((1, 2, 3, 4), -9.0), torch.zeros(1, 8, 3, 4)
+    heatmap[0, 1, 2, 1:3] = torch.tensor([0.0, -1.0])
+    regression[0, :, 2, 1:3] = torch.tensor([0.5, 0.25, -1, math.log(9), math.log(2), 0, 0.1, 1])[:, None]
+    found = Detector(CenterPoint((-4, -6, 0, 4, 6, 1))).decode(heatmap, regression)
+    torch.testing.assert_close(found, torch.tensor([[-1, 3, -1, 9, 2, 1, math.atan(0.1), 0.5, 1]]))
