@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -182,6 +183,15 @@ async def served(model, inputs):
         async with test_utils.TestClient(test_utils.TestServer(endpoints.application())) as client:
             reply = await (await client.post("/v2/models/m/infer", json=request)).json()
     return [np.reshape(output["data"], output["shape"]) for output in reply["outputs"]]
+
+
+def test_convert_names_the_fp16_layers_for_trtexec_8(trtconv):
+    text = """g (float[1,4,8,8] x) => (float[1,4,8,8] y) {
+        ["it's $HOME"] a = Conv(x, w) ["wide"] b = Exp(a) ["a,b"] c = Conv(b, w) ["last"] y = Conv(c, w) }"""
+    graphs.write("m.onnx", text, w=(4, 4, 1, 1))
+    said = trtconv("convert", "m.onnx", "-o", "8.onnx", "--precision", "fp16", "--tensorrt8", "--keep-fp32", "wide").out
+    named = shlex.split(said.partition("Give trtexec: ")[2].splitlines()[0])[-1].partition("=")[2].split(",")
+    assert {name for name in named if "Cast" not in name} == {"*:fp32", "it's $HOME:fp16", "last:fp16"}
 
 
 @pytest.mark.parametrize("model", sorted(CASES.glob("*.onnx")), ids=lambda path: path.stem)

@@ -11,6 +11,7 @@ from tests.support import bare_host, graphs
 from tests.support.graphs import assert_same
 from trtconv import limits
 from trtconv.building.backend import get_backend
+from trtconv.cli import summary
 from trtconv.onnx_files.model_file import load_model, save_model
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +29,17 @@ def test_a_size_beyond_a_limit_is_refused_by_name(tmp_path):
     for rows in (5, 7, 30):
         with pytest.raises(bare_host.Refused, match=re.escape("x.shape[2] % 4 == 0")):
             bare_host.run(plan, {"x": np.ones((1, 64, rows, 5), np.float32)})
+
+
+def test_tensorrt_8_holds_layers_in_fp32_with_the_printed_options(tmp_path):
+    text = """g (float[1,16,8,8] x, float[1,2,8,8] still) => (float[1,16,8,8] y) {
+        a = DeformConv(x, w, still) ["far"] b = Add(a, far) ["back"] c = Sub(b, far) y = DeformConv(c, w, still) }"""
+    weights = {"w": np.eye(16, dtype=np.float32)[..., None, None], "far": np.full((16, 1, 1), 4096, np.float32)}
+    source, converted = graphs.write(tmp_path / "m.onnx", text, **weights), tmp_path / "c.onnx"
+    trtconv.convert(source, converted, precision="fp16", keep_fp32=["far", "back"], tensorrt8=get_backend().is_8)
+    named = summary.trtexec_8_options(load_model(converted))[-1].partition("=")[2] * get_backend().is_8
+    inputs = graphs.random_arrays(x=(1, 16, 8, 8), still=np.zeros((1, 2, 8, 8), np.float32))
+    assert_same([bare_host.run(bare_host.build(converted, layer_precisions=named), inputs)["y"]], [inputs["x"]], 2e-3)
 
 
 @pytest.mark.parametrize("body", ["y = Reshape(x, flat)", "s = Shape(x) y = Cast<to=1>(s)"])

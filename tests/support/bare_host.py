@@ -15,7 +15,7 @@ class Refused(Exception):
     """With what TensorRT logged."""
 
 
-def build(path, shapes=(), timing_cache=None):
+def build(path, shapes=(), timing_cache=None, layer_precisions=""):
     """Of a file from `convert --precision`. The backend only finds TensorRT, and loads the plugin library."""
     backend = get_backend()
     trt, builder = backend.trt, backend.trt.Builder(backend.logger)
@@ -28,6 +28,12 @@ def build(path, shapes=(), timing_cache=None):
         _drop_missing_libraries(backend, config)
         if b'"precision": "fp16"' in Path(path).read_bytes():
             config.set_flag(trt.BuilderFlag.FP16)
+    if layer_precisions:  # As trtexec's option of that name. Its wildcard passes over layers of integers and booleans.
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+        named = dict(item.rsplit(":", 1) for item in layer_precisions.split(","))
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.name in named or layer.get_output(0).dtype in (trt.float32, trt.float16):
+                layer.precision = trt.float16 if named.get(layer.name, named["*"]) == "fp16" else trt.float32
     if timing_cache:
         cache = config.create_timing_cache(Path(timing_cache).read_bytes())
         config.set_timing_cache(cache, False)

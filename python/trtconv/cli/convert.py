@@ -1,5 +1,6 @@
 """`trtconv convert`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -46,4 +47,6 @@ def convert(
     shapes = options.profiles(min_shapes, opt_shapes, max_shapes)
     written = convert_model(model, output, settings, shapes, outputs or (), standard, domain)
     lines = [] if standard else [*summary.changes(written), *summary.obstacles(written)]
+    if tensorrt8 and precision == "fp16":
+        lines.append(f"TensorRT 8 takes types as hints. Give trtexec: {shlex.join(summary.trtexec_8_options(written))}")
     print(*lines, f"Wrote {output}", sep="\n")

@@ -48,6 +48,18 @@ def obstacles(model: ir.Model) -> list[str]:
     return lines + [f"Will not build: {obstacle}" for obstacle in found]
 
 
+def trtexec_8_options(model: ir.Model) -> list[str]:
+    """For an FP16 file. The parser adds layers without names, so FP32 is the rule, and the FP16 nodes are listed."""
+    halves = [
+        f"{node.name}:fp16"
+        for node in edit.walk(model)
+        if ir.DataType.FLOAT16 in (types := {value.dtype for value in edit.inputs_of(node)})
+        and (node.domain == DOMAIN or ir.DataType.FLOAT not in types)
+        and "," not in (node.name or ",")
+    ]
+    return ["--fp16", "--noTF32", "--precisionConstraints=prefer", f"--layerPrecisions={','.join(['*:fp32', *halves])}"]
+
+
 def output_notes(names: list[str]) -> list[str]:
     """What the outputs mean that the model's author did not write."""
     notes = {
