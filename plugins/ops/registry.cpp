@@ -10,6 +10,7 @@ namespace trtconv {
   X(deform_attention_spec)   \
   X(channel_arithmetic_spec) \
   X(layer_norm_spec)         \
+  X(map_tokens_spec)         \
   X(active_pixels_spec)      \
   X(masked_conv_spec)        \
   X(conv_spec)               \

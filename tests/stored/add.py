@@ -16,7 +16,7 @@ from tests.support.stored import NEWEST
 from trtconv import native
 from trtconv.graph import edit, inference, nodes, pipeline
 from trtconv.onnx_files.model_file import save_model
-from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, LAYER_NORM
+from trtconv.operators.arithmetic import CHANNEL_ARITHMETIC, LAYER_NORM, MAP_TOKENS
 from trtconv.operators.spec import DOMAIN, Role
 from trtconv.runtime.loading import load_runnable
 
@@ -70,7 +70,11 @@ def main():
     half, floats = torch.ones(2, 12, 5, 6).half(), torch.ones(2, 2, 5, 6)
     programs = {"steps": torch.ones(3, 9, 3).int(), "constants": torch.ones(3, 9), "source0": half, "source1": floats}
     rows = {"input": half, "scale": torch.ones(6), "bias": torch.ones(6), "residual": half}
-    for operator, inputs in ((CHANNEL_ARITHMETIC, programs), (LAYER_NORM, rows)):
+    for operator, inputs in (
+        (CHANNEL_ARITHMETIC, programs),
+        (LAYER_NORM, rows),
+        (MAP_TOKENS, {"map0": half, "map1": half[..., :3]}),
+    ):
         if not (NEWEST / f"{operator.name}.jsonl").exists():
             store_plugins(host, operator.name, [engine_plugins.as_plugin(operator, "fp16", inputs)])
 

@@ -85,6 +85,14 @@ GRAPHS = {
         }""",
         {"w": (8, 8, 1, 1), "scale": (8,), "bias": (8,)},
     ),
+    "tokens": (
+        """g (float[2,8,5,6] in_x, float[2,2,5,6] in_offset) => (float[2,39,16] y) {
+            a = DeformConv(in_x, w, in_offset) b = Conv<strides=[2,2]>(in_x, w)
+            p = Reshape(a, flat) q = Reshape(b, flat) c = Concat<axis=2>(p, q) t = Transpose<perm=[0,2,1]>(c)
+            m = MatMul(t, v) s = Add(m, bias) y = Relu(s)
+        }""",
+        {"w": (8, 8, 1, 1), "flat": np.array([2, 8, -1]), "v": (8, 16), "bias": (16,)},
+    ),
     "batch": (
         """g (float[n,8,4,5] in_x, float[n,18,4,5] in_offset) => (float[n,8,4,5] y) {
             y = DeformConv<pads=[1,1,1,1]>(in_x, w, in_offset)

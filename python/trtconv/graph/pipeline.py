@@ -25,10 +25,11 @@ from trtconv.graph.fusing import (
     padding,
     row_sums,
     sharing,
+    tokens,
 )
 from trtconv.graph.importing import foreign, libspconv, pooling, sampled_attention, written_out
 from trtconv.graph.kinds import STORAGE
-from trtconv.graph.lowering import float_sizes, fp16_io, nans, narrowing, nearest, quirks, tensorrt8
+from trtconv.graph.lowering import float_sizes, fp16_io, linear_relu, nans, narrowing, nearest, quirks, tensorrt8
 from trtconv.graph.precision import retype, specialise
 from trtconv.graph.rows import capacities, counts, engines
 from trtconv.signature import Profile
@@ -149,6 +150,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield fp16_io.narrow_ports
     if precision:
         yield offset_arithmetic.fuse_offset_arithmetic
+        yield tokens.join_maps_as_tokens
         yield guards.guard_outputs
     yield fixed_axes.release
     yield guards.write_limits
@@ -158,6 +160,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield from (partial(axes.unname_unequal_axes, profiles=each) for each in settings.each_profile)
     if precision and target == quirks.TRT8:
         yield layer_norms.adopt_layer_norms
+        yield linear_relu.fuse_relus
     if precision:
         yield grouping.group_layers
         yield deform_packs.pack_deformable_layers

@@ -51,3 +51,12 @@ LAYER_NORM = Operator(
     (Port("output", Role.FEATURES, channels_first=False),),
     {"epsilon": 1e-5},
 )
+
+MOST_MAPS = 6
+# The pixels of several maps, one map after the other, as [batch, token, channel].
+MAP_TOKENS = Operator(
+    "map_tokens",
+    tuple(Port(f"map{number}", Role.FEATURES, optional=number > 0) for number in range(MOST_MAPS)),
+    (Port("tokens", Role.FEATURES, channels_first=False),),
+    {},
+)
