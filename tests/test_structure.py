@@ -73,7 +73,7 @@ def test_a_packages_parts_import_each_other_without_a_cycle(package):
 def test_an_operator_needs_under_100_lines_besides_its_kernel(folder):
     """The contract is in a .cpp file, or follows the kernel in a .cu file."""
     (text,) = [text for text in map(Path.read_text, folder.glob("*.c*")) if "public Operator" in text]
-    contract = text[text.index("public Operator") :] if "__device__" in text else text
+    contract = text[text.index("public Operator") :] if re.search("__device__|__global__", text) else text
     assert len(contract.splitlines()) < 100
 
 
