@@ -465,7 +465,8 @@ class _Reads:
         """Adds to each output a zero that cannot be reshaped if one of those sizes has changed."""
         if not self._changes or not torch._C._get_tracing_state():
             return None
-        return _plus(result, torch.zeros(1).reshape(torch.cat(self._changes).sum() + 1).sum())
+        length: Any = torch.cat(self._changes).sum() + 1
+        return _plus(result, torch.zeros(1).reshape(length).sum())
 
 
 def _plus(value: Any, zero: Tensor) -> Any:

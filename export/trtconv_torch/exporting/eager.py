@@ -45,7 +45,7 @@ class _AsOnnx(TorchFunctionMode):
             raise Error("the offsets of a deformable convolution are not finite.")  # torchvision would crash.
         if self._jitter and name in _SELECTING and args:
             args = (self._jittered(args[0]), *args[1:])
-        if name == "topk" and "out" not in kwargs:
+        if name == "topk" and "out" not in kwargs and (args[0] if args else kwargs["input"]).dim():
             return self._topk(*args, **kwargs)
         if name in ("sort", "argsort") and args:
             kwargs = dict(zip(("dim", "descending"), args[1:], strict=False)) | kwargs | {"stable": True}

@@ -45,7 +45,7 @@ _PLAIN = {SymInt: int, SymFloat: float, SymBool: bool, type: _Type}
 def _plain_type(value: Any) -> type:
     kind = type(value)
     if issubclass(kind, TracedArray | Unknown):
-        return value.__class__  # type: ignore[no-any-return]
+        return value.__class__
     if issubclass(kind, Tensor) and tracing.is_fake(value):
         return nn.Parameter if isinstance(value, nn.Parameter) else Tensor
     return _PLAIN.get(kind, kind)

@@ -112,7 +112,7 @@ def _drawing(word: int, count: int) -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
     words = [word] * count + np.random.default_rng(0).integers(2**32, size=_WORDS - count).tolist()
     random.setstate((states[0][0], (*words, 0), None))
-    np.random.set_state(("MT19937", np.array(words, np.uint32), 0))
+    np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
     try:
         yield
     finally:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-pytree, DispatchMode = _pytree, TorchDispatchMode
+pytree = _pytree
+DispatchMode = TorchDispatchMode
 # The public forms of these cost a launch several microseconds.
 exchange_device = torch.cuda._exchange_device
 restore_device = torch.cuda._maybe_exchange_device

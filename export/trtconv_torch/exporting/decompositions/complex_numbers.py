@@ -23,7 +23,8 @@ def _operands(*pair: Any) -> list[Tensor] | None:
     """The parts of both. None unless one is a complex tensor."""
     if (first := next((x for x in pair if isinstance(x, Tensor) and x.is_complex()), None)) is None:
         return None
-    dtype = torch.result_type(*(x if isinstance(x, Tensor) else 1 for x in pair)).to_real()
+    typed: list[Any] = [x if isinstance(x, Tensor) else 1 for x in pair]
+    dtype = torch.result_type(*typed).to_real()
     return [part for value in pair for part in _parts(value, scalar(0, first, dtype))]
 
 

@@ -50,7 +50,7 @@ def _integers_like(input: Tensor, *bounds: Any, dtype: torch.dtype | None = None
 
 @decomposes("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
 def _normal(mean: Any, std: Any = 1.0, **_: Any) -> Tensor:
-    return torch.randn_like(mean + std) * std + mean  # type: ignore[no-any-return]
+    return torch.randn_like(mean + std) * std + mean
 
 
 @decomposes("normal.float_float")

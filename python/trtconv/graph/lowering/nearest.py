@@ -72,7 +72,7 @@ def index_long_axes(model: ir.Model, profiles: Mapping[str, Profile]) -> None:
     if not (doubtful := _doubtful(model)):
         return
     axes = {
-        size: (value.name, axis)
+        size: (value.name or "", axis)
         for value in model.graph.inputs
         for axis, size in enumerate(edit.shape_of(value) or ())
         if is_named(size) and value.name in profiles
