@@ -22,6 +22,7 @@ from benchmarks import (
     models,
     offset_conv,
     points,
+    sparse,
     sweeps,
     timed_choice,
     training,
@@ -44,6 +45,9 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "points": points.clouds,
     "bev_pool": cameras.pooling,
     "camera_attention": cameras.attention,
+    "sparse": sparse.backbones,
+    "sparse_layers": sparse.layers,
+    "sparse_eager": sparse.eager,
     "knn": points.neighbours,
     "nms": boxes.suppression,
     "deformable_steps": training.deformable_steps,
@@ -64,6 +68,8 @@ ALSO_PORTABLE = (
     "pyramids",
     "conv3d",
     "points",
+    "sparse",
+    "sparse_layers",
 )
 
 

@@ -112,11 +112,9 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
     "points": {
         "trtconv": "ours",
         "trtconv with sorted maps": "ours_sorted",
-        "Of which neighbour maps": "of_which_maps",
         "Memory (MiB)": "mib",
         "PyTorch": "pytorch",
-        "spconv-triton (recorded)": "spconv_triton_recorded",
-        "Speed-up": _ratio("pytorch", "ours", otherwise="spconv_triton_recorded"),
+        "Speed-up": _ratio("pytorch", "ours"),
         "Portable": "portable",
     },
     "bev_pool": {
@@ -127,6 +125,21 @@ TABLES: dict[str, dict[str, str | Callable[[Row], float | str | None]]] = {
         "Speed-up, as an input": _ratio("index_add", "with_sort"),
     },
     "camera_attention": {"trtconv": "ours", "Every camera": "every_camera", "Speed-up": _ratio("every_camera", "ours")},
+    "sparse": {
+        "trtconv": "ours",
+        "Of which sites and maps": "of_which_maps",
+        "Memory (MiB)": "mib",
+        "spconv-triton (recorded)": "spconv_triton_recorded",
+        "Portable": "portable",
+    },
+    "sparse_layers": {
+        "trtconv": "ours",
+        "Sorting, once for a map": "sorting",
+        "`ocnn`": "ocnn",
+        "Speed-up": _ratio("ocnn", "ours"),
+        "Portable": "portable",
+    },
+    "sparse_eager": {"trtconv": "ours"},
     "knn": {"trtconv": "ours"},
     "nms": {
         "The plugin": "ours",

@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Callable
 
-from benchmarks import attention, deformable, masked, offset_conv, points, volumetric
+from benchmarks import attention, deformable, masked, offset_conv, points, sparse, volumetric
 from benchmarks.timing import Row, Rows
 
 _WIDTHS = (16, 24, 32, 48, 64, 64, 96, 128, 128, 160, 192, 256, 256, 384, 512)
@@ -83,7 +83,7 @@ def _volumetric(pick: random.Random) -> Row:
 
 def _sparse(pick: random.Random) -> Row:
     shape = pick.choice((4, *_WIDTHS[:13])), pick.choice(_WIDTHS[:13]), pick.choice((1, 3, 10))
-    return points.submanifold(_name(*shape), *shape)
+    return sparse.submanifold(_name(*shape), *shape)
 
 
 def _flex(pick: random.Random) -> Row:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trtconv import native
-from trtconv.errors import located
+from trtconv.errors import Error, located
+from trtconv.operators import sparse
 from trtconv.operators.packing import Ints, Packing
 from trtconv.operators.spec import Operator, Port, Role
 from trtconv.precisions import PRECISIONS
@@ -22,6 +23,20 @@ ONNX_TYPES = {torch.int32: 6} | {
 _ARITHMETICS = {getattr(torch, precision.dtype): name for name, precision in PRECISIONS.items() if name != "tf32"}
 _ALIGNMENT = 16
 _MOST_PLANS = 4096
+_OF_ROWS = frozenset(
+    (
+        sparse.SPARSE_SITES,
+        sparse.SPARSE_MAP,
+        sparse.SPARSE_ORDER,
+        sparse.SPARSE_CONV,
+        sparse.SPARSE_POOL,
+        sparse.TO_DENSE,
+        sparse.SELECT_ROWS,
+        sparse.UNIQUE_ROWS,
+        sparse.SCATTER_ROWS,
+        sparse.VOXELIZE,
+    )
+)
 
 
 def has_kernel(call: Call) -> bool:
@@ -130,11 +145,11 @@ class Plan:
     def __call__(self, given: Sequence[Any]) -> list[Tensor]:
         device = self._device
         inputs = [arrange(given[index]) for index, arrange in self._inputs]
-        outputs = [torch.empty_strided(size, steps, dtype=dtype, device=device) for size, steps, dtype in self._outputs]
         tensors = type(self._tensors).from_buffer_copy(self._tensors)  # Other threads use the plan too.
+        outputs, workspace_bytes = self._allocate(inputs, tensors)
         for description, tensor in zip(tensors, inputs + outputs, strict=True):
             description.data = tensor.data_ptr()
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
+        workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
         before = exchange_device(device.index)
         try:
             self._layer.launch(tensors, workspace.data_ptr(), raw_stream(device.index))
@@ -142,15 +157,48 @@ class Plan:
             restore_device(before)
         return outputs
 
+    def _allocate(self, inputs: list[Tensor], tensors: Any) -> tuple[list[Tensor], int]:
+        """The outputs, and the size of the workspace."""
+        device = self._device
+        outputs = [torch.empty_strided(size, steps, dtype=dtype, device=device) for size, steps, dtype in self._outputs]
+        return outputs, self._workspace_bytes
+
+
+class RowPlan(Plan):
+    """For any number of rows, which changes with every cloud. The library checks the shapes, and gives the outputs'."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._resized = [place for place, (port, _) in enumerate(launch._call.present) if port.role != Role.WEIGHTS]
+
+    def _allocate(self, inputs: list[Tensor], tensors: Any) -> tuple[list[Tensor], int]:
+        for place in self._resized:
+            shape = inputs[place].shape
+            tensors[place].shape[: len(shape)] = shape
+        self._layer.describe_outputs(tensors)
+        outputs = [
+            torch.empty(output.shape[: output.rank], dtype=dtype, device=self._device)
+            for output, (*_, dtype) in zip(tensors[len(inputs) :], self._outputs, strict=True)
+        ]
+        return outputs, self._layer.workspace_bytes(tensors)
+
 
 plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def signature_of(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+    if operator in _OF_ROWS:
+        layouts = [
+            None if x is None else (x.shape, x.stride()) if port.role == Role.WEIGHTS else (x.dim(), x.is_contiguous())
+            for port, x in zip(operator.inputs, inputs, strict=False)
+        ]
+    else:
+        layouts = [None if x is None else (x.shape, x.stride()) for x in inputs]
     return (
         operator.name,
         fp32_precision("cuda", "matmul"),
-        *[None if x is None else (x.shape, x.stride(), x.dtype, x.get_device()) for x in inputs],
+        *layouts,
+        *[(x.dtype, x.get_device()) for x in inputs if x is not None],
         *[(name, *value) if type(value) is list else (name, value) for name, value in attributes.items()],
     )
 
@@ -159,7 +207,11 @@ def run(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping
     """On the kernel if there is one for these tensors, and else on the reference."""
     signature = signature_of(operator, inputs, attributes)
     if plan := plans.get(signature):
-        return plan(inputs)
+        try:
+            return plan(inputs)
+        except Error:
+            Call(operator, inputs, attributes)  # It names a wrong shape as a first call would.
+            raise
     call = Call(operator, inputs, attributes)
     if not has_kernel(call):
         return call.run_reference()
@@ -167,10 +219,10 @@ def run(operator: Operator, inputs: Sequence[Tensor | None], attributes: Mapping
     outputs = launch()
     if len(plans) >= _MOST_PLANS:
         plans.clear()
-    plans[signature] = Plan(launch)
+    plans[signature] = (RowPlan if operator in _OF_ROWS else Plan)(launch)
     return outputs
 
 
 def launched_by(launch: Any) -> Any:
     """For tests and benchmarks: inside, each call goes through `launch` in the place of `Launch`."""
-    return mock.patch.multiple(__name__, Launch=launch, Plan=lambda _: None, plans={})
+    return mock.patch.multiple(__name__, Launch=launch, Plan=lambda _: None, RowPlan=lambda _: None, plans={})

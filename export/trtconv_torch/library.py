@@ -29,8 +29,10 @@ def split_arguments(
 
 
 def _schema(operator: Operator) -> str:
+    last = max(index for index, port in enumerate(operator.inputs) if not port.optional)
     parameters = {
-        port.name: f"Tensor? {port.name}=None" if port.optional else f"Tensor {port.name}" for port in operator.inputs
+        port.name: f"Tensor{'?' * port.optional} {port.name}{'=None' * (index > last)}"
+        for index, port in enumerate(operator.inputs)
     }
     for name, default in operator.defaults.items():
         kind = f"{item_type(default).__name__}[]" if isinstance(default, tuple) else type(default).__name__

@@ -10,10 +10,11 @@ from torch import Tensor
 from trtconv.errors import Error, located
 from trtconv.operators.convolution import window_sizes
 from trtconv.operators.shapes import require_rank, require_shape
-from trtconv.operators.sparse import OPEN, growth
+from trtconv.operators.sparse import OPEN, growth, order_pays
 from trtconv.operators.spec import Arguments
 from trtconv_torch import markers
 from trtconv_torch.internals import dispatch
+from trtconv_torch.library import dispatch as call
 
 
 class Geometry(NamedTuple):
@@ -48,6 +49,7 @@ class Sites:
     finer: "tuple[Sites, Geometry] | None" = None
     made: dict[Any, Any] = dataclasses.field(default_factory=dict)
     batch_size: int = 1
+    orders: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict, init=False)  # By their maps.
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and self.coordinates.is_inference():  # Such a tensor has no version.
@@ -63,10 +65,18 @@ class Sites:
         key = (inputs, inputs.version, self.version, geometry, transposed)
         if key not in self.made or torch.compiler.is_dynamo_compiling():
             arguments = inputs.coordinates, self.coordinates, inputs.count, self.count
-            self.made[key] = torch.ops.trtconv.sparse_map(
-                *arguments, **geometry.attributes(), transposed=int(transposed)
-            )
+            self.made[key] = call("sparse_map", *arguments, **geometry.attributes(), transposed=int(transposed))
         return self.made[key]
+
+    def convolve(self, features: Tensor, neighbours: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Onto these sites. On a GPU, the layers that share a large map share an order of its rows."""
+        order = None
+        if features.is_cuda and not torch.compiler.is_compiling():
+            columns, taps, channels = weight.shape
+            if neighbours not in self.orders and order_pays(taps, neighbours.shape[1], [(columns, 2 * channels)]):
+                self.orders[neighbours] = call("sparse_order", neighbours, self.count, sorts_all=1)
+            order = self.orders.get(neighbours)
+        return call("sparse_conv", features, neighbours, weight, self.count, bias=bias, order=order)
 
     def _grown(
         self, geometry: Geometry, shape: tuple[int, ...] | None, transposed: bool
@@ -76,8 +86,8 @@ class Sites:
         if torch.compiler.is_exporting():
             attributes |= {"capacity": OPEN, "batch_size": self.batch_size}
         else:
-            attributes["capacity"] = max(len(self.coordinates), 1) * growth(attributes)
-        return counted(*torch.ops.trtconv.sparse_sites(self.coordinates, self.count, self.first, **attributes)[:2])
+            attributes["capacity"] = _rounded_up(max(len(self.coordinates), 1)) * growth(attributes)
+        return counted(*call("sparse_sites", self.coordinates, self.count, self.first, **attributes)[:2])
 
     def like(self, coordinates: Tensor, count: Tensor | None, **changes: Any) -> "Sites":
         """Other sites on the same grid."""
@@ -107,13 +117,24 @@ class Sites:
         step = tuple(old * new for old, new in zip(self.tensor_stride, stride, strict=True))
         key = (step, self.version)
         if key not in self.made:
-            found = torch.ops.trtconv.sparse_sites(
-                self.coordinates, self.count, kernel_shape=[1] * len(step), strides=step, rule="minkowski"
+            found = call(
+                "sparse_sites",
+                self.coordinates,
+                self.count,
+                kernel_shape=[1] * len(step),
+                strides=step,
+                rule="minkowski",
             )
             self.made[key] = self.like(
                 *counted(*found[:2]), spatial_shape=None, tensor_stride=step, finer=(self, geometry)
             )
         return self.made[key]
+
+
+def _rounded_up(rows: int) -> int:
+    """To three significant bits. A capacity is an attribute, and so a part of a launch's plan."""
+    unit = 1 << max(rows.bit_length() - 3, 0) if isinstance(rows, int) else 1
+    return -(-rows // unit) * unit
 
 
 class Rulebook(NamedTuple):

@@ -6,9 +6,11 @@
 namespace trtconv {
 
 constexpr int kMostSortedTaps = 31;
+// So many columns of a map share a mask, which has a bit for each tap that any of them has.
+constexpr int kMaskRows = 32;
 
 // `order` is [taps + 2, rows]: the map's columns in the new order, then the row that each came from, and then a mask
-// of the taps that its tile has. Rows are sorted within chunks, which keeps a tile's inputs near each other.
+// of the taps that its `kMaskRows` columns have.
 void order_rows(const Tensor& map, const Tensor& count, int* order, cudaStream_t stream);
 
 }  // namespace trtconv

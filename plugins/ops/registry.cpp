@@ -21,9 +21,11 @@ namespace trtconv {
   X(col2vol_spec)            \
   X(voxelize_spec)           \
   X(sparse_sites_spec)       \
+  X(sparse_cells_spec)       \
   X(sparse_map_spec)         \
   X(sparse_order_spec)       \
   X(sparse_conv_spec)        \
+  X(activate_rows_spec)      \
   X(quantize_rows_spec)      \
   X(sparse_conv_int8_spec)   \
   X(sparse_pool_spec)        \

@@ -24,7 +24,7 @@ def measure_capacity(model: PathLike, frames: Sources, margin: float = MARGIN) -
         raise Error(f"the margin is {margin!r}, but must be a number from 0 up, such as {MARGIN}.")
     graph = converter.load_converted(model)
     nodes.require_portable(graph)
-    layers = capacities.growing_layers(graph)
+    layers = capacities.sized_layers(graph)
     if not layers:
         return {}
     capacities.change_capacities(graph, dict.fromkeys(layers, OPEN))

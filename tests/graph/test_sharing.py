@@ -12,6 +12,7 @@ import trtconv_torch
 from samples.ceasc import model as ceasc
 from samples.centerpoint import scene
 from tests.support import graphs
+from tests.support.sparse_models import ROWS
 from trtconv import converter
 from trtconv.graph import edit, pipeline
 from trtconv.graph.fusing import sharing
@@ -19,12 +20,16 @@ from trtconv.graph.fusing.grouping import group_layers
 from trtconv.graph.nodes import get_input, our_nodes, own_attributes
 from trtconv.operators.groups import GROUP
 from trtconv.operators.masked import MASKED_CONV
+from trtconv.operators.sparse import SPARSE_CONV
 from trtconv_torch import SparseTensor, ops
 
 
-def prepared(path, precision="fp16"):
+def prepared(path, precision="fp16", **settings):
     """Before its layers are joined."""
-    model, passes = converter.load_converted(path), pipeline.engine_passes(pipeline.Settings(precision), False)
+    model, passes = (
+        converter.load_converted(path),
+        pipeline.engine_passes(pipeline.Settings(precision, **settings), False),
+    )
     pipeline.run(model, itertools.takewhile(lambda step: step is not group_layers, passes))
     return model
 
@@ -62,8 +67,15 @@ class Backbone(torch.nn.Module):
 
 def test_a_level_has_one_table_and_wide_layers_one_order(tmp_path):
     indices = torch.from_numpy(scene.voxels(sweeps=1)[:300])
-    trtconv_torch.export(Backbone(), (torch.randn(300, 16), indices), tmp_path / "m.onnx")
-    model = prepared(tmp_path / "m.onnx")
+    trtconv_torch.export(Backbone(), (torch.randn(300, 16), indices), tmp_path / "m.onnx", ROWS)
+    small, model = (
+        prepared(tmp_path / "m.onnx", profiles={"features": ((rows, 16),) * 3, "indices": ((rows, 4),) * 3})
+        for rows in (300, 90_000)
+    )
+    assert not any(node.op_type == "TrtconvSparseOrder" for node in small.graph)
+    assert [node.attributes.get_int("usual_rows") for node, _ in our_nodes(model, SPARSE_CONV)] == [90_000] * 5 + [
+        30_000
+    ] * 2
     (order,) = (node for node in model.graph if node.op_type == "TrtconvSparseOrder")
     assert [node.op_type for node in order.outputs[0].consumers()] == ["TrtconvSparseConv"] * 5
     assert groups_of(model) == {("SparseMap", 2): 1}

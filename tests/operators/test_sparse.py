@@ -70,7 +70,15 @@ def test_strided_matches_a_dense_convolution(seed, arithmetic):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("channels", "columns", "taps", "arithmetic"),
-    [(64, 40, 27, "fp16"), (128, 256, 27, "bf16"), (32, 32, 8, "fp32"), (64, 72, 32, "tf32"), (24, 50, 27, "fp16")],
+    [
+        (64, 40, 27, "fp16"),
+        (128, 256, 27, "bf16"),
+        (32, 32, 8, "fp32"),
+        (64, 72, 32, "tf32"),
+        (24, 50, 27, "fp16"),
+        (48, 96, 27, "fp16"),
+        (72, 192, 31, "bf16"),
+    ],
 )
 def test_rows_that_lack_most_taps_keep_their_places(channels, columns, taps, arithmetic):
     """There are enough of them to be sorted, and the last rows before the count have no neighbour."""
@@ -100,13 +108,18 @@ def test_rows_that_lack_most_taps_keep_their_places(channels, columns, taps, ari
     check(ours, a, want, arithmetic)
 
 
-@pytest.mark.parametrize(("taps", "count"), [(27, 9000), (8, 130), (31, 1), (27, 0)])
-def test_an_order_holds_each_row_once_and_the_taps_of_its_tile(taps, count, device):
+@pytest.mark.parametrize(("taps", "count"), [(27, 9000), (8, 130), (31, 1), (27, 0), (2, 3000), (12, 2049)])
+@pytest.mark.parametrize("sorts_all", [0, 1])
+def test_an_order_holds_each_row_once_and_the_taps_of_its_group(taps, count, sorts_all, device):
     neighbours = torch.where(torch.rand(taps, 9100) < 0.02, torch.randint(50, (taps, 9100)), -1).int().to(device)
-    order = torch.ops.trtconv.sparse_order(neighbours, neighbours.new_tensor([count]))[:, :count].cpu()
+    order, want = (
+        torch.ops.trtconv.sparse_order(x, x.new_tensor([count]), sorts_all)[:, :count].cpu()
+        for x in (neighbours, neighbours.cpu())
+    )
+    assert torch.equal(order, want)
     assert sorted(order[-2].tolist()) == list(range(count))
     assert torch.equal(order[:-2], neighbours.cpu()[:, order[-2].long()])
-    for tile in order.split(128, 1) if count else ():
+    for tile in order.split(32 if sorts_all else 128, 1) if count else ():
         assert set(tile[-1].tolist()) == {sum(1 << tap for tap in range(taps) if (tile[tap] >= 0).any())}
 
 

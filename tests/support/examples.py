@@ -106,6 +106,14 @@ def _arguments(randn, integers):
             **kernel,
             **volume,
         },
+        "sparse_cells": {
+            "coordinates": sites,
+            "count": integers(150, 151, 1),
+            "spatial_shape": [6, 3, 6],
+            "capacity": 50,
+            **kernel,
+            **volume,
+        },
         "sparse_map": {
             "inputs": sites,
             "outputs": sites[:90],
@@ -190,6 +198,13 @@ def _arguments(randn, integers):
             "weights": randn(2, 9, 3, 1, 1, 4),
             "offset": randn(2, 9, 3, 1, 4, 2),
             "visible": integers(0, 2, 2, 9, 2),
+        },
+        "activate_rows": {
+            "features": randn(50, 5),
+            "joined": randn(50, 16),
+            "function": "layer_norm",
+            "parameter": 1e-5,
+            **fused(50, 21),
         },
         "quantize_rows": {"features": randn(50, 21), "step": 2.0**-6},
         # With powers of two, no rounding of a product can move a result across a step.

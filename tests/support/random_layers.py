@@ -168,6 +168,16 @@ class Layers:
             )
         return {"coordinates": [self._rows(), len(kernel) + 1]}, window | attributes
 
+    def sparse_cells(self):
+        window, kernel, sizes, _ = self._window(self.pick(2, 3))
+        attributes = {"kernel_shape": kernel, "spatial_shape": sizes, "capacity": self.pick(0, self._rows())}
+        return {"coordinates": [self._rows(), len(kernel) + 1]}, window | attributes | {"batch_size": self.pick(1, 3)}
+
+    def activate_rows(self):
+        rows = self._rows()
+        shapes = {name: [rows, self._channels()] for name in ("features", "joined")[: self.pick(1, 2)]}
+        return shapes, {"function": self.pick("none", "layer_norm", "elu")}
+
     def sparse_map(self):
         window, kernel, *_ = self._window(self.pick(2, 3))
         shapes = {name: [self._rows(), len(kernel) + 1] for name in ("inputs", "outputs")}

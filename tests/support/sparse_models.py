@@ -25,7 +25,9 @@ def poisoned_padding(monkeypatch):
             outputs = run_node(operator, inputs, attributes | {"capacity": len(outputs[0]) + 9})
         if operator.name in ("voxelize", "hard_voxelize", "sparse_sites"):
             count, padded = outputs[-2], outputs[:-2][:3]
-        elif operator.name in ("sparse_conv", "sparse_pool", "scatter_rows"):
+        elif operator.name == "sparse_cells":
+            count, padded = outputs[-2], outputs[:1]
+        elif operator.name in ("sparse_conv", "sparse_pool", "activate_rows", "scatter_rows"):
             port = operator.port("base_count" if operator.name == "scatter_rows" else "count")
             count, padded = [*inputs, None, None][port], outputs
         else:

@@ -24,6 +24,7 @@ def today():
 
 def takes_every_call(old, new):
     """Old parameters keep their places and their promised defaults, and new ones have defaults."""
+    new = [needed if (needed := each.replace("Tensor? ", "Tensor ")) in old else each for each in new]
     new = [free if "=" in each and (free := f"{each.partition('=')[0]}=...") in old else each for each in new]
 
     def positional(parameters):

@@ -29,7 +29,7 @@ _BACKWARDS: dict[str, Callable[[Arguments, Tensor, Sequence[str]], Gradients]] =
     "sparse_conv": convolutions.sparse_conv,
 }
 # What folds give a node. The backward passes leave these to the reference.
-_FOLDED = ("scale", "residual", "mean", "background", "joint_mask", "mask_sigmoid")
+_FOLDED = ("scale", "residual", "mean", "background", "joint_mask", "mask_sigmoid", "joined", "lines")
 
 
 def pull_back(
@@ -76,6 +76,7 @@ def _has_backward(operator: Operator, arguments: Arguments) -> bool:
     pads = list(a.get("pads", ()))
     return (
         operator.name in _BACKWARDS
+        and a.get("map", ()) is not None
         and not any(isinstance(a.get(name), Tensor) or a.get(name) for name in _FOLDED)
         and (a.get("activation", "none"), a.get("mask_gain", 1)) == ("none", 1)
         and pads == pads[: len(pads) // 2] * 2

@@ -70,7 +70,7 @@ class _Weighted(_Windowed):
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         key, neighbours = self._outputs(input, coordinates)
         weight, bias = self.kernel_generator._weight(self._matrices()), None if self.bias is None else self.bias[0]
-        return input._with(torch.ops.trtconv.sparse_conv(input.F, neighbours, weight, key.sites.count, bias=bias), key)
+        return input._with(key.sites.convolve(input.F, neighbours, weight, bias), key)
 
 
 class MinkowskiConvolutionBase(_Weighted):

@@ -34,9 +34,7 @@ def outputs_of(sites: Sites, geometry: Geometry) -> tuple[Sites, Geometry]:
 
 
 def convolve(x: SparseTensor, sites: Sites, neighbours: Tensor, weight: Tensor, bias: Tensor | None) -> SparseTensor:
-    return x.replace_feature(
-        dispatch("sparse_conv", x.features, neighbours, weight.flatten(1, -2), sites.count, bias=bias), sites
-    )
+    return x.replace_feature(sites.convolve(x.features, neighbours, weight.flatten(1, -2), bias), sites)
 
 
 def _kernel(x: SparseTensor, weight: Tensor) -> tuple[int, ...]:

@@ -19,16 +19,16 @@ def _unpacked(words: Tensor) -> Tensor:
 
 
 def quantize_rows(a: Arguments) -> Tensor:
-    return _packed(a.features, a.step)
+    return _packed(sparse.joined_rows(a), a.step)
 
 
 def sparse_conv_int8(a: Arguments) -> tuple[Tensor, Tensor]:
-    layer = Arguments(**vars(a), features=_unpacked(a.packed_features), weight=_unpacked(a.packed_weight))
+    layer = Arguments(**vars(a), features=_unpacked(a.packed_features), joined=None, weight=_unpacked(a.packed_weight))
     if a.packed_residual is not None:
         residual = _unpacked(a.packed_residual)[:, : len(layer.weight)] * a.residual_step
         layer.residual = residual if a.residual is None else residual + a.residual
     values = sparse.sparse_conv(layer)
     return (
         values if a.float_output else values.new_zeros(1, 1),
-        _packed(values, a.output_step) if a.output_step else a.map.new_zeros(1, 1),
+        _packed(values, a.output_step) if a.output_step else a.packed_weight.new_zeros(1, 1),
     )

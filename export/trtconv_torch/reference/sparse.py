@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from trtconv.operators.sparse import OPEN
+from trtconv.operators.sparse import LINE_TAPS, OPEN, cell_words
 from trtconv.operators.spec import Arguments
 from trtconv_torch.reference.fusion import epilogue
 
@@ -118,7 +118,10 @@ def sparse_sites(a: Arguments) -> tuple[Tensor, ...]:
         exists = (((reach >= 0) & (reach < shape)) | (a.rule == "minkowski")).all(2)
         sites = torch.cat([inputs[exists.nonzero()[:, 0], :1], reach[exists]], 1)
     elif a.rule == "minkowski":
-        sites, capacity = torch.cat([inputs[:, :1], inputs[:, 1:] // stride * stride], 1), len(a.coordinates)
+        sites, capacity = (
+            torch.cat([inputs[:, :1], inputs[:, 1:] // stride * stride], 1),
+            a.capacity if a.capacity > 0 else len(a.coordinates),
+        )
     else:
         reach = inputs[:, None, 1:] - shifts
         exists = ((reach % stride == 0) & (reach >= 0) & (reach // stride < shape)).all(2)
@@ -128,6 +131,44 @@ def sparse_sites(a: Arguments) -> tuple[Tensor, ...]:
     if capacity == OPEN:  # Standard nodes cannot all take an empty tensor.
         capacity = max(len(sites), 1)
     return _fitted(sites, capacity).int(), *_count_and_overflow(sites, capacity)
+
+
+def sparse_cells(a: Arguments) -> tuple[Tensor, ...]:
+    sites, count, _ = sparse_sites(Arguments(**vars(a) | {"capacity": OPEN, "rule": "spconv", "like": None}))
+    sites, sizes = _real(sites, count).long(), (a.batch_size, *a.spatial_shape)
+    sites = sites[(sites[:, 0] >= 0) & (sites[:, 0] < a.batch_size)]
+    cells, order = (
+        (sites * sites.new_tensor([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])).sum(1).sort()
+    )
+    words = cells.new_zeros(cell_words(a.batch_size, a.spatial_shape))
+    bits = words.index_add(0, cells // 32, 1 << cells % 32)
+    firsts = torch.where(bits != 0, _first_rows(cells // 32, len(words)), 0)
+    capacity = a.capacity or len(a.coordinates)
+    return (
+        _fitted(sites[order], capacity).int(),
+        torch.stack([bits, firsts], 1).int(),
+        *_count_and_overflow(sites, capacity),
+    )
+
+
+def _masks(entries: Tensor, shared: int = 32) -> Tensor:
+    """For each column of a map, the taps that any of the columns that share its mask has."""
+    taps, rows = entries.shape
+    has = torch.nn.functional.pad(entries >= 0, (0, -rows % shared)).unflatten(1, (-1, shared)).any(2)
+    return (has.long() << torch.arange(taps, device=has.device)[:, None]).sum(0).repeat_interleave(shared)[:rows]
+
+
+def _as_lines(entries: Tensor) -> Tensor:
+    lines = entries.unflatten(0, (-1, LINE_TAPS))
+    bits = ((lines >= 0) << torch.arange(LINE_TAPS, device=lines.device)[:, None]).sum(1)
+    firsts = lines.where(lines >= 0, 2**31).amin(1)
+    return torch.cat([torch.where(bits != 0, firsts << LINE_TAPS | bits, 0), _masks(entries)[None]])
+
+
+def _from_lines(lines: Tensor) -> Tensor:
+    words = lines[:-1, None].long() % 2**32
+    has = words >> torch.arange(LINE_TAPS, device=words.device)[:, None] & 1
+    return torch.where(has != 0, (words >> LINE_TAPS) + has.cumsum(1) - 1, -1).flatten(0, 1)
 
 
 def sparse_map(a: Arguments) -> Tensor:
@@ -142,21 +183,23 @@ def sparse_map(a: Arguments) -> Tensor:
         rows = _first_rows(labels[: len(inputs)], len(labels))[labels[len(inputs) :]]
         exists = (wanted * stride + shift == outputs[:, 1:]).all(1) if a.transposed else True
         result[tap, : len(outputs)] = torch.where((rows < len(inputs)) & exists, rows, -1)
-    return result.int()
+    return (_as_lines(result) if a.lines else result).int()
 
 
 def sparse_order(a: Arguments) -> Tensor:
-    """Within chunks of 4,096 rows, by which planes through a cubic window hold a neighbour, or else by folded taps."""
+    """By which planes and edges of a cubic window hold a neighbour, or else by folded taps."""
     entries = _real(a.map.T, a.count)
     has, (rows, taps) = entries >= 0, entries.shape
     tap, place = (torch.arange(count, device=has.device) for count in (taps, rows))
-    planes = [tap // step % 3 == i for step in (9, 3, 1) for i in range(3)][::-1]
-    bits = planes if taps == 27 else [tap % 9 == i for i in range(9)]
-    key = sum(((has & bit).any(1).long() << i for i, bit in enumerate(bits)), place // 4096 * 512)
+    sides, chunk, shared = ((0, 2), 2**18, 32) if a.sorts_all else ((0, 1, 2), 2**12, 128)
+    bits = [tap // step % 3 == side for step in (9, 3, 1) for side in sides]
+    bits += [tap == edge for edge in (1, 3, 5, 7, 9, 11, 15, 17, 19, 21) if a.sorts_all]
+    if taps != 27:
+        bits = [tap % len(bits) == i for i in reversed(range(len(bits))) if taps > 2 or not a.sorts_all]
+    key = sum(((has & bit).any(1).long() << i for i, bit in enumerate(reversed(bits))), place // chunk << len(bits))
     order = key.argsort(stable=True)
-    tiles = torch.nn.functional.pad(has[order], (0, 0, 0, -rows % 128)).unflatten(0, (-1, 128)).any(1)
-    masks = (tiles.long() << tap).sum(1)[place // 128]
-    result = torch.cat([entries[order].T, order[None], masks[None]]).int()
+    columns = entries[order].T.clamp(min=-1) if a.sorts_all else entries[order].T
+    result = torch.cat([columns, order[None], _masks(columns, shared)[None]]).int()
     return torch.nn.functional.pad(result, (0, a.map.shape[1] - rows))
 
 
@@ -170,8 +213,26 @@ def _neighbours(a: Arguments, absent: float) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
+def joined_rows(a: Arguments) -> Tensor:
+    return a.features if a.joined is None else torch.cat([a.features, a.joined], 1)
+
+
+def activate_rows(a: Arguments) -> Tensor:
+    is_real = _is_real(a.features.shape[0], a.count, a.features.device)[:, None]
+    x = torch.where(is_real, joined_rows(a), 0)
+    if a.function == "layer_norm":
+        x = torch.nn.functional.layer_norm(x, x.shape[1:], eps=a.parameter)
+    elif a.function != "none":
+        x = getattr(torch.nn.functional, a.function)(x, *[a.parameter] * (a.function == "elu"))
+    return torch.where(is_real, epilogue(a, x), 0)
+
+
 def sparse_conv(a: Arguments) -> Tensor:
-    features, rows, _ = _neighbours(a, 0)
+    if a.map is None:
+        entries = torch.arange(a.features.shape[0], device=a.features.device)[None]
+    else:
+        entries = _from_lines(a.map) if a.lines else a.map
+    features, rows, _ = _neighbours(Arguments(features=joined_rows(a), map=entries, count=a.count), 0)
     # Most rows are padding, and are left out. The gradient is traced, so there no shape may depend on the count.
     taken = rows if torch.is_grad_enabled() else _real(rows.T, a.count).T
     sums = sum((features[taken[tap]] @ a.weight[:, tap].T for tap in range(rows.shape[0])), features.new_zeros(()))
@@ -193,7 +254,8 @@ def to_dense(a: Arguments) -> Tensor:
     for column, size in zip(a.coordinates.unbind(1), sizes, strict=True):
         cell, inside = cell * size + column, inside & (column >= 0) & (column < size)
     owners = _first_rows(torch.where(inside, cell, math.prod(sizes)), math.prod(sizes) + 1)[:-1]
-    return torch.nn.functional.pad(a.features, (0, 0, 0, 1))[owners].unflatten(0, sizes).movedim(-1, 1)
+    dense = torch.nn.functional.pad(a.features, (0, 0, 0, 1))[owners].unflatten(0, sizes).movedim(-1, 1)
+    return dense.permute(a.permutation).flatten(1, 2) if a.permutation else dense
 
 
 def select_rows(a: Arguments) -> tuple[Tensor, ...]:

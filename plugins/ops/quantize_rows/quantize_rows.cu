@@ -1,5 +1,5 @@
 // The real rows of a sparse tensor as INT8.
-#include "core/rows.h"
+#include "kernels/joined_rows.cuh"
 #include "kernels/packed_rows.cuh"
 #include "kernels/row_runs.cuh"
 
@@ -9,16 +9,16 @@ namespace {
 using QuantizeRowsTypes = FloatTypes;
 
 template <class T>
-void quantize(const FeatureMap<T> input, const PackedRows output, const RowCount& rows, cudaStream_t stream) {
-  for_each_row_run(rows, input.channels, stream, [=] __device__(int row, int channel, int count) {
+void quantize(const JoinedRows<T> input, const PackedRows output, const RowCount& rows, cudaStream_t stream) {
+  for_each_row_run(rows, input.channels(), stream, [=] __device__(int row, int channel, int count) {
     float values[kRunWidth];
     input.load(row, channel, count, values);
-    channel + count == input.channels ? output.store_last(row, channel, count, values)
-                                      : output.store(row, channel, values);
+    channel + count == input.channels() ? output.store_last(row, channel, count, values)
+                                        : output.store(row, channel, values);
   });
 }
 
-enum Input { kFeatures, kCount };
+enum Input { kFeatures, kCount, kJoined };
 
 class QuantizeRows final : public Operator {
  public:
@@ -27,14 +27,14 @@ class QuantizeRows final : public Operator {
   }
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_rows(in[kFeatures], in[kCount]);
-    return {{in[kFeatures].shape[0], packed_words(in[kFeatures].shape[1])}};
+    const Shape rows = joined_shape(in[kFeatures], in[kJoined], in[kCount]);
+    return {{rows[0], packed_words(rows[1])}};
   }
 
   void launch(const Call& call) const override {
     const Tensor& features = call.inputs[kFeatures];
     dispatch_dtype(QuantizeRowsTypes{}, features.type, [&](auto element) {
-      quantize(FeatureMap<decltype(element)>(features), PackedRows(call.outputs[0], step_),
+      quantize(JoinedRows<decltype(element)>(features, call.inputs[kJoined]), PackedRows(call.outputs[0], step_),
                RowCount(call.inputs[kCount], features.size(0)), call.stream);
     });
   }
@@ -47,9 +47,9 @@ class QuantizeRows final : public Operator {
 
 OperatorSpec quantize_rows_spec() {
   return {"TrtconvQuantizeRows",
-          /*version=*/1,
+          /*version=*/2,  // 2 added `joined`.
           QuantizeRowsTypes::all(),
-          {{"features", Role::kFeatures}, {"count", Role::kIndices, true}},
+          {{"features", Role::kFeatures}, {"count", Role::kIndices, true}, {"joined", Role::kFeatures, true}},
           {{"packed", Role::kIndices}},
           {"step"},
           make_operator<QuantizeRows>};

@@ -1,5 +1,5 @@
 // Sparse convolution of INT8 rows and weights, with sums in int32.
-#include "kernels/sparse_gemm.cuh"
+#include "kernels/sparse/kernel_table.cuh"
 #include "ops/sparse_conv_int8/epilogue.cuh"
 
 namespace trtconv {
@@ -16,19 +16,20 @@ class SparseConvInt8 final : public Operator {
       : residual_step_(step_from(attributes, "residual_step")),
         output_step_(step_from(attributes, "output_step")),
         float_output_(attributes.flag("float_output")),
+        lines_(attributes.flag("lines")),
+        usual_rows_(attributes.integer("usual_rows", 0, 1 << 28)),
         activation_(Activation::from(attributes)) {
     require(float_output_ || output_step_ > 0, "it needs 'float_output' or an 'output_step'");
   }
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_gather(in[kFeatures], in[kMap], in[kCount], in[kWeight], in[kOrder]);
+    gather(in).check(in[kWeight]);
     const Dim words = in[kWeight].shape[2];
     require(words.value() % 4 == 0, "a packed row must have a multiple of 4 words");
     require(4 * in[kWeight].volume(1) <= kMostProducts && in[kWeight].bytes() <= INT32_MAX,
             "the weight is too large for sums in int32");
     in[kFeatures].require_shape({in[kFeatures].shape[0], words});
-    in[kWeight].require_shape({in[kWeight].shape[0], in[kMap].shape[0], words});
-    const Shape floats = {in[kMap].shape[1], in[kWeight].shape[0]}, packed = {floats[0], packed_words(floats[1])};
+    const Shape floats = {gather(in).rows(), in[kWeight].shape[0]}, packed = {floats[0], packed_words(floats[1])};
     fusion(in).check(floats);
     in[kPackedResidual].require_shape(packed);
     require(!in[kPackedResidual] || residual_step_ > 0, "a packed residual needs a 'residual_step'");
@@ -42,8 +43,9 @@ class SparseConvInt8 final : public Operator {
 
   void launch(const Call& call) const override {
     const Tensors& in = call.inputs;
-    const int rows = static_cast<int>(in[kMap].size(1));
-    if (rows == 0) return;
+    sparse::Gather bytes = gather(in);
+    if (bytes.rows().value() == 0) return;
+    bytes.features = as_int8(in[kFeatures]);
     const Tensor weight = as_int8(in[kWeight]);
     const Int8Epilogue epilogue(
         fusion(in), in[kPackedResidual] ? PackedRows(in[kPackedResidual], residual_step_) : PackedRows(),
@@ -51,16 +53,19 @@ class SparseConvInt8 final : public Operator {
         output_step_ > 0 ? PackedRows(call.outputs[1], output_step_) : PackedRows(), static_cast<int>(weight.size(0)));
     Call products = call;
     products.precision = kInt8Products;
-    launch_sparse_gemm<int8_t>(
-        as_int8(in[kFeatures]), in[kMap], in[kCount], in[kOrder], epilogue,
-        {products, weight, 1, static_cast<int>(weight.size(2)), rows, Scratch(call), static_cast<bool>(in[kCount])});
+    sparse::convolve<int8_t>({products, bytes, weight, static_cast<int>(weight.size(2)), usual_rows_, Scratch(call)},
+                             epilogue);
   }
 
  private:
+  sparse::Gather gather(const Tensors& in) const {
+    return {in[kFeatures], {}, in[kMap], in[kCount], in[kOrder], lines_};
+  }
   Fusion fusion(const Tensors& in) const { return {in[kScale], in[kBias], in[kResidual], activation_}; }
 
   float residual_step_, output_step_;
-  bool float_output_;
+  bool float_output_, lines_;
+  int usual_rows_;
   Activation activation_;
 };
 
@@ -68,10 +73,10 @@ class SparseConvInt8 final : public Operator {
 
 OperatorSpec sparse_conv_int8_spec() {
   return {"TrtconvSparseConvInt8",
-          /*version=*/2,  // 2 added the order.
+          /*version=*/3,  // 2 added the order, and 3 `lines`, `usual_rows` and layers without a map.
           FloatTypes::all(),
           {{"packed_features", Role::kIndices},
-           {"map", Role::kIndices},
+           {"map", Role::kIndices, true},
            {"packed_weight", Role::kIndices},
            {"count", Role::kIndices, true},
            {"residual", Role::kFeatures, true},
@@ -80,7 +85,8 @@ OperatorSpec sparse_conv_int8_spec() {
            {"bias", Role::kFloats, true},
            {"order", Role::kIndices, true}},
           {{"output", Role::kFeatures}, {"packed", Role::kIndices}},
-          with_activation({{"residual_step", 0.f}, {"output_step", 0.f}, {"float_output", 1}}),
+          with_activation(
+              {{"residual_step", 0.f}, {"output_step", 0.f}, {"float_output", 1}, {"lines", 0}, {"usual_rows", 0}}),
           make_operator<SparseConvInt8>};
 }
 

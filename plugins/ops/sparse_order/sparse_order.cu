@@ -1,6 +1,7 @@
 // A neighbour map's rows sorted by their taps, for all the layers that use the map.
 #include "core/rows.h"
 #include "kernels/row_order.h"
+#include "ops/sparse_order/chunks.cuh"
 
 namespace trtconv {
 namespace {
@@ -9,7 +10,7 @@ enum Input { kMap, kCount };
 
 class SparseOrder final : public Operator {
  public:
-  explicit SparseOrder(const Attributes&) {}
+  explicit SparseOrder(const Attributes& attributes) : sorts_all_(attributes.flag("sorts_all")) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
     in[kMap].require_rank(2);
@@ -23,19 +24,23 @@ class SparseOrder final : public Operator {
   }
 
   void launch(const Call& call) const override {
-    order_rows(call.inputs[kMap], call.inputs[kCount], call.outputs[0].as<int>(), call.stream);
+    (sorts_all_ ? order_rows : chunks::order_rows)(call.inputs[kMap], call.inputs[kCount], call.outputs[0].as<int>(),
+                                                   call.stream);
   }
+
+ private:
+  bool sorts_all_;
 };
 
 }  // namespace
 
 OperatorSpec sparse_order_spec() {
   return {"TrtconvSparseOrder",
-          /*version=*/1,
+          /*version=*/2,  // 2 added `sorts_all`.
           /*types=*/{},
           {{"map", Role::kIndices}, {"count", Role::kIndices, true}},
           {{"order", Role::kIndices}},
-          {},
+          {{"sorts_all", 0}},
           make_operator<SparseOrder>};
 }
 

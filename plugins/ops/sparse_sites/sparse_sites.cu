@@ -1,65 +1,10 @@
 // The output sites of a strided sparse layer, in the order in which the input's rows first reach them.
 #include "core/rows.h"
 #include "kernels/compaction.cuh"
-#include "kernels/pixel_order.cuh"
+#include "kernels/site_proposals.cuh"
 #include "kernels/site_table.cuh"
 
 namespace trtconv {
-
-// An input row proposes the outputs whose windows may hold it, from the last backwards. Proposals are numbered by row.
-// Transposed, it proposes one output for each tap.
-struct Proposals {
-  Proposals(const Sites& inputs, const WindowGeometry& g, bool bounded, bool transposed)
-      : inputs(inputs), g(g), bounded(bounded), transposed(transposed) {
-    int counts[3];
-    for (int axis = 0; axis < 3; ++axis) {
-      counts[axis] = static_cast<int>(
-          std::min<int64_t>(int64_t{g.kernel[axis] - 1} * g.dilation[axis] / g.stride[axis] + 1, 1 << 10));
-      if (transposed) counts[axis] = g.kernel[axis];
-      strides[axis] = Divisor(g.stride[axis]), dilations[axis] = Divisor(g.dilation[axis]);
-    }
-    per_row = counts[0] * counts[1] * counts[2];
-    order = RasterOrder(counts);
-  }
-
-  int64_t capacity() const { return int64_t{inputs.count.capacity} * per_row; }
-  __device__ int count() const { return inputs.count() * per_row; }
-
-  // By MinkowskiEngine's rule, which is not `bounded`, a site keeps the input's units.
-  __device__ bool propose(int number, Site& site) const {
-    const Pixel choice = order(number);  // Its "image" is the row.
-    site = inputs(choice.image);
-    bool real = true;
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      if (transposed) {
-        const uint32_t output =
-            static_cast<uint32_t>(site.at[axis]) * g.stride[axis] - g.pad[axis] + choice.at[axis] * g.dilation[axis];
-        real &= !bounded | (output < g.output[axis]);
-        site.at[axis] = output;
-        continue;
-      }
-      const uint32_t padded = static_cast<uint32_t>(site.at[axis]) + g.pad[axis];
-      const uint32_t output = static_cast<uint32_t>(floor_divide(padded, strides[axis])) - choice.at[axis];
-      const auto [tap, between] = dilations[axis].divide(padded - output * g.stride[axis]);
-      real &= !bounded | ((between == 0) & (tap < g.kernel[axis]) & (output < g.output[axis]));
-      site.at[axis] = bounded ? output : output * g.stride[axis];
-    }
-    return real;
-  }
-  __device__ Site operator()(int number) const {
-    Site site;
-    propose(number, site);
-    return site;
-  }
-
-  Sites inputs;
-  WindowGeometry g;
-  bool bounded, transposed;
-  int per_row;
-  RasterOrder order;
-  Divisor strides[3], dilations[3];
-};
 
 // A bit for each proposal, which says whether it is the first of its site.
 struct Firsts {
@@ -141,28 +86,22 @@ class SparseSites final : public Operator {
  public:
   explicit SparseSites(const Attributes& attributes)
       : bounded_(attributes.choice("rule", {"minkowski", "spconv"})),
-        transposed_(attributes.flag("transposed")),
+        window_(attributes),
         capacity_(attributes.integer("capacity", 0, 1 << 27)) {
-    const Window window(attributes);
-    rank_ = window.rank();
-    Shape output = {1, 1}, sizes = shape_attribute(attributes, "spatial_shape", rank_);
-    for (int axis = 0; axis < rank_; ++axis) output.append(sizes[axis]);
-    g_ = window.geometry(output, output, shape_attribute(attributes, "kernel_shape", rank_));
     for (int axis = 0; axis < 3; ++axis) {
-      require(int64_t{g_.kernel[axis] - 1} * g_.dilation[axis] < (1 << 10), "the kernel reaches too far");
-      require(bounded_ || transposed_ || (g_.kernel[axis] == 1 && g_.pad[axis] == 0),
+      require(bounded_ || window_.transposed || (window_.geometry.kernel[axis] == 1 && window_.geometry.pad[axis] == 0),
               "by MinkowskiEngine's rule the sites follow from the strides alone");
     }
   }
 
   // The rows can grow only by spconv's rule, or transposed. `like` is the network's input.
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_sites(in[kCoordinates], in[kCount], rank_);
+    check_sites(in[kCoordinates], in[kCount], window_.rank);
     in[kLike].require_rank(2);
-    const Dim rows = !bounded_ && !transposed_ ? in[kCoordinates].shape[0]
-                     : capacity_               ? Dim(capacity_)
-                                               : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
-    return {{rows, rank_ + 1}, {1}, {1}};
+    const Dim rows = capacity_                          ? Dim(capacity_)
+                     : !bounded_ && !window_.transposed ? in[kCoordinates].shape[0]
+                                                        : in[in[kLike] ? kLike : kCoordinates].shape[0] * 2;
+    return {{rows, window_.rank + 1}, {1}, {1}};
   }
 
   size_t workspace_bytes(const Call& call) const override {
@@ -175,19 +114,20 @@ class SparseSites final : public Operator {
 
  private:
   Proposals proposals(const Call& call) const {
-    return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), g_, bounded_, transposed_};
+    return {Sites(call.inputs[kCoordinates], call.inputs[kCount]), window_.geometry, bounded_, window_.transposed};
   }
 
-  bool bounded_, transposed_;
-  int capacity_, rank_;
-  WindowGeometry g_;
+  bool bounded_;
+  SiteWindow window_;
+  int capacity_;
 };
 
 }  // namespace
 
 OperatorSpec sparse_sites_spec() {
   return {"TrtconvSparseSites",
-          /*version=*/2,  // 2 added `transposed`, and `batch_size`, which only the builder reads.
+          // 2 added `transposed`, and `batch_size`, which only the builder reads. 3 lets any rule have a `capacity`.
+          /*version=*/3,
           /*types=*/{},
           {{"coordinates", Role::kIndices}, {"count", Role::kIndices, true}, {"like", Role::kIndices, true}},
           {{"output", Role::kIndices}, {"output_count", Role::kIndices}, {"overflow", Role::kIndices}},

@@ -9,7 +9,7 @@ from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, nodes
 from trtconv.graph.importing import foreign
 from trtconv.graph.lowering import quirks
-from trtconv.graph.rows.capacities import growing_layers
+from trtconv.graph.rows.capacities import sized_layers
 from trtconv.operators.spec import DOMAIN
 from trtconv.signature import COUNT_SUFFIX, NEXT_SUFFIX, OVERFLOW_SUFFIX, STATE_SUFFIX
 
@@ -18,7 +18,7 @@ def changes(model: ir.Model) -> list[str]:
     lines = [f"Rewrote {count} {old} as {new}" for (old, new), count in foreign.rewritten(model).items()]
     ours = Counter(node.op_type for node in edit.walk(model) if node.domain == DOMAIN)
     listed = ", ".join(f"{count} {op_type}" for op_type, count in ours.most_common())
-    rows = {node.name: node.attributes.get_int("capacity", 0) for node in growing_layers(model)}
+    rows = {node.name: node.attributes.get_int("capacity", 0) for node in sized_layers(model)}
     lines.append(f"trtconv's layers: {listed or 'none'}")
     return lines + [f"Capacity of {name}: {count} rows" for name, count in rows.items() if count > 0]
 

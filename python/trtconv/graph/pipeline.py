@@ -15,6 +15,7 @@ from trtconv.graph.fusing import (
     bev_pooling,
     conv3d_routing,
     deform_packs,
+    dense_maps,
     epilogue,
     grouping,
     layer_norms,
@@ -23,6 +24,8 @@ from trtconv.graph.fusing import (
     offset_arithmetic,
     offset_convs,
     padding,
+    pointwise,
+    row_layers,
     row_sums,
     sharing,
     tokens,
@@ -31,7 +34,7 @@ from trtconv.graph.importing import foreign, libspconv, pooling, sampled_attenti
 from trtconv.graph.kinds import STORAGE
 from trtconv.graph.lowering import float_sizes, fp16_io, linear_relu, nans, narrowing, nearest, quirks, tensorrt8
 from trtconv.graph.precision import retype, specialise
-from trtconv.graph.rows import capacities, counts, engines
+from trtconv.graph.rows import capacities, counts, engines, grids
 from trtconv.signature import Profile
 
 Pass = Callable[[ir.Model], list[str] | None]  # It changes the model, and may give lines for the user.
@@ -122,6 +125,10 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield from capacity_passes(settings, specialised)
     if precision and not specialised:
         yield nans.keep_in_engine
+        yield pointwise.drop_pointwise_maps
+        yield grids.use_bitmaps
+        yield dense_maps.flatten_dense_maps
+        yield row_layers.adopt_row_norms
     yield partial(nearest.index_long_axes, profiles=profiles)
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)
     yield partial(quirks.mend, target=target)
@@ -142,8 +149,9 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         )
         yield partial(offset_convs.adopt_offset_convolutions, in_fp32=in_fp32)
         yield partial(padding.adopt_padded_sums, in_fp32=in_fp32)
+        yield partial(row_layers.adopt_row_layers, in_fp32=in_fp32)
         yield partial(retype.retype, storage=STORAGE[precision], in_fp32=in_fp32)
-        yield sharing.sort_maps
+        yield partial(sharing.sort_maps, profiles=profiles)
         yield sharing.fill_once
         yield partial(specialise.make_plugins, name=precision, in_fp32=in_fp32)
     if settings.fp16_io:

@@ -8,7 +8,7 @@ import math
 
 from trtconv.operators import convolution
 from trtconv.operators.shapes import fixed, require, require_rank, require_shape
-from trtconv.operators.sparse import check_order
+from trtconv.operators.sparse import gathered_rows, joined_shape
 from trtconv.operators.spec import Arguments, Operator, Port, Resolution, Role
 
 PACKED_ALIGNMENT = 16
@@ -21,33 +21,31 @@ def packed_words(channels: int) -> int:
 
 
 def _resolve_quantize_rows(a: Arguments) -> Resolution:
-    require_rank("features", a.features, 2)
-    require_shape("count", a.count, (1,))
+    rows, channels = joined_shape(a)
     require(0 < a.step < math.inf, "'step' must be positive and finite")
-    return [(a.features[0], packed_words(fixed("the number of channels", a.features[1])))], {}, None
+    return [(rows, packed_words(fixed("the number of channels", channels)))], {}, None
 
 
 # Rounds to even and saturates, as QuantizeLinear does.
 QUANTIZE_ROWS = Operator(
     "quantize_rows",
-    (Port("features", Role.FEATURES), _COUNT),
+    (Port("features", Role.FEATURES), _COUNT, Port("joined", Role.FEATURES, optional=True, after="step")),
     (_PACKED,),
     {"step": 1.0},
     _resolve_quantize_rows,
+    version=2,
 )
 
 
 def _resolve_sparse_conv_int8(a: Arguments) -> Resolution:
-    for name, rank in (("packed_features", 2), ("map", 2), ("packed_weight", 3)):
+    for name, rank in (("packed_features", 2), ("packed_weight", 3)):
         require_rank(name, getattr(a, name), rank)
     columns, taps, words = (fixed("the weight's size", size) for size in a.packed_weight)
     require(words % 4 == 0 and columns * taps * words > 0, "a packed row must have a multiple of 4 words")
     require(4 * taps * words <= MOST_PRODUCTS, "the weight is too large for sums in int32")
     require_shape("packed_features", a.packed_features, (a.packed_features[0], words))
-    require_shape("map", a.map, (taps, a.map[1]))
-    require_shape("count", a.count, (1,))
-    check_order(a, taps)
-    floats, packed = (a.map[1], columns), (a.map[1], packed_words(columns))
+    rows = gathered_rows(a, a.packed_features, taps)
+    floats, packed = (rows, columns), (rows, packed_words(columns))
     convolution.check_fusion(a, floats)
     require_shape("packed_residual", a.packed_residual, packed)
     require(all(0 <= step < math.inf for step in (a.residual_step, a.output_step)), "a step is negative or not finite")
@@ -61,7 +59,7 @@ def _resolve_sparse_conv_int8(a: Arguments) -> Resolution:
 SPARSE_CONV_INT8 = Operator(
     "sparse_conv_int8",
     (
-        *(Port(name, Role.INDICES) for name in ("packed_features", "map", "packed_weight")),
+        *(Port(name, Role.INDICES, optional=name == "map") for name in ("packed_features", "map", "packed_weight")),
         _COUNT,
         Port("residual", Role.FEATURES, optional=True, after="bias"),
         Port("packed_residual", Role.INDICES, optional=True, after="residual"),
@@ -69,7 +67,14 @@ SPARSE_CONV_INT8 = Operator(
         Port("order", Role.INDICES, optional=True, after="float_output"),
     ),
     (*convolution.OUTPUT, _PACKED),
-    {**convolution.ACTIVATION, "residual_step": 0.0, "output_step": 0.0, "float_output": 1},
+    {
+        **convolution.ACTIVATION,
+        "residual_step": 0.0,
+        "output_step": 0.0,
+        "float_output": 1,
+        "lines": 0,
+        "usual_rows": 0,
+    },
     _resolve_sparse_conv_int8,
-    version=2,
+    version=3,
 )

@@ -3,12 +3,15 @@
 A node is folded only if nothing else uses the tensor before it, so no fold crosses a Q/DQ pair or hides an output.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
 from trtconv.arrays import Array
 from trtconv.graph import edit, nodes
 from trtconv.graph.fusing import reasons
+from trtconv.operators import BY_NODE_TYPE
 from trtconv.operators.activations import ACTIVATIONS, NONE
 from trtconv.operators.sparse import SPARSE_CONV
 from trtconv.operators.spec import Operator
@@ -19,13 +22,23 @@ _BY_OP_TYPE = {activation.op_type: name for name, activation in ACTIVATIONS.item
 
 
 def fold_epilogues(model: ir.Model) -> None:
-    for node, operator in nodes.our_nodes(model):
-        while "activation" in operator.defaults and nodes.own_attributes(node)["activation"] == NONE:
-            reasons.of(node).pop(_FOLD, None)  # It is tried again.
-            last = _fold_sigmoid_gate(node) or _fold_follower(node, operator)
-            if last is None:
-                break
-            edit.substitute(last.outputs[0], node.outputs[0])
+    for node, _ in nodes.our_nodes(model):
+        fold_followers(node)
+
+
+def fold_followers(node: ir.Node, may_fold: Callable[[ir.Node], bool] = lambda _: True) -> bool:
+    """Gives whether it folded any."""
+    operator, has_folded = BY_NODE_TYPE[node.op_type], False
+    while "activation" in operator.defaults and nodes.own_attributes(node)["activation"] == NONE:
+        reasons.of(node).pop(_FOLD, None)  # It is tried again.
+        if not all(map(may_fold, node.outputs[0].consumers())):
+            break
+        last = _fold_sigmoid_gate(node) or _fold_follower(node, operator)
+        if last is None:
+            break
+        edit.substitute(last.outputs[0], node.outputs[0])
+        has_folded = True
+    return has_folded
 
 
 def _fold_follower(node: ir.Node, operator: Operator) -> ir.Node | None:

@@ -22,7 +22,7 @@ def _kind(node: ir.Node) -> Hashable | None:
     ports = nodes.plugin_inputs(node)
     weight = edit.shape_of(ports.get("weight"))
     shared: Hashable
-    if operator is SPARSE_MAP:
+    if operator is SPARSE_MAP and "cells" not in ports:
         shared = ports["inputs"], ports.get("input_count")
     elif operator in (MASKED_CONV, DEFORM_CONV, CONV) and weight and len(attributes["strides"]) == 2:
         shared = weight, attributes["group"]

@@ -66,6 +66,8 @@ def _quantised_rows(value: ir.Value | None) -> tuple[ir.Value, float] | None:
 def _adopt(node: ir.Node, rows: _PackedRows) -> bool:
     ports = {port.name: nodes.get_input(node, port.name) for port in SPARSE_CONV.inputs}
     features, weight = _quantised_rows(ports.pop("features")), pairs.stored_weight(ports.pop("weight"))
+    if ports.pop("joined") is not None:
+        return False
     if features is None or weight is None or (weight.steps != weight.steps[:, :1, :1]).any():
         return False
     integers = np.pad(weight.integers, [(0, 0), (0, 0), (0, 4 * packed_words(size := weight.steps.shape[2]) - size)])

@@ -13,6 +13,7 @@ from trtconv.graph.folding.constants import fold_constants
 from trtconv.graph.folding.sizes import Sizes
 from trtconv.graph.rows.axes import reshaped_axis
 from trtconv.graph.rows.following import SELECTING, counts_of
+from trtconv.graph.rows.grids import bounded_levels
 from trtconv.graph.rows.padding import CAPACITY, LARGEST
 from trtconv.graph.rows.shaping import sized_by_data
 from trtconv.operators.shapes import is_static
@@ -26,9 +27,14 @@ Capacity = int | Mapping[str, int]
 TENSOR_BYTES = 256 * 2**20
 
 
+def sized_layers(model: ir.Model) -> list[ir.Node]:
+    """Those that can have a capacity."""
+    return [node for node, _ in nodes.our_nodes(model, SPARSE_SITES)]
+
+
 def growing_layers(model: ir.Model) -> list[ir.Node]:
-    layers = (node for node, _ in nodes.our_nodes(model, SPARSE_SITES))
-    return [node for node in layers if can_grow({**SPARSE_SITES.defaults, **edit.attributes_of(node)})]
+    """Those that need one."""
+    return [node for node in sized_layers(model) if can_grow({**SPARSE_SITES.defaults, **edit.attributes_of(node)})]
 
 
 def is_within(layer: str, name: str) -> bool:
@@ -41,18 +47,22 @@ def _set(node: ir.Node, rows: int) -> None:
 
 
 def set_capacity(model: ir.Model, capacity: Capacity) -> None:
-    """The longest name that fits a layer counts, and a selection needs one. Shapes must be inferred afterwards."""
+    """The longest name that fits a layer counts. A selection needs one, and a layer that cannot grow its very own.
+
+    Shapes must be inferred afterwards.
+    """
     named, layers = capacity if isinstance(capacity, Mapping) else {"": capacity}, growing_layers(model)
     chosen, standard = dict[ir.Node, int](), [*edit.walk(model, *SELECTING), *sized_by_data(model)]
     for name, rows in sorted(named.items(), key=lambda item: len(item[0])):
         if not isinstance(rows, numbers.Integral) or not 1 <= rows <= LARGEST:
             raise Error(f"the capacity is {rows!r}, but must be from 1 to 2^27 rows.")
         found = [node for node in layers if is_within(node.name or "", name)]
+        found += [node for node in sized_layers(model) if name and node.name == name]
         within = [node for node in standard if name and is_within(node.name or "", name)]
         for node in within:
             node.metadata_props[CAPACITY] = str(rows)
         if name and not found and not within:
-            known = quoted([node.name or "" for node in (*layers, *standard)]) or "none"
+            known = quoted([node.name or "" for node in (*sized_layers(model), *standard)]) or "none"
             raise Error(f"'{name}' has no layer with a capacity. The model's are: {known}.")
         chosen |= dict.fromkeys(found, int(rows))
     change_capacities(model, chosen)
@@ -88,6 +98,7 @@ def choose_capacities(model: ir.Model, profiles: Mapping[str, Profile]) -> list[
         return []
     trial = model.clone()
     widths = _row_bytes(trial)
+    frames = {node.name: count for node, count in bounded_levels(model).items()}
     for value in trial.graph.inputs:
         if value.name and value.name in profiles:
             value.shape = ir.Shape(profiles[value.name][2])
@@ -95,7 +106,7 @@ def choose_capacities(model: ir.Model, profiles: Mapping[str, Profile]) -> list[
     sizes, layers, chosen = Sizes(trial), set(growing_layers(trial)), {}
     for node in edit.walk(trial):
         if node in layers and nodes.own_attributes(node)["capacity"] == OPEN:
-            needed = _most_rows(node)
+            needed = _most_rows(node, frames.get(node.name))
             # Twice the network's input is never too much.
             rows = min(needed, max(TENSOR_BYTES // widths[node.outputs[1]], 2 * _input_rows(node)), LARGEST)
             chosen[node.name or ""] = max(int(rows), 1), rows == needed
@@ -130,7 +141,7 @@ def _row_bytes(model: ir.Model) -> dict[ir.Value, int]:
     return widths
 
 
-def _most_rows(node: ir.Node) -> float:
+def _most_rows(node: ir.Node, frames: int | None) -> float:
     """A site of any earlier layer spreads over a box, which later strides keep small. Nor can the grid overflow."""
     attributes, chain = nodes.own_attributes(node), [node]
     while (source := edit.inputs_of(chain[0])[0].producer()) and nodes.operator_of(source) is SPARSE_SITES:
@@ -143,7 +154,9 @@ def _most_rows(node: ir.Node) -> float:
         for layer in chain[start:]:
             extent = reach(nodes.own_attributes(layer), extent)
         bounds.append(_rows(first.inputs[0]) * math.prod(extent or ()))
-    if attributes["rule"] == "spconv" and attributes["batch_size"]:
+    if frames:
+        bounds.append(frames * math.prod(attributes["spatial_shape"]))
+    elif attributes["rule"] == "spconv" and attributes["batch_size"]:
         # A model that never makes a dense tensor may get more frames than it states.
         bounds.append(max(attributes["batch_size"] * math.prod(attributes["spatial_shape"]), 2 * _input_rows(node)))
     return min(bounds)

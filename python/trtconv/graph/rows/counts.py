@@ -38,7 +38,10 @@ def attach_counts(model: ir.Model) -> None:
     follower.count_outputs()
     for node, operator in nodes.our_nodes(model, sparse.SPARSE_SITES, sparse.VOXELIZE, sparse.HARD_VOXELIZE):
         attributes = nodes.own_attributes(node)
-        if sparse.can_grow(attributes) if operator is sparse.SPARSE_SITES else attributes["capacity"]:
+        if sparse.has_capacity(attributes) if operator is sparse.SPARSE_SITES else attributes["capacity"]:
+            add_output(model, f"{node.name}{OVERFLOW_SUFFIX}", node.outputs[-1])
+    for node, _ in nodes.our_nodes(model, sparse.SPARSE_CELLS):
+        if node.attributes.get_int("capacity") or not node.attributes.get_int("is_sorted"):
             add_output(model, f"{node.name}{OVERFLOW_SUFFIX}", node.outputs[-1])
     _add_batch_flags(model, follower)
     if follower.close():  # While the markers are there, no constant is made of a capacity.

@@ -267,6 +267,8 @@ def _give_count(node: ir.Node, declared: RowCount, value: ir.Value, emit: RowEmi
     """Fills in the count of a padded input, if the node lacks it."""
     if emit.sizes.axis(value) != declared.axis:
         raise Error(_TRANSPOSED)
+    if declared.of_map and nodes.get_input(node, "map") is None:
+        declared = RowCount("count")
     if declared.of_map:
         if (source := map_of(node)) and not nodes.get_input(source, declared.port):
             raise Error("its features have padding rows, but its indices were not made from the same rows.")
