@@ -37,7 +37,7 @@ class _Rows(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.shape[self.axis] if self.axis >= 0 else 1  # type: ignore[no-any-return]
+        return self.shape[self.axis] if self.axis >= 0 else 1
 
 
 def precompute_selections(model: ir.Model) -> None:
@@ -89,7 +89,7 @@ def _sources(rows: _Rows) -> list[_Rows]:
     is_factor = rows.is_factor or node.op_type == "Mul"
     aligned = [_Rows(each, axis + edit.rank_of(each) - len(shape), is_factor) for each in inputs]
     if node.op_type == "Mul":
-        return next((pair for pair in (aligned, aligned[::-1]) if _is_weighted(*pair, rows)), [])
+        return next(([a, b] for a, b in (aligned, aligned[::-1]) if _is_weighted(a, b, rows)), [])
     if node.op_type == "Where" and not is_factor:
         kept = [each for each in aligned[1:] if not is_zeros(each.value)]
         return [aligned[0], *kept] if len(kept) == 1 and _is_weighted(aligned[0], kept[0], rows) else []
