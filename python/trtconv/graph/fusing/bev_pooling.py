@@ -44,7 +44,7 @@ def precompute_selections(model: ir.Model) -> None:
     """The selections, sorts and sums of a fixed calibration are computed before they would become our layers."""
 
     def is_table(node: ir.Node) -> bool:
-        return edit.is_op(node, "NonZero", "TopK") or node.attributes.get_string("reduction", "none") != "none"
+        return edit.is_op(node, "NonZero", "TopK") or edit.attributes_of(node).get("reduction", "none") != "none"
 
     tried: set[ir.Node] = set()
     while found := set(filter(is_table, canonicalize.constant_nodes(model))) - tried:
