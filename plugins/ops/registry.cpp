@@ -33,6 +33,10 @@ namespace trtconv {
   X(hard_voxelize_spec)      \
   X(select_rows_spec)        \
   X(unique_rows_spec)        \
+  X(sort_rows_spec)          \
+  X(float_keys_spec)         \
+  X(integer_program_spec)    \
+  X(patch_attention_spec)    \
   X(scatter_rows_spec)       \
   X(nms_spec)                \
   X(roi_align_spec)          \

@@ -23,7 +23,7 @@ from trtconv import native
 from trtconv_torch.calls import Call
 
 ROUNDS = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", 4000))
-SORTING = ("voxelize", "hard_voxelize", "unique_rows", "scatter_rows", "bev_pool")
+SORTING = ("voxelize", "hard_voxelize", "unique_rows", "sort_rows", "scatter_rows", "bev_pool")
 
 
 def run_sanitized(*arguments, **settings):

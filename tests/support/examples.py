@@ -3,11 +3,20 @@
 import torch
 
 from trtconv.operators import OPERATORS
+from trtconv.operators.integers import IMMEDIATE, Code, Step
 from trtconv_torch import kernels
 from trtconv_torch.calls import Call
 
 BY_NAME = {operator.name: operator for operator in OPERATORS}
 WINDOW = {"strides": [2, 1], "pads": [1, 2, 1, 2], "dilations": [1, 2]}
+PROGRAM = [  # The two halves of a product.
+    Step(Code.LOAD, 0, (IMMEDIATE,), 0),
+    Step(Code.LOAD, 1, (IMMEDIATE,), 1),
+    Step(Code.MUL, 0, (0, 1)),
+    Step(Code.STORE, 0, (0, IMMEDIATE), 0),
+    Step(Code.SHIFT_RIGHT, 0, (0, IMMEDIATE), 32),
+    Step(Code.STORE, 0, (0, IMMEDIATE), 1),
+]
 
 
 def _arguments(randn, integers):
@@ -172,6 +181,23 @@ def _arguments(randn, integers):
             "output_height": 3,
             "output_width": 2,
             "spatial_scale": 0.5,
+        },
+        "sort_rows": {"keys": integers(-3, 3, 3, 70, 2), "descending": 1},
+        "float_keys": {"input": randn(3, 70).float()},
+        "integer_program": {
+            "steps": torch.tensor([step.words() for step in PROGRAM], dtype=torch.int32),
+            "input_0": integers(-(2**31), 2**31, 3, 70),
+            "input_1": integers(-(2**31), 2**31, 3, 1),
+            "results": 2,
+        },
+        "patch_attention": {
+            "qkv": randn(40, 96),
+            "order": torch.arange(40, dtype=torch.int32) * 7 % 40,
+            "frames": (torch.arange(40, dtype=torch.int32) * 23 % 40 >= 11).int(),
+            "heads": 2,
+            "patch_size": 16,
+            "scale": 0.25,
+            "equal_patches": 1,
         },
         "scatter_rows": {
             "base": randn(70, 12),

@@ -135,6 +135,22 @@ class Layers:
         shapes = {"input": [self.pick(1, 2), self._channels(), *sides], "boxes": [rows, 4], "images": [rows]}
         return shapes, {"output_height": self.pick(1, 7), "output_width": 2, "sampling_ratio": self.pick(0, 2)}
 
+    def sort_rows(self):
+        return {"keys": [self.pick(1, 4), self._rows(), self.pick(1, 3)]}, {"leading_bits": self.pick(5, 32)}
+
+    def float_keys(self):
+        return {"input": [self._rows(), self.pick(1, 3)]}, {}
+
+    def integer_program(self):
+        rows = self._rows()
+        return {"steps": [self.pick(1, 9), 4], "input_0": [2, rows], "input_1": [self.pick(1, rows)]}, {}
+
+    def patch_attention(self):
+        rows, heads = self._rows(), self.pick(1, 3)
+        shapes = {"qkv": [rows, 3 * heads * self.pick(5, 16, 32, 40)], "order": [rows], "frames": [rows]}
+        shapes |= self.pick({}, {"cells": [rows, 3], "table": [15, heads]})
+        return shapes, {"heads": heads, "patch_size": self.pick(4, 48), "equal_patches": self.pick(0, 1)}
+
     def scatter_rows(self):
         rows, channels = self._rows(), self._channels()
         shapes = {"base": [self._rows(), channels], "features": [rows, channels], "index": [rows]}

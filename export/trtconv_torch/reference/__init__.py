@@ -8,11 +8,35 @@ from typing import Any
 
 from trtconv.operators import OPERATORS
 from trtconv.operators.spec import Arguments
-from trtconv_torch.reference import attention, boxes, cameras, deformable, int8, masked, points, sparse, volumetric
+from trtconv_torch.reference import (
+    attention,
+    boxes,
+    cameras,
+    deformable,
+    int8,
+    integers,
+    masked,
+    points,
+    serialised,
+    sparse,
+    volumetric,
+)
 
 _FUNCTIONS = {
     name: value
-    for family in (deformable, attention, masked, volumetric, sparse, points, boxes, cameras, int8)
+    for family in (
+        deformable,
+        attention,
+        masked,
+        volumetric,
+        sparse,
+        points,
+        serialised,
+        integers,
+        boxes,
+        cameras,
+        int8,
+    )
     for name, value in vars(family).items()
 }
 REFERENCES: dict[str, Callable[[Arguments], Any]] = {operator.name: _FUNCTIONS[operator.name] for operator in OPERATORS}

@@ -2,6 +2,7 @@
 #include "core/rows.h"
 #include "kernels/any_lane.cuh"
 #include "kernels/cell_bitmap.cuh"
+#include "kernels/four_axes.h"
 #include "kernels/site_table.cuh"
 
 namespace trtconv {
@@ -192,7 +193,7 @@ OperatorSpec sparse_map_spec() {
            {"spatial_shape", 0},
            {"batch_size", 0},
            {"lines", 0}},
-          make_operator<SparseMap>};
+          [](const Attributes& attributes) { return map_of_any_rank(attributes, make_operator<SparseMap>); }};
 }
 
 }  // namespace trtconv

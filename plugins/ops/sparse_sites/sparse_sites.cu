@@ -1,6 +1,7 @@
 // The output sites of a strided sparse layer, in the order in which the input's rows first reach them.
 #include "core/rows.h"
 #include "kernels/compaction.cuh"
+#include "kernels/four_axes.h"
 #include "kernels/site_proposals.cuh"
 #include "kernels/site_table.cuh"
 
@@ -140,7 +141,7 @@ OperatorSpec sparse_sites_spec() {
            {"capacity", 0},
            {"transposed", 0},
            {"batch_size", 0}},
-          make_operator<SparseSites>};
+          [](const Attributes& attributes) { return sites_of_any_rank(attributes, make_operator<SparseSites>); }};
 }
 
 }  // namespace trtconv

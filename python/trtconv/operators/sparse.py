@@ -122,7 +122,7 @@ def growth(attributes: Mapping[str, Any]) -> int:
 
 
 def _resolve_sparse_sites(a: Arguments) -> Resolution:
-    rank = len(convolution.required_list(a, "kernel_shape", 2, 3))
+    rank = len(convolution.required_list(a, "kernel_shape", 2, 3, 4))
     convolution.complete_window(a, rank)
     convolution.complete_list(a, "spatial_shape", rank, 1)
     _check_choice(a, "rule", RULES)
@@ -210,7 +210,7 @@ def _map_height(taps: int, lines: int) -> int:
 
 
 def _resolve_sparse_map(a: Arguments) -> Resolution:
-    kernel = convolution.required_list(a, "kernel_shape", 2, 3)
+    kernel = convolution.required_list(a, "kernel_shape", 2, 3, 4)
     convolution.complete_window(a, len(kernel))
     _check_sites("inputs", a.inputs, a.input_count, len(kernel))
     _check_sites("outputs", a.outputs, a.output_count, len(kernel))
