@@ -42,7 +42,8 @@ def test_random_row_programs_are_right_with_poisoned_padding(seed, tmp_path):
     path = program(tmp_path / "m.onnx", names, random.Random(seed), rows or "n", is_sparse)
     if is_sparse and seed % 2:  # A file that is read again has lost some of its counts.
         trtconv.convert(path, path)
-    model = counted(path, poison=0 if is_sparse and seed % 2 else rng.choice([0.5, 1]), seed=seed)
+    target = quirks.TRT8 if seed % 3 else quirks.RTX
+    model = counted(path, target, poison=0 if is_sparse and seed % 2 else rng.choice([0.5, 1]), seed=seed)
     assert not kinds(model) & DATA_SIZED
     if rows:  # Nothing waits for a size.
         assert all(value.shape.is_static() for node in model.graph for value in node.outputs)

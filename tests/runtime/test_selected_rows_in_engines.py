@@ -33,8 +33,12 @@ def test_a_long_sort_and_a_code(tmp_path):
     order = g("TopK", g.column("x"), g.rows("x"), outputs=2, largest=0)[1]
     cells = g("Cast", g.column("x", 1), to=INT64)
     code = g("BitwiseXor", g("Mul", g("BitwiseAnd", cells, 0xFF0F), 2**12), cells)
-    engine = engine_of(g, [g("Cast", each, to=INT32) for each in (order, code)], tmp_path)
+    keys = g("BitwiseXor", g("Mul", code, 2**30 + 1), g("Gather", g("Mul", cells, -(2**45)), order))
+    by_keys = g("TopK", keys, g.rows("x"), outputs=2, largest=0)[1]
+    engine = engine_of(g, [g("Cast", each, to=INT32) for each in (order, code, by_keys)], tmp_path)
     x = np.random.default_rng(0).standard_normal((20000, 4), np.float32) * 1000
-    got, cells = list(engine(x=x).values()), x[:, 1].astype(np.int64)
+    got, cells = [found for _, found in sorted(engine(x=x).items())], x[:, 1].astype(np.int64)
     np.testing.assert_array_equal(got[0], np.argsort(x[:, 0], kind="stable"))
     np.testing.assert_array_equal(got[1], (cells & 0xFF0F) << 12 ^ cells)
+    keys = got[1].astype(np.int64) * (2**30 + 1) ^ cells[got[0]] * -(2**45)
+    np.testing.assert_array_equal(got[2], np.argsort(keys, kind="stable"))

@@ -5,10 +5,12 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from trtconv.converter import load_converted
-from trtconv.graph import pipeline
+from trtconv.graph import canonicalize, edit, pipeline
+from trtconv.graph.kinds import ELEMENTWISE, MOVES
 from trtconv.graph.lowering import quirks
 from trtconv.graph.nodes import COUNTED, MARKER_DOMAIN
 from trtconv.graph.rows.following import Follower
@@ -32,15 +34,27 @@ def counted(path, target=quirks.RTX, poison=1.0, seed=0, **settings):
 
     with mock.patch.object(Follower, "_follow", spoiling):
         model = load_converted(path, capacity=settings.pop("capacity", None))
-        pipeline.run(model, pipeline.capacity_passes(pipeline.Settings(target=target, **settings), False))
+        counting = pipeline.capacity_passes(pipeline.Settings(target=target, **settings), False)
+        pipeline.run(model, pipeline.with_integer_passes(counting, target))
+    return in_32_bits(model) if target == quirks.TRT8 else model
+
+
+def in_32_bits(model):
+    """As TensorRT 8 computes it: what a node makes of INT64 keeps only its lower half."""
+    for node in edit.walk(model, *ELEMENTWISE, *MOVES):
+        for reader, index in [use for value in node.outputs if value.dtype == INT64 for use in value.uses()]:
+            emit = edit.Emitter(reader)
+            narrow = emit.cast(reader.inputs[index], ir.DataType.INT32)
+            reader.replace_input_with(index, emit.cast(narrow, ir.DataType.INT64))
+    canonicalize.finish(model)
     return model
 
 
 class Graph:
     """`g("Add", x, 1.0)` adds a node. Floats become FP32 constants, and integers INT64 ones."""
 
-    def __init__(self, opset=18):
-        self.nodes, self.weights, self.opset = [], [], opset
+    def __init__(self, opset=18, is_sparse=False):
+        self.nodes, self.weights, self.opset, self.is_sparse = [], [], opset, is_sparse
 
     def __call__(self, op_type, *inputs, outputs=1, **attributes):
         names = [f"t{len(self.nodes)}_{index}" for index in range(outputs)]
@@ -167,6 +181,35 @@ def _patches(g, x, _):
     return g("Slice", g("Reshape", mixed, g("Concat", whole, [4], axis=0), allowzero=1), [0], g.rows(x))
 
 
+def _code(g, x):
+    """Of 58 bits, which differ in both halves."""
+    low, high = (g("BitwiseAnd", g("Cast", g("Mul", g.column(x, axis), 2.0), to=INT64), 7) for axis in (0, 2))
+    return g("BitwiseXor", g("Mul", high, 2**55 + 2**31), g("Mul", low, 2**29 + 1))
+
+
+def _serialise(g, x, rng):
+    codes = g("Concat", *(g("Unsqueeze", code, [0]) for code in (_code(g, x), g("Neg", _code(g, x)))), axis=0)
+    orders = g("TopK", codes, g.rows(x), outputs=2, largest=rng.randrange(2))[1]
+    return g("Sub", g("Gather", x, g("Gather", orders, 0)), g("Gather", x, g("Gather", orders, 1)))
+
+
+def _pool_by_code(g, x, rng):
+    coarse, heads, cluster, _ = g("Unique", g("Div", _code(g, x), 2 ** rng.choice([30, 56])), outputs=4)
+    pooled = g("Add", g("Gather", x, heads), g.wide(g("Mod", coarse, 5)))
+    return pooled if rng.random() < 0.5 else g("Sub", x, g("Gather", pooled, cluster))
+
+
+def _attend(g, x, _):
+    """With equal scores, each row gets the mean of its patch of two."""
+    order, places = g("TopK", _code(g, x), g.rows(x), outputs=2, largest=0)[1], g.counting(g.rows(x))
+    if g.is_sparse:
+        qkv, frames = g("Pad", g("Reshape", x, [-1, 4]), [0, 8, 0, 0]), g("Cast", g("Mul", order, 0), to=INT32)
+        return g("TrtconvPatchAttention", qkv, g("Cast", order, to=INT32), frames, patch_size=2, domain="trtconv")
+    last = g("Min", g("Add", g("Mul", g("Div", places, 2), 2), 1), g("Sub", g.rows(x), 1))
+    pair = [g("Gather", x, g("Gather", order, at)) for at in (last, g("Max", g("Sub", last, 1), 0))]
+    return g("ScatterND", x, g("Unsqueeze", order, [1]), g("Mul", g("Add", *pair), 0.5))
+
+
 def _reduce(g, x, rng):
     kind = rng.choice(["Sum", "Max", "Min", "L1", "SumSquare"])
     return g("Add", x, g.finite(g(f"Reduce{kind}", x, rng.choice([[0], [0, 1]]))))
@@ -229,6 +272,9 @@ STEPS = {
     "mark": _mark,
     "patches": _patches,
     "split": _split,
+    "serialise": _serialise,
+    "pool by code": _pool_by_code,
+    "attend": _attend,
 }
 # These round, so they come last.
 ENDINGS = {
@@ -243,7 +289,7 @@ ENDINGS = {
 
 def program(path, names, rng, rows="n", is_sparse=False):
     """A sparse one starts with a count already, so its rows are followed when the file is converted."""
-    g = Graph()
+    g = Graph(is_sparse=is_sparse)
     if is_sparse:
         mask = g("Cast", g("Greater", g.column("x"), -1.0), to=INT32)
         listed, count = g("TrtconvSelectRows", mask, outputs=2, domain="trtconv")

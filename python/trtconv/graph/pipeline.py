@@ -32,7 +32,17 @@ from trtconv.graph.fusing import (
 )
 from trtconv.graph.importing import foreign, libspconv, pooling, sampled_attention, written_out
 from trtconv.graph.kinds import STORAGE
-from trtconv.graph.lowering import float_sizes, fp16_io, linear_relu, nans, narrowing, nearest, quirks, tensorrt8
+from trtconv.graph.lowering import (
+    float_sizes,
+    fp16_io,
+    linear_relu,
+    nans,
+    narrowing,
+    nearest,
+    programs,
+    quirks,
+    tensorrt8,
+)
 from trtconv.graph.precision import retype, specialise
 from trtconv.graph.rows import capacities, counts, engines, grids
 from trtconv.signature import Profile
@@ -116,13 +126,21 @@ def capacity_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield lambda model: engines.count_selections(model, settings.profiles, quirks.lacking(model, settings.target))
 
 
+def with_integer_passes(counting: Iterable[Pass], target: str) -> Iterable[Pass]:
+    """Flags come before the counts, so that no padding raises one, and programs after, so that they take the keys."""
+    yield quirks.hold_unsigned
+    if target == quirks.TRT8:
+        yield narrowing.require_32_bits
+    yield from counting
+    yield partial(programs.fuse_integers, has_int64=target != quirks.TRT8)
+
+
 def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     """Without a precision the graph is only lowered, and stays portable."""
     precision, profiles, target = settings.precision, settings.profiles, settings.target
-    if target == quirks.TRT8 and not specialised:
-        yield narrowing.require_32_bits
-    if precision:
-        yield from capacity_passes(settings, specialised)
+    counting = capacity_passes(settings, specialised) if precision else ()
+    is_lowered = not specialised and (precision or target == quirks.TRT8)
+    yield from with_integer_passes(counting, target) if is_lowered else counting
     if precision and not specialised:
         yield nans.keep_in_engine
         yield pointwise.drop_pointwise_maps

@@ -28,7 +28,8 @@ _MEANINGS = {
     SIZE_SUFFIX: "layer '{}' got a number of rows that does not fit its other inputs or its shape. The model itself "
     "fails on this input.",
     RANGE_SUFFIX: "layer '{}' got an integer that it cannot compute exactly: from 2^24 on in a scatter with a "
-    "reduction, or from 2^31 on with TensorRT 8. Use smaller numbers.",
+    "reduction, from 2^16 on as a coordinate of a space-filling code, or from 2^31 on with "
+    "TensorRT 8. Use smaller numbers.",
     FRAMES_SUFFIX: "the model reads its batch size from its voxels at '{}', and this input has another than the "
     "example had. Its last frame must have a voxel.",
 }

@@ -17,10 +17,11 @@ from trtconv.graph.rows.rowwise import row_inputs
 from trtconv.operators.activations import NONE
 from trtconv.operators.convolution import ACTIVATION
 from trtconv.operators.int8 import QUANTIZE_ROWS, SPARSE_CONV_INT8
-from trtconv.operators.sparse import ACTIVATE_ROWS, SPARSE_CONV, SPARSE_POOL, can_join
+from trtconv.operators.serialised import PATCH_ATTENTION
+from trtconv.operators.sparse import ACTIVATE_ROWS, SCATTER_ROWS, SPARSE_CONV, SPARSE_POOL, can_join
 
 _FUNCTIONS = {"Elu": "elu", "Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hardswish"}
-_SOURCES = (SPARSE_CONV, SPARSE_CONV_INT8, SPARSE_POOL, ACTIVATE_ROWS)
+_SOURCES = (SPARSE_CONV, SPARSE_CONV_INT8, SPARSE_POOL, ACTIVATE_ROWS, PATCH_ATTENTION)
 
 
 def _width(value: ir.Value) -> int:
@@ -30,7 +31,8 @@ def _width(value: ir.Value) -> int:
 
 
 def _count_of(value: ir.Value, known: dict[ir.Value, ir.Value]) -> ir.Value | None:
-    source = value.producer()
+    if (source := value.producer()) and nodes.operator_of(source) is SCATTER_ROWS:
+        return nodes.get_input(source, "base_count")
     return nodes.get_input(source, "count") if source and nodes.operator_of(source) in _SOURCES else known.get(value)
 
 

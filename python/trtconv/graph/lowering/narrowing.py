@@ -1,54 +1,37 @@
-"""TensorRT 8 computes INT64 tensors in 32 bits, without a word. Shifts and masks are what leaves that range."""
+"""On TensorRT 8, an integer that may need more than 32 bits gets a flag wherever it leaves the programs."""
 
 import numpy as np
 import onnx_ir as ir
 
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, guards, inference, nodes
-from trtconv.graph.kinds import FLOAT, INT32, INT64, MOVES, SELECTIONS
-from trtconv.graph.lowering import integers
+from trtconv.graph.kinds import FLOAT, INT32, INT64
+from trtconv.graph.lowering.integer_flow import INT32_RANGE, IntegerFlow, moved
 from trtconv.graph.lowering.site import Site
 from trtconv.graph.rows import counts
 from trtconv.graph.rows.padding import SEES_PADDING, add_output
 from trtconv.signature import RANGE_SUFFIX
 
-_INT32 = np.iinfo(np.int32)
-_GROWING = ("Add", "Mul", "Pow", "ReduceSum", "Sub")
-_ARITHMETIC = ("Div", "Mod", "Where", *_GROWING, *integers.BITWISE)
-_LONG_SHIFT = 2**16  # In a graph without bitwise nodes, a smaller power of two is taken for the length of an axis.
 _LIMIT = 0.999 * 2**31  # With room for rounding in FP32.
 
 
 def require_32_bits(model: ir.Model) -> None:
-    """Refuses a constant that does not fit. Flags a shift, or a sum of shifted numbers, whose result does not."""
-    least = 2 if any(edit.walk(model, *integers.BITWISE)) else _LONG_SHIFT
-    data, shifted, flags = set(model.graph.inputs), set[ir.Value](), {}
-    for node in edit.walk(model):
-        inputs, result = edit.inputs_of(node), node.outputs[0] if node.outputs else None
-        if edit.is_op(node, "Shape", "Size") or data.isdisjoint(inputs) or result is None:
-            continue
-        data.update(node.outputs)
-        if result.dtype != INT64 or not edit.is_op(node, *MOVES, *_ARITHMETIC) or SEES_PADDING in node.metadata_props:
-            continue
-        operands = inputs[: 1 if node.op_type in (*SELECTIONS, "ReduceSum") else None]
-        constants = [array for array in map(edit.constant, operands) if array is not None and array.size]
-        for array in constants:
-            if (
-                node.op_type not in ("Concat", "Where")
-                and array.dtype.kind == "i"
-                and not _INT32.min <= array.min() <= array.max() <= _INT32.max
-            ):
-                with nodes.at_layer(node):
-                    raise Error(
-                        f"TensorRT 8 cannot build it, since it has no integers of 64 bits and {np.abs(array).max()} "
-                        "needs them. Use shorter codes, or TensorRT 10 or later."
-                    )
-        is_power = node.op_type == "Pow" and integers.power_of_two(inputs[0])
-        is_shift = node.op_type == "Mul" and any(x.max() >= least and not (x & (x - 1)).any() for x in constants)
-        if is_power or is_shift or not shifted.isdisjoint(operands):
-            shifted.update(node.outputs)
-            if node.op_type in _GROWING and not 0 <= integers.possible_bits(result) <= _INT32.max:
-                flags[f"{node.name}{RANGE_SUFFIX}"] = _overflows(node, operands, Site(model, node))
+    """Element-wise steps, moves and sorts keep all bits. Any other reader, and a sum, must do with 32."""
+    flow, flags = IntegerFlow(model, has_int64=False), {}
+    for node in [node for node in edit.walk(model) if node in flow.exact]:
+        wide = [value for value in (*edit.inputs_of(node), *node.outputs) if flow.is_wide(value)]
+        if wide and node.graph is not model.graph:
+            with nodes.at_layer(node):
+                raise Error(
+                    "TensorRT 8 has no integers of 64 bits, which it may need, and no plugins inside a condition or a "
+                    "loop. Use shorter codes, or TensorRT 10 or later."
+                )
+        is_count = max(map(abs, flow.range(edit.inputs_of(node)[0]))) <= 1
+        if node.op_type == "ReduceSum" and not is_count and SEES_PADDING not in node.metadata_props:
+            flags[f"{node.name}{RANGE_SUFFIX}"] = _sum_overflows(node, Site(model, node))
+        for value in node.outputs:
+            if value in wide and (flag := _narrow(model, value, flow)):
+                flags[f"{node.name}{f'/{value.index()}' * bool(value.index())}{RANGE_SUFFIX}"] = flag
     for name, flag in flags.items():
         add_output(model, name, flag)
     if flags:
@@ -58,10 +41,35 @@ def require_32_bits(model: ir.Model) -> None:
         counts.attach_counts(model)  # No padding may raise a flag.
 
 
-def _overflows(node: ir.Node, operands: list[ir.Value], emit: Site) -> ir.Value:
+def _any(emit: edit.Emitter, broken: ir.Value) -> ir.Value:
+    listed = emit("Reshape", emit.cast(broken, INT32), [-1])
+    return emit("ReduceMax", emit("Concat", listed, np.zeros(1, np.int32), axis=0))
+
+
+def _narrow(model: ir.Model, value: ir.Value, flow: IntegerFlow) -> ir.Value | None:
+    """Gives the other readers 32 bits of it. The flag, if there are any."""
+
+    def keeps_bits(reader: ir.Node, index: int) -> bool:
+        is_exact = reader in flow.exact and (reader in flow.steps or index < len(moved(reader)))
+        return is_exact or edit.is_op(reader, "Shape", "Size")
+
+    uses, maker = [use for use in value.uses() if not keeps_bits(*use)], value.producer()
+    if maker is None or not (uses or value.is_graph_output()):
+        return None
+    emit = edit.Emitter(next((node for node in model.graph[model.graph.index(maker) + 1 :]), model.graph))
+    narrow = emit.cast(emit.cast(value, INT32), INT64)
+    low, high = (emit.constant(int(end)) for end in INT32_RANGE)
+    flag = _any(emit, emit("Or", emit("Less", value, low), emit("Greater", value, high)))
+    for reader, index in uses:
+        reader.replace_input_with(index, narrow)
+    if value.is_graph_output():
+        narrow.name, value.name = value.name, f"{value.name}/wide"
+        model.graph.outputs[:] = [narrow if each is value else each for each in model.graph.outputs]
+    return flag
+
+
+def _sum_overflows(node: ir.Node, emit: Site) -> ir.Value:
     """The same in floats shows it."""
     emit.keep_fp32()
-    floats = [emit.cast(value, FLOAT) for value in operands]
-    size = emit("Abs", emit(node.op_type, *floats, *node.inputs[len(floats) :], **edit.attributes_of(node)))
-    broken = emit("Reshape", emit.cast(emit("Greater", size, _LIMIT), INT32), [-1])
-    return emit("ReduceMax", emit("Concat", broken, np.zeros(1, np.int32), axis=0))
+    total = emit("ReduceSum", emit.cast(edit.inputs_of(node)[0], FLOAT), *node.inputs[1:], **edit.attributes_of(node))
+    return _any(emit, emit("Greater", emit("Abs", total), _LIMIT))

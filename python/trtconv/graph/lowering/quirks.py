@@ -13,9 +13,9 @@ import onnx
 import onnx_ir as ir
 
 from trtconv.errors import Error
-from trtconv.graph import canonicalize, edit, nodes
+from trtconv.graph import canonicalize, edit, inference, nodes
 from trtconv.graph.folding.constants import fold_constants
-from trtconv.graph.kinds import FLOAT, HALF, REDUCTIONS
+from trtconv.graph.kinds import FLOAT, HALF, INT64, REDUCTIONS
 from trtconv.graph.lowering import (
     affine_grids,
     antialiasing,
@@ -109,6 +109,8 @@ _WITHOUT_BF16 = (
 )  # fmt: skip
 
 # fmt: off
+_UNSIGNED = Quirk(unsigned.OP_TYPES, _ALL, "No parser has shifts, or unsigned integers of more than 8 bits.",
+                  unsigned.needs_signs, unsigned.hold_signed)
 QUIRKS = (
     # Misread in silence.
     Quirk(("GridSample",), (TRT8,), "With a cubic GridSample in it, an engine of 8.5 was off by half.",
@@ -154,8 +156,7 @@ QUIRKS = (
           rewrites.expand_clip),
     Quirk(("ArgMax", "ArgMin"), _ALL, "A vector is refused.",
           lambda node, _: edit.rank_of(node.inputs[0]) == 1, rewrites.search_as_row),
-    Quirk(unsigned.OP_TYPES, (TRT10, TRT11, RTX), "No parser has shifts, or unsigned integers of more than 8 bits.",
-          unsigned.needs_signs, unsigned.hold_signed),
+    _UNSIGNED,
     Quirk(integers.BITWISE, (TRT10, TRT11, RTX), "No parser has them.", _is_signed, integers.expand_bitwise),
     Quirk(integers.BITWISE, (TRT8,), "No parser has them, and 8 has only 32 bits.",
           _is_signed, partial(integers.expand_bitwise, widest=ir.DataType.INT32)),
@@ -261,10 +262,20 @@ def mend(model: ir.Model, target: str) -> None:
         canonicalize.finish(model)
 
 
+def hold_unsigned(model: ir.Model) -> None:
+    """Ahead of the other rewrites, so that integer programs take these nodes too."""
+    if [unsigned.hold_signed(node, Site(model, node)) for _, node in matches(model, TRT8, (_UNSIGNED,))]:
+        canonicalize.finish(model)
+        inference.infer(model)
+
+
 def lacking(model: ir.Model, target: str) -> set[ir.Node]:
-    """The nodes that the target cannot build. In TensorRT 8, only 8.6 takes a k that is computed."""
+    """The nodes that the target cannot build. In TensorRT 8, only 8.6 takes a k that is computed, and none INT64."""
     found = {node for _, node in matches(model, target, tuple(quirk for quirk in QUIRKS if quirk.way_out))}
-    return found | {node for node in edit.walk(model, "TopK") if target == TRT8 and edit.integers(node, 1, "") is None}
+    sorts = edit.walk(model, "TopK") if target == TRT8 else ()
+    return found | {
+        node for node in sorts if edit.integers(node, 1, "") is None or edit.inputs_of(node)[0].dtype == INT64
+    }
 
 
 def obstacles(model: ir.Model, target: str, has_plugin: Callable[[str], bool] = lambda _: False) -> list[str]:

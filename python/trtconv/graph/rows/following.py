@@ -15,7 +15,7 @@ from trtconv.graph.nodes import COUNTED, MARKER_DOMAIN
 from trtconv.graph.rows import boxes, indexing, mixing, selecting, shaping
 from trtconv.graph.rows.padding import SEES_PADDING, Results, RowEmitter, Shared, UnboundedError, add_output
 from trtconv.graph.rows.sizes import RowSizes
-from trtconv.operators import sparse
+from trtconv.operators import serialised, sparse
 from trtconv.operators.shapes import Dim
 from trtconv.operators.spec import Operator, RowCount
 from trtconv.signature import COUNT_SUFFIX
@@ -29,7 +29,13 @@ _MIXES = (
     "dense first, or do this step on the engine's outputs."
 )
 # Their outputs are as long as their inputs, so those may be padded once more for an engine.
-_ROW_FOR_ROW = (sparse.SCATTER_ROWS, sparse.SELECT_ROWS, sparse.UNIQUE_ROWS)
+_ROW_FOR_ROW = (
+    sparse.SCATTER_ROWS,
+    sparse.SELECT_ROWS,
+    sparse.UNIQUE_ROWS,
+    serialised.SORT_ROWS,
+    serialised.PATCH_ATTENTION,
+)
 _RULES = shaping.RULES | selecting.RULES | indexing.RULES | mixing.RULES
 
 
@@ -143,6 +149,8 @@ class Follower:
         if (operator := nodes.operator_of(node)) in _ROW_FOR_ROW and operator and is_padded:
             _give_counts(node, operator, emit)
             return node.outputs
+        if operator is serialised.FLOAT_KEYS:
+            return [self.sizes.state(node.outputs[0], emit.shape(edit.inputs_of(node)[0]))]
         if not is_padded and not given and node.op_type in shaping.RULES:
             return None
         rule = _RULES.get(node.op_type) if node.domain == edit.STANDARD else None

@@ -83,7 +83,7 @@ class RowEmitter(edit.Emitter):
         for value in outputs:
             value.dtype = arguments["base"].dtype if "base" in arguments else INT32
         for port, value in zip(operator.outputs, outputs, strict=True):
-            value.shape = None if port.rows else ir.Shape([1])
+            value.shape = ir.Shape([1]) if operator.counts_rows and not port.rows else None
         return outputs
 
     def _once(self, make: Callable[[], ir.Value], *key: object) -> ir.Value:

@@ -86,11 +86,13 @@ def of_outputs(node: ir.Node, of: Callable[[ir.Value], Range], shape: Callable[[
     """From the ranges of its inputs, and the shapes of its inputs and outputs. It may leave out the last outputs."""
     inputs, operator = edit.inputs_of(node), nodes.operator_of(node)
     if edit.is_op(node, "Unique") or operator is UNIQUE_ROWS:
-        rows = math.prod(shape(inputs[0]))
+        rows = math.prod(shape(inputs[0])[: 1 if operator else None])
         places = [between(0, size - 1) for size in (rows, math.prod(shape(node.outputs[0])[:1]))]
         if "axis" in node.attributes and node.attributes.get_int("axis") != 0:
             places[1] = places[0]
         return [*([] if operator else [of(inputs[0])]), *places, between(1, rows)]
+    if node.domain == nodes.MARKER_DOMAIN and node.op_type == nodes.COUNTED:
+        return [of(inputs[0])]
     if edit.is_op(node, "NonZero") or operator is SELECT_ROWS:
         return [between(0, Max(0, *shape(inputs[0])) - 1)]
     if operator is NMS:

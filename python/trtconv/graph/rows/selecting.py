@@ -12,6 +12,7 @@ from trtconv.graph.rows import keys
 from trtconv.graph.rows.padding import Results, RowEmitter
 from trtconv.graph.rows.ranges import between
 from trtconv.graph.rows.shaping import reshaped
+from trtconv.operators.serialised import SORT_ROWS
 from trtconv.operators.shapes import Dim, is_static
 from trtconv.operators.sparse import SELECT_ROWS, UNIQUE_ROWS
 
@@ -67,9 +68,9 @@ def _unique(node: ir.Node, emit: RowEmitter) -> Results:
     rows, *rest = emit.shape(x)
     if not node.attributes.get_int("sorted", 1) or node.attributes.get_int("axis", 0) % (len(rest) + 1):
         return None
-    if not is_static(rest) or not (digits := keys.digits(emit, x)):
+    if not is_static(rest) or not (found := keys.of(emit, x)):
         return None
-    if not 1 <= (width := math.prod(rest)) * len(digits) <= _MOST_COLUMNS:
+    if not 1 <= (width := math.prod(rest)) * len(digits := found.digits) <= _MOST_COLUMNS:
         return None
     columns = emit("Concat", *(emit("Reshape", digit, [-1, width, 1]) for digit in digits), axis=2)
     table = emit("Reshape", columns, [-1, width * len(digits)])
@@ -77,7 +78,7 @@ def _unique(node: ir.Node, emit: RowEmitter) -> Results:
     size, (firsts, members) = _found(emit, count, sizes.capacity(rows), firsts, members)
     lists = ((firsts, size), (inverse, rows), (members, size))
     values = emit.resized(emit("Gather", x, firsts), x, 0, size)
-    return [values, *(sizes.state(each.cast(found, INT64), (length,)) for found, length in lists)]
+    return [values, *(sizes.state(each.cast(part, INT64), (length,)) for part, length in lists)]
 
 
 def _top(node: ir.Node, emit: RowEmitter) -> Results:
@@ -94,15 +95,20 @@ def _top(node: ir.Node, emit: RowEmitter) -> Results:
         size = k
     else:
         size = emit.bounded(sizes.smaller(emit.length(k), length))
-    if isinstance(k, int) and k <= LARGEST_K and not sizes.varies(length):
+    is_wanted = x.dtype == INT64 and emit.shared.is_for_engine
+    if isinstance(k, int) and k <= LARGEST_K and not sizes.varies(length) and not is_wanted:
         return None
     order: ir.Value | None
-    if 0 < most <= LARGEST_K and x.dtype in FLOATS and (x.dtype != ir.DataType.DOUBLE or emit.shared.is_for_engine):
+    is_short = (
+        0 < most <= LARGEST_K and x.dtype in FLOATS and (x.dtype != ir.DataType.DOUBLE or emit.shared.is_for_engine)
+    )
+    if is_short:
         order = _best(emit, x, axis, largest, int(most))
     elif (order := _sorted(emit, x, axis, largest)) is None:
         return None
-    order = emit("Gather", order, emit.clamped(emit.positions(size), size), axis=axis)
-    order = emit.cast(emit.clamped(order, length), INT64)
+    if is_short or size != length:
+        order = emit.clamped(emit("Gather", order, emit.clamped(emit.positions(size), size), axis=axis), length)
+    order = emit.cast(order, INT64)
     values = emit("GatherElements", x, order, axis=axis)
     shape = emit.shape(emit.resized(values, x, axis, size))
     return [values, sizes.state(order, shape)]
@@ -122,26 +128,18 @@ def _best(emit: RowEmitter, x: ir.Value, axis: int, largest: bool, k: int) -> ir
 
 
 def _sorted(emit: RowEmitter, x: ir.Value, axis: int, descending: bool) -> ir.Value | None:
-    """The places of all elements, with equal ones in their order. Each gets a key of its own, and UniqueRows sorts."""
-    if not (digits := keys.digits(emit, x)):
+    """The places of all elements, with equal ones in their order."""
+    if not (found := keys.of(emit, x)):
         return None
     shape, stored = emit.shape(x), emit.stored(emit.shape(x))
     last = [*range(axis), *range(axis + 1, len(shape)), axis]
-    lists, length = math.prod(stored[each] for each in last[:-1]), stored[axis]
-    if descending:
-        digits = [emit("Sub", np.int32(-1), digit) for digit in digits]
-    if last != sorted(last):
-        digits = [emit("Transpose", digit, perm=last) for digit in digits]
-    columns, count = [*digits, emit.positions(lists * length)], emit.count(shape[axis])
-    starts = emit("Mul", emit.along(emit.positions(lists), 0, 2), emit.scalar(length))
-    if lists != 1:  # A list's padding comes after its real elements, and before the next list.
-        is_padding = emit.cast(emit("Not", emit.is_real(shape[axis])), INT32)
-        columns, count = [emit("Add", emit("Add", starts, starts), emit.along(is_padding, 1, 2)), *columns], None
-    table = emit("Concat", *(emit("Reshape", column, [-1, 1]) for column in columns), axis=1)
-    order = emit.ours(UNIQUE_ROWS, keys=table, count=count)[0]
-    if lists != 1:
-        order = emit("Sub", emit("Reshape", order, emit.vector([lists, -1])), starts)
-    order = emit("Reshape", order, emit.vector([*(stored[each] for each in last[:-1]), -1]))
+    digits = [emit("Transpose", digit, perm=last) if last != sorted(last) else digit for digit in found.digits]
+    others = [stored[each] for each in last[:-1]]
+    columns = [emit("Reshape", digit, emit.vector([math.prod(others), -1, 1])) for digit in digits]
+    table = emit("Concat", *columns, axis=2) if len(columns) > 1 else columns[0]
+    settings = {"descending": int(descending), "leading_bits": found.leading_bits}
+    (order,) = emit.ours(SORT_ROWS, keys=table, count=emit.count(shape[axis]), **settings)
+    order = emit("Reshape", order, emit.vector([*others, -1]))
     return emit("Transpose", order, perm=np.argsort(last).tolist()) if last != sorted(last) else order
 
 
