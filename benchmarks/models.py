@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torchvision
 
-from benchmarks import indoor, restoration
+from benchmarks import indoor, point_transformer, restoration
 from samples.ceasc import model as ceasc
 from samples.centernet import model as centernet
 from samples.centerpoint import model as centerpoint
@@ -105,6 +105,7 @@ MODELS: dict[str, Callable[[], Sample]] = {
     "centerpoint": centerpoint.sample,
     "flexconv": flexconv.sample,
     "minkunet": indoor.minkunet,
+    "point-transformer": point_transformer.sample,
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
 TIMED = ("dynunet", "r3d18")
@@ -142,6 +143,7 @@ SUITES = {
         Comparison(Build("edvr"), pytorch=True),
         Comparison(Build("flow-guided"), pytorch=True),
         Comparison(Build("minkunet"), pytorch=True),
+        Comparison(Build("point-transformer"), pytorch=True),
         Comparison(Build("centerpoint"), pytorch=True),
         Comparison(Build("ceasc"), Build("ceasc-dense")),
         Comparison(Build("dynunet"), Build("dynunet-native")),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import traceback
 
+from trtconv.errors import Error
 from trtconv.graph.kinds import NEEDS_FP32
 from trtconv.graph.nodes import COUNTED, IN_BATCH, MARKER_DOMAIN
 from trtconv_torch.internals.dispatch import version
@@ -17,6 +19,7 @@ from trtconv_torch.internals.dispatch import version
 WITH_ROW_AXIS = "trtconv_with_row_axis"  # An attribute of what `squeeze` gave in a trace.
 STATE_INPUT = "StateInput"
 _GROUPS = "trtconv_groups"
+flagger: ContextVar[Callable[[Tensor, str], None]] = ContextVar("flagger")  # The exporter sets it for its traces.
 
 
 @torch.library.custom_op("trtconv_markers::counted", mutates_args=())
@@ -61,6 +64,14 @@ def with_row_axis(rows: Tensor) -> Tensor:
 def in_fp32() -> AbstractContextManager[Any]:
     """What is traced inside stays in FP32 in every engine."""
     return traceback.annotate({NEEDS_FP32: True}) if traceback.has_preserved_node_meta() else nullcontext()
+
+
+def require(holds: Tensor, suffix: str, rule: str) -> None:
+    """A condition on the data. In a trace it becomes a flag with this suffix."""
+    if torch.compiler.is_exporting():
+        flagger.get()(holds, suffix)
+    elif not holds:
+        raise Error(f"{rule}.")
 
 
 def note_groups(index: Tensor, groups: Any) -> None:

@@ -13,7 +13,7 @@ from trtconv.operators.shapes import require_rank, require_shape
 from trtconv.operators.sparse import OPEN, growth, order_pays
 from trtconv.operators.spec import Arguments
 from trtconv_torch import markers
-from trtconv_torch.internals import dispatch
+from trtconv_torch.internals import dispatch, tracing
 from trtconv_torch.library import dispatch as call
 
 
@@ -82,9 +82,9 @@ class Sites:
         self, geometry: Geometry, shape: tuple[int, ...] | None, transposed: bool
     ) -> tuple[Tensor, Tensor | None]:
         attributes = geometry.attributes() | {"transposed": int(transposed)}
-        attributes |= {"rule": "minkowski"} if shape is None else {"spatial_shape": shape}
+        attributes |= {"rule": "minkowski"} if shape is None else {"spatial_shape": tuple(map(int, shape))}
         if torch.compiler.is_exporting():
-            attributes |= {"capacity": OPEN, "batch_size": self.batch_size}
+            attributes |= {"capacity": OPEN, "batch_size": int(self.batch_size)}
         else:
             attributes["capacity"] = _rounded_up(max(len(self.coordinates), 1)) * growth(attributes)
         return counted(*call("sparse_sites", self.coordinates, self.count, self.first, **attributes)[:2])
@@ -158,8 +158,29 @@ def counted(rows: Tensor, count: Tensor | None, like: Tensor | None = None) -> t
     return rows[: max(int(count), 0)], None
 
 
+def _size(size: Any) -> Any:
+    """One that a trace has read from the data stays open, since submanifold layers do not need it."""
+    return size if isinstance(size, torch.SymInt) and tracing.data_symbols(size) else int(size)
+
+
+def to_dense(features: Tensor, indices: Tensor, count: Tensor | None, sizes: Sequence[int]) -> Tensor:
+    """`sizes` has the batch and the grid. The first two of four axes are scattered as one."""
+    frames, *grid = map(int, sizes)
+    if torch.compiler.is_exporting():
+        indices = markers.in_batch(indices, frames)
+    if len(grid) < 4:
+        return torch.ops.trtconv.to_dense(features, indices, count, batch_size=frames, spatial_shape=grid)  # type: ignore[no-any-return]
+    outer, inner = indices[:, 1:2], indices[:, 2:3]
+    is_inside = (outer >= 0) & (outer < grid[0]) & (inner >= 0) & (inner < grid[1])
+    joined = torch.cat([indices[:, :1], torch.where(is_inside, outer * grid[1] + inner, -1), indices[:, 3:]], 1)
+    dense = torch.ops.trtconv.to_dense(
+        features, joined, count, batch_size=frames, spatial_shape=[grid[0] * grid[1], *grid[2:]]
+    )
+    return dense.unflatten(2, grid[:2])  # type: ignore[no-any-return]
+
+
 class SparseTensor:
-    """Features [rows, C] at int32 coordinates [rows, 1 + 2 or 3], each the batch and then (z,) y, x.
+    """Features [rows, C] at int32 coordinates [rows, 1 + 2 to 4], each the batch and then (t, z,) y, x.
 
     Args:
         spatial_shape: The grid. With it the layers follow spconv's rules, and without it MinkowskiEngine's.
@@ -179,21 +200,21 @@ class SparseTensor:
             require_rank("indices", tuple(indices.shape), 2)
             rank = int(indices.shape[1]) - 1 if spatial_shape is None else len(spatial_shape)
             require_shape("indices", tuple(indices.shape), (features.shape[0], rank + 1))
-            if indices.is_floating_point() or rank not in (2, 3):
-                raise Error("indices must be integers: the batch, and two or three coordinates.")
+            if indices.is_floating_point() or rank not in (2, 3, 4):
+                raise Error("indices must be integers: the batch, and two to four coordinates.")
         count = None if count is None else count.reshape(1).int()
         self.features = counted(features, count)[0]
         indices, count = counted(indices.int(), count, self.features)
-        shape = None if spatial_shape is None else tuple(map(int, spatial_shape))
-        self.sites = Sites(indices, count, shape, (1,) * rank, indices, batch_size=int(batch_size))
-        self.batch_size = int(batch_size)
+        shape = None if spatial_shape is None else tuple(map(_size, spatial_shape))
+        self.sites = Sites(indices, count, shape, (1,) * rank, indices, batch_size=_size(batch_size))
+        self.batch_size = self.sites.batch_size
         self.keyed: dict[str, Rulebook] = {}  # By `indice_key`.
 
     @classmethod
     def from_dense(cls, x: Tensor) -> "SparseTensor":
         """The cells of `x` [batch, *spatial_shape, C] with a feature that is not zero, in their order."""
         with located("from_dense"):
-            require_rank("x", tuple(x.shape), 4, 5)
+            require_rank("x", tuple(x.shape), 4, 5, 6)
         cells = x.flatten(0, -2)
         rows, count = torch.ops.trtconv.select_rows((cells != 0).int().amax(1))
         features, columns = cells.index_select(0, rows), list[Tensor]()
@@ -232,10 +253,5 @@ class SparseTensor:
         """[batch, C, *spatial_shape]. Sites outside the grid are left out."""
         if self.spatial_shape is None:
             raise Error("a sparse tensor without a spatial_shape has no dense form.")
-        indices = self.indices
-        if torch.compiler.is_exporting():
-            indices = markers.in_batch(indices, self.batch_size)
-        dense = torch.ops.trtconv.to_dense(
-            self.features, indices, self.sites.count, batch_size=self.batch_size, spatial_shape=self.spatial_shape
-        )
+        dense = to_dense(self.features, self.indices, self.sites.count, [self.batch_size, *self.spatial_shape])
         return dense if channels_first else dense.movedim(1, -1)

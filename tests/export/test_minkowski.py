@@ -196,7 +196,7 @@ def test_a_cell_with_two_labels_gets_the_label_to_ignore():
     [
         (lambda: ME.MinkowskiInterpolation, "lacks 'MinkowskiInterpolation'"),
         (lambda: ME.TensorField(*points(0, [3])).splat(), "lacks 'splat'"),
-        (lambda: ME.MinkowskiConvolution(2, 2, 3, dimension=4), "only 2 and 3"),
+        (lambda: ME.MinkowskiConvolution(2, 2, 3, dimension=5), "only 2, 3 and 4"),
         (lambda: ME.MinkowskiConvolution(2, 2, 3, expand_coordinates=True, dimension=3), "expand_coordinates"),
         (lambda: ME.KernelGenerator(3, region_type=ME.RegionType.CUSTOM, dimension=3), "CUSTOM"),
         (lambda: ME.MinkowskiConvolution(2, 2, 3, dimension=2)(sparse(0, [3])), "with 2 spatial axes"),

@@ -12,10 +12,11 @@ from unittest import mock
 import sympy
 import torch
 from torch import SymBool, Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trtconv.signature import ASSUMPTION_SUFFIX, FRAMES_SUFFIX
 from trtconv_torch import markers
-from trtconv_torch.exporting import places, statements
+from trtconv_torch.exporting import assertions, places, statements
 from trtconv_torch.exporting.flat import FlatModel
 from trtconv_torch.internals import tracing
 from trtconv_torch.internals.hooks import Hook, Intercepted, hooked
@@ -33,12 +34,13 @@ _assumptions: ContextVar[list[_Assumption]] = ContextVar("assumptions")
 
 @contextmanager
 def flagging(model: FlatModel) -> Iterator[None]:
-    token = _assumptions.set([])
+    token, flagger = _assumptions.set([]), markers.flagger.set(_require)
     try:
         with hooked({Hook.SIZE_TRUTH: _truth, Hook.DATA_SIZE: _any_size}), mock.patch.object(model, "flags", _flags):
             yield
     finally:
         _assumptions.reset(token)
+        markers.flagger.reset(flagger)
 
 
 def _any_size(_: Intercepted, context: Any, **bounds: int) -> Any:
@@ -58,6 +60,10 @@ def _flags(outputs: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def assume(condition: Any, is_needed: Callable[[Sequence[Tensor]], bool] = lambda _: True) -> None:
     _assumptions.get().append(_Assumption(_name_of_line() + ASSUMPTION_SUFFIX, condition, is_needed))
+
+
+def _require(condition: Tensor, suffix: str) -> None:
+    _assumptions.get().append(_Assumption(_name_of_line() + suffix, condition, lambda _: True))
 
 
 def checking_frames(last_frame: Tensor, expected: int) -> Callable[[], None]:
@@ -87,7 +93,12 @@ def unsqueezed(tensor: Tensor, axis: int, is_proved: bool = False) -> Tensor:
 
 def _truth(read: Intercepted, condition: SymBool) -> bool:
     """A sparse tensor is traced with at least two rows, which answers the model's tests for fewer."""
-    answer, frame = bool(read(condition)), read.caller
+    try:
+        answer, frame = bool(read(condition)), read.caller
+    except GuardOnDataDependentSymNode:  # An assertion on a value is left out, as that on a tensor is.
+        if (wanted := assertions.satisfying(read.caller)) is None:
+            raise
+        return wanted
     if (counts := tracing.data_symbols(condition)) and places.is_users(frame.f_code.co_filename):
         with_few = {tracing.expression(condition).subs(dict.fromkeys(counts, rows)) for rows in (0, 1)}
         # spconv's container only skips its dense layers on an empty cloud, which changes nothing.

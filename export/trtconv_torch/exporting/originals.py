@@ -85,7 +85,8 @@ class Originals:
         if replacement.is_registered and self.compare and any(tensor.is_cuda for tensor in _tensors(got).values()):
             self._left_out.add(replacement.original)
         output = replacement.output(*args, **kwargs)
-        if not reason and (difference := _difference(got if output is None else output, want)):
+        ours = _entries(replacement, got if output is None else output, args)
+        if not reason and (difference := _difference(ours, _entries(replacement, want, args))):
             self.errors.append(_refusal(replacement, difference, place))
         return got
 
@@ -95,6 +96,8 @@ class Originals:
         got, want, reason = self._both(replacement, args, kwargs)
         if reason:
             return got
+        if replacement.entries and got is None:
+            return dict.update(args[0], want)
         if (output := replacement.output(*args, **kwargs)) is None:
             return want
         output.copy_(want)
@@ -167,10 +170,16 @@ def _result(replacement: Replacement, args: Any, kwargs: Any) -> Any:
         output.zero_()
     with _Zeroed():
         result = _original(replacement, args, kwargs)
-    result = result if output is None else output
+    result = args[0] if replacement.entries and result is None else result if output is None else output
     if not any(tensor.any() for tensor in _tensors(result).values()):
         raise NoReferenceError("the original gives no tensor or only zeros, as a dummy for a missing extension would")
     return result
+
+
+def _entries(replacement: Replacement, result: Any, args: Any) -> Any:
+    """What is compared of a result."""
+    held = args[0] if replacement.entries and result is None else result
+    return {key: held[key] for key in replacement.entries if key in held} if replacement.entries else result
 
 
 def _reason(error: Exception) -> str:
@@ -183,6 +192,11 @@ def _reason(error: Exception) -> str:
 def _copied(value: Any, args: Any) -> Any:
     if is_sparse(value) and not isinstance(value, type):
         return sparse_originals.copied(value, args[0] if args else None)
+    if isinstance(value, dict):  # Of a class of its own, which may give `copy` and attributes other meanings.
+        copy = dict.__new__(type(value))
+        vars(copy).update(vars(value))
+        dict.update(copy, value)
+        return copy
     return value.clone() if isinstance(value, Tensor) else value
 
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from trtconv.errors import Error
-from trtconv_torch import markers
 from trtconv_torch.minkowski import rows
 from trtconv_torch.minkowski.manager import CoordinateManager, CoordinateMapKey
 from trtconv_torch.minkowski.windows import single_tap
 from trtconv_torch.ops.arguments import Ints, per_axis
-from trtconv_torch.sparse_tensor import Sites
+from trtconv_torch.sparse_tensor import Sites, to_dense
 
 Self = TypeVar("Self", bound="Rows")
 
@@ -244,13 +243,9 @@ class SparseTensor(Rows):
         if shape is None and (exporting or not len(self)):
             raise Error("dense() needs a shape, to be exported or for a tensor without rows.")
         sizes = (places.amax(0) + 1).tolist() if shape is None else [int(shape[0]), *map(int, shape[2:])]
-        if exporting:
-            places = markers.in_batch(places, sizes[0])
-        elif ((places < 0) | (places >= places.new_tensor(sizes))).any():
+        if not exporting and ((places < 0) | (places >= places.new_tensor(sizes))).any():
             raise Error("dense() has sites outside its grid. Give a min_coordinate and a shape that hold them all.")
-        dense = torch.ops.trtconv.to_dense(
-            self.F, places, self.coordinate_key.sites.count, batch_size=sizes[0], spatial_shape=sizes[1:]
-        )
+        dense = to_dense(self.F, places, self.coordinate_key.sites.count, sizes)
         return dense, min_coordinate, torch.tensor(self.tensor_stride, dtype=torch.int32)
 
 

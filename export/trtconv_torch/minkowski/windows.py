@@ -23,8 +23,8 @@ def single_tap(rank: int) -> Geometry:
 
 
 def check_dimension(dimension: int | None) -> int:
-    if dimension not in (2, 3):
-        raise Error(f"the dimension is {dimension}, and trtconv's MinkowskiEngine has only 2 and 3.")
+    if dimension not in (2, 3, 4):
+        raise Error(f"the dimension is {dimension}, and trtconv's MinkowskiEngine has only 2, 3 and 4.")
     return int(dimension or 0)
 
 

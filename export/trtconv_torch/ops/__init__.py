@@ -9,6 +9,7 @@ from trtconv_torch.ops.boxes import nms, padded_nms
 from trtconv_torch.ops.cameras import bev_pool, bev_pool_v2, camera_attention
 from trtconv_torch.ops.deformable import deform_conv, deform_sample
 from trtconv_torch.ops.masked import masked_conv2d
+from trtconv_torch.ops.patches import patch_attention
 from trtconv_torch.ops.points import (
     direct_max_pool,
     direct_max_pool_backward,
@@ -17,6 +18,7 @@ from trtconv_torch.ops.points import (
     flex_pool,
     knn,
 )
+from trtconv_torch.ops.space_filling import space_filling_codes
 from trtconv_torch.ops.sparse import (
     merge_sites,
     sparse_add,
@@ -53,6 +55,8 @@ __all__ = [
     "merge_sites",
     "nms",
     "padded_nms",
+    "patch_attention",
+    "space_filling_codes",
     "sparse_add",
     "sparse_avg_pool",
     "sparse_conv",

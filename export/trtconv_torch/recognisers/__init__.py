@@ -11,6 +11,7 @@ from trtconv_torch.recognisers import (  # noqa: F401  Each adds its entries to 
     detection,
     masked,
     pillars,
+    point_transformer,
     sampling,
     scatters,
     spconv,

@@ -47,7 +47,8 @@ def patches(model: nn.Module, eager: bool = False) -> Iterator[Patch]:
         original = unpatched(inspect.getattr_static(kind, "forward"))
         if forward is not original:
             yield kind, "forward", Replacement(kind.__name__, original, forward, is_registered=True).value()
-    for kind in dict.fromkeys((*type.__subclasses__(object), *classes)):
+    beside = [kind for home in homes for name in METHODS if isinstance(kind := vars(home).get(name), type)]
+    for kind in dict.fromkeys((*type.__subclasses__(object), *classes, *filter(_is_dict, beside))):
         for attribute, entry in METHODS.get(kind.__name__, {}).items():
             if all(hasattr(classes.get(kind), word) for word in entry.words) and (entry.accelerates or not eager):
                 yield from _method_patches(kind, attribute, entry, eager)
@@ -67,6 +68,10 @@ def patches(model: nn.Module, eager: bool = False) -> Iterator[Patch]:
 
 def _is_foreign(kind: type) -> bool:
     return not str(kind.__module__).startswith(("torch.", "trtconv_torch.", "builtins"))
+
+
+def _is_dict(kind: type) -> bool:
+    return issubclass(kind, dict)
 
 
 def _as_written(original: Function, name: str, unknown: Callable[..., str | None], eager: bool) -> Function:
@@ -122,8 +127,8 @@ def _method_patches(kind: type, attribute: str, entry: Entry, eager: bool) -> It
     if type(original) is FunctionType:
         method, label = _Method(original, name, entry, eager), name.removesuffix(".forward")
         as_written, binding = _as_written(original, label, method.unknown, eager), binding_of(declared)
-        found = Replacement(label, original, entry.stand_in, method.applies, as_written, entry.fault, binding=binding)
-        yield kind, attribute, found.value()
+        parts = label, original, entry.stand_in, method.applies, as_written, entry.fault
+        yield kind, attribute, Replacement(*parts, binding=binding, entries=entry.entries).value()
 
 
 def _global_patches(home: ModuleType, name: str, eager: bool) -> Iterator[Patch]:

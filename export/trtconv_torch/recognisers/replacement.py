@@ -27,6 +27,7 @@ class Replacement:
         fault: Why the original's result would be no reference, if so.
         output: The argument into which the original writes its result, if it returns none.
         binding: `staticmethod`, `classmethod` or `property`, if the original is one.
+        entries: For a function that changes a dict in place, and returns a dict or nothing: the keys of its results.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Replacement:
     output: Function = never
     binding: Any = None
     is_registered: bool = False
+    entries: tuple[str, ...] = ()
 
     def value(self) -> Any:
         """For the patch."""

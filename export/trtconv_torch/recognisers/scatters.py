@@ -64,7 +64,7 @@ def _extremes(
     return torch.where(exists, best, 0 if start is None else start), first
 
 
-def _scatter(reduction: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: Any) -> Any:
+def scatter(reduction: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: Any) -> Any:
     axis = dim % src.dim()
     groups = out.shape[axis] if out is not None else markers.groups_of(index) if dim_size is None else dim_size
     if reduction in ("max", "min"):
@@ -75,7 +75,7 @@ def _scatter(reduction: str, src: Tensor, index: Tensor, dim: int, out: Tensor |
 
 
 def _by_sorted_index(reduction: str, src: Tensor, index: Tensor, out: Tensor | None, dim_size: Any) -> Any:
-    return _scatter(reduction, src, index, index.dim() - 1, out, dim_size)
+    return scatter(reduction, src, index, index.dim() - 1, out, dim_size)
 
 
 def _by_ranges(reduction: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> Any:
@@ -83,7 +83,7 @@ def _by_ranges(reduction: str, src: Tensor, indptr: Tensor, out: Tensor | None) 
     with markers.in_fp32():
         ones = torch.ones_like(indptr, dtype=torch.float32)
         starts = _reduced(ones, indptr, 0, src.shape[0], "sum").long()
-    return _scatter(reduction, src, starts.cumsum(0) - 1, 0, None, indptr.shape[0] - 1)
+    return scatter(reduction, src, starts.cumsum(0) - 1, 0, None, indptr.shape[0] - 1)
 
 
 def _are_plain_ranges(src: Tensor, indptr: Tensor, out: Tensor | None) -> bool:
@@ -91,7 +91,7 @@ def _are_plain_ranges(src: Tensor, indptr: Tensor, out: Tensor | None) -> bool:
 
 
 for _kind in ("max", "min", "mul"):
-    compiled(f"torch_scatter.scatter_{_kind}")(functools.partial(_scatter, _kind))
+    compiled(f"torch_scatter.scatter_{_kind}")(functools.partial(scatter, _kind))
 for _kind in ("max", "min", "sum", "mean"):
     compiled(f"torch_scatter.segment_{_kind}_csr", applies=_are_plain_ranges)(functools.partial(_by_ranges, _kind))
     compiled(f"torch_scatter.segment_{_kind}_coo", applies=lambda src, index, out, dim_size: out is None)(
@@ -106,6 +106,6 @@ def _dynamic_scatter(features: Tensor, sites: Tensor, reduction: str, with_map: 
     features, inside = features[is_inside], sites[is_inside]
     firsts, index, _, count = dispatch("unique_rows", inside.int(), None)
     firsts = counted(firsts, count)[0]
-    values = _scatter(reduction, features, index, 0, None, firsts.shape[0])
+    values = scatter(reduction, features, index, 0, None, firsts.shape[0])
     results = values[0] if reduction == "max" else values, inside.index_select(0, firsts)
     return (*results, torch.full_like(sites[:, 0], -1).masked_scatter(is_inside, index)) if with_map else results

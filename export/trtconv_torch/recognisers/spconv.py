@@ -24,7 +24,11 @@ _TENSOR_METHODS = ("find_indice_pair", "shadow_copy", "replace_feature")
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, SparseTensor) or type(value).__name__ == "SparseConvTensor" or hasattr(value, "_with_rows")
+    return (
+        isinstance(value, SparseTensor)
+        or type(value).__name__ == "SparseConvTensor"
+        or hasattr(type(value), "_with_rows")
+    )
 
 
 def with_rows(example: Any, features: Tensor, indices: Tensor) -> Any:

@@ -22,6 +22,7 @@ class Entry:
         accelerates: False where there is no kernel of ours to gain, and the original only cannot be traced.
         has_gradient: Whether the original of an autograd function has the stand-in's. If not, its `backward` stays.
         describes: Takes an autograd function's class, and tells it from a namesake with other results.
+        entries: As in `Replacement`.
     """
 
     stand_in: Function
@@ -32,6 +33,7 @@ class Entry:
     accelerates: bool = True
     has_gradient: bool = True
     describes: Callable[..., bool] = always
+    entries: tuple[str, ...] = ()
 
 
 # By a class's name and a method's.

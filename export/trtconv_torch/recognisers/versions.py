@@ -31,6 +31,9 @@ _OPAQUE = {"ext_module", "ext", "_C", "_backend", "deform_conv_ext", "sparse_con
 _OPAQUE |= {"MSDA", "DCNv3", "D3D", "tv", "HashTable", "to_stride"}
 _OPAQUE |= {"iou3d_nms_cuda", "bev_pool_ext", "hard_voxelize", "dynamic_voxelize", "deformable_aggregation_ext"}
 _OPAQUE |= {"bev_pool_v2_ext", "get_root_logger", "spconv_save_debug_data", "CUDAKernelTimer", "nullcontext"}
+_OPAQUE |= {"Dict", "torch_scatter"}  # What Point Transformer V3 takes from other packages.
+# By the names under which the known code imports them, the functions' own.
+_IMPORTED_AS = {"z_order_encode_": "xyz2key", "hilbert_encode_": "encode"}
 # spconv's functions that choose a kernel and launch it. What they call is not followed.
 _LAUNCHERS = ("get_indice_pairs", "indice_", "fused_indice_", "implicit_gemm", "global_pool_", "maximum_value_")
 
@@ -157,7 +160,7 @@ class _Walk:
             if function.__globals__ is vars(home):
                 yield self.unknown_part(function, name, follow=False)
         elif bytecode.is_foreign(function) or bytecode.is_foreign(getattr(function, "__wrapped__", None)):
-            yield self.unknown_part(function, name, instance)
+            yield self.unknown_part(function, _IMPORTED_AS.get(name, name), instance)
         elif isinstance(function, functools.partial) and bytecode.is_foreign(function.func):
             yield name
         elif home is None and callable(function) and bytecode.package_of(function) == "torch":
