@@ -78,14 +78,19 @@ def predicts(model, path):
     return nodes
 
 
-def test_mask_rcnn_from_an_image_to_boxes_and_masks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_masks", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_mask_rcnn_from_an_image_to_boxes_and_masks(has_masks, tmp_path, monkeypatch):
+    def edit(config):
+        fewer_boxes(config)
+        config.roi_head.update({} if has_masks else {"mask_head": None})
+
     mmcv_extension.install()
     from mmdet.models.backbones.resnet import Bottleneck, ResNet
 
     monkeypatch.setitem(ResNet.arch_settings, 50, (Bottleneck, (1, 1, 1, 1)))
-    model, path = detector(MASK_RCNN, fewer_boxes), tmp_path / "model.onnx"
+    model, path = detector(MASK_RCNN, edit), tmp_path / "model.onnx"
     nodes = predicts(model, path)
-    assert (nodes["TrtconvDeformConv"], nodes["RoiAlign"], nodes["NonMaxSuppression"]) == (3, 8, 2)
+    assert (nodes["TrtconvDeformConv"], nodes["RoiAlign"], nodes["NonMaxSuppression"]) == (3, 4 + 4 * has_masks, 2)
     assert zoo.builds(path)
 
 
