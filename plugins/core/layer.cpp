@@ -42,6 +42,22 @@ DataType usual_type(Role role, const Precision& precision) {
   fail("a tensor has an unknown role");
 }
 
+bool may_have(const Port& port, DataType type, const Precision& precision) {
+  return type == usual_type(port.role, precision) || (port.role == Role::kPositions && type == DataType::kFloat);
+}
+
+// An operator with optional outputs has the attribute `output_types`, which is to them what `input_types` is to inputs.
+DataType output_type(const OperatorSpec& spec, size_t index, const Attributes& attributes, const Precision& precision) {
+  const Port& port = spec.outputs[index];
+  if (!port.optional) return usual_type(port.role, precision);
+  const Attributes::Ints& types = attributes.integers("output_types", 0);
+  require(types.size() == spec.outputs.size(), "'output_types' must hold ", spec.outputs.size(), " numbers");
+  const auto type = static_cast<DataType>(types[index]);
+  require(type == DataType::kAbsent || may_have(port, type, precision), "the output '", port.name,
+          "' cannot have ONNX type ", types[index], " with this arithmetic");
+  return type;
+}
+
 // A default never stands in while there is an attribute of an unknown name, which may be its own, misspelt.
 Attributes with_defaults(const OperatorSpec& spec, const Attributes& given) {
   Attributes all = given;
@@ -90,9 +106,10 @@ Layer::Layer(const OperatorSpec& spec, Attributes attributes)
   }
   input_count_ = static_cast<int>(bindings_.size());
   for (int member = 0; member < static_cast<int>(members_.size()); ++member) {
-    int index = 0;
-    for (const Port& port : member_spec_->outputs)
-      bindings_.push_back({&port, member, index++, usual_type(port.role, precision_)});
+    for (int index = 0; index < static_cast<int>(member_spec_->outputs.size()); ++index) {
+      const DataType type = output_type(*member_spec_, index, attributes_, precision_);
+      if (type != DataType::kAbsent) bindings_.push_back({&member_spec_->outputs[index], member, index, type});
+    }
   }
 }
 
@@ -111,8 +128,8 @@ void Layer::add_member(const Attributes& attributes) {
       require(port.optional, "the input '", port.name, "' is missing");
       continue;
     }
-    require(type == usual_type(port.role, precision_) || (port.role == Role::kPositions && type == DataType::kFloat),
-            "the input '", port.name, "' cannot have ONNX type ", types[i], " with this arithmetic");
+    require(may_have(port, type, precision_), "the input '", port.name, "' cannot have ONNX type ", types[i],
+            " with this arithmetic");
     bindings_.push_back({&port, static_cast<int>(members_.size()), static_cast<int>(i), type});
   }
   members_.push_back({spec.create(with_defaults(spec, attributes)), version});
@@ -152,7 +169,7 @@ Members Layer::bind(const std::vector<Tensor>& tensors) const {
 
 std::vector<Shape> Layer::output_shapes(const std::vector<Tensor>& inputs) const {
   require(static_cast<int>(inputs.size()) == input_count_, "got ", inputs.size(), " inputs instead of ", input_count_);
-  std::vector<Shape> shapes;
+  std::vector<std::vector<Shape>> by_member;
   for (const auto& [op, call] : bind(inputs)) {
     for (const Tensor& input : call.inputs) {
       for (int axis = 0; axis < input.shape.rank(); ++axis) {
@@ -160,8 +177,11 @@ std::vector<Shape> Layer::output_shapes(const std::vector<Tensor>& inputs) const
                 input.shape);
       }
     }
-    for (const Shape& shape : op->output_shapes(call.inputs)) shapes.push_back(shape);
+    by_member.push_back(op->output_shapes(call.inputs));
   }
+  std::vector<Shape> shapes;
+  for (size_t position = input_count_; position < bindings_.size(); ++position)
+    shapes.push_back(by_member[bindings_[position].member].at(bindings_[position].index));
   return shapes;
 }
 

@@ -15,6 +15,8 @@ namespace trtconv {
   X(masked_conv_spec)        \
   X(conv_spec)               \
   X(conv_transpose_spec)     \
+  X(fused_conv_spec)         \
+  X(fused_norm_spec)         \
   X(group_norm_spec)         \
   X(group_statistics_spec)   \
   X(vol2col_spec)            \

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from benchmarks.random_layers import RandomLayers
+from tests.support import fused
 from tests.support.examples import BY_NAME, as_plugin, example_call
 from tests.support.kernels import ARITHMETICS, DTYPES, arithmetic_of
 from tests.support.packs import as_pack_plugin, square_pack
@@ -118,6 +119,7 @@ def test_every_launch_fits_every_supported_gpu(tmp_path):
             cases += map(as_plugin, layers(DTYPES[arithmetic]))
     for dtype, channels, side in itertools.product((torch.float16, torch.bfloat16), (64, 512), (7, 60, 400)):
         cases.append(as_pack_plugin(*square_pack(channels, side, dtype, "meta")))
+    cases += [plugin for draw in fused.DRAWS.values() for plugin in fused.random_plugins(draw, 12)]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     assert sanitized("launches", tmp_path / "cases.json")["launches"] > 30 * len(cases)
 
@@ -133,6 +135,7 @@ def test_every_kernel_fits_every_gpu_that_it_supports_and_is_in_the_manual(tmp_p
                 as_plugin(RandomLayers(pick, 2 ** pick.randint(12, 26), DTYPES[arithmetic], "meta").call(name))
             )
     cases.append(as_pack_plugin(*square_pack(64, 20, torch.float16, "meta")))
+    cases += fused.random_plugins(fused.random_conv, 12)
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     counts = sanitized("kernels", tmp_path / "cases.json")
     assert len(counts) > 30 and all(counts.values()), counts

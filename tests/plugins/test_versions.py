@@ -15,6 +15,7 @@ from trtconv.operators.activations import ACTIVATIONS
 from trtconv.operators.deformable import DEFORM_CONV_PACK
 from trtconv.operators.groups import GROUP
 from trtconv.operators.spec import Port, Role
+from trtconv.operators.volumetric import FUSED_CONV, FUSED_NORM
 from trtconv.precisions import PRECISIONS
 from trtconv_torch import kernels, library
 from trtconv_torch.calls import Call
@@ -114,7 +115,9 @@ def test_a_port_names_a_count_that_exists(operator):
         assert [port.role for port in holders if port.name == rows.port] == [Role.INDICES]
 
 
-@pytest.mark.parametrize("operator", [GROUP, DEFORM_CONV_PACK], ids=lambda operator: operator.name)
+@pytest.mark.parametrize(
+    "operator", [GROUP, DEFORM_CONV_PACK, FUSED_CONV, FUSED_NORM], ids=lambda operator: operator.name
+)
 def test_the_library_has_the_version_of_groups_and_packs(operator):
     with pytest.raises(Error, match=f"{operator.node_type} up to version {operator.version}"):
         native.Layer(operator.node_type, {"version": operator.version + 1})

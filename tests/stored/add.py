@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 import trtconv
-from tests.support import engine_plugins
+from tests.support import engine_plugins, fused
 from tests.support.examples import BY_NAME, as_plugin, example, example_call
 from tests.support.packs import as_pack_plugin, square_pack
 from tests.support.plugin_host import Host, tensor_array
@@ -77,6 +77,9 @@ def main():
     ):
         if not (NEWEST / f"{operator.name}.jsonl").exists():
             store_plugins(host, operator.name, [engine_plugins.as_plugin(operator, "fp16", inputs)])
+    for operator, draw in fused.DRAWS.items():
+        if not (NEWEST / f"{operator.name}.jsonl").exists():
+            store_plugins(host, operator.name, fused.random_plugins(draw, 4))
 
 
 if __name__ == "__main__":

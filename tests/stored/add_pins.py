@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from tests.support import pinned_calls, pins
+from tests.support import fused, pinned_calls, pins
 from tests.support.examples import BY_NAME
 from tests.support.kernels import ARITHMETICS
 from tests.support.packs import as_pack_plugin, random_pack
@@ -56,6 +56,9 @@ def main():
     for name, operator in BY_NAME.items():
         store(operator, (pin(host, name, number) for number in range(LAYERS)))
     store(DEFORM_CONV_PACK, (pin_pack(host, number) for number in range(LAYERS)))
+    for operator, draw in fused.DRAWS.items():
+        layer, plugins = {"operator": operator.name}, fused.random_plugins(draw, LAYERS)
+        store(operator, ({"layer": layer, "plugin": plugin, **pins.requests(host, plugin)} for plugin in plugins))
 
 
 if __name__ == "__main__":

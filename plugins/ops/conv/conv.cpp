@@ -1,5 +1,7 @@
 #include "ops/conv/conv.h"
 
+#include "ops/fused_conv/fused_conv.h"
+
 namespace trtconv {
 namespace {
 
@@ -10,7 +12,7 @@ constexpr const ConvKernel* kKernels[] = {
     &kStemKernel,             // Cin <= 4, with a large kernel or many outputs
     &kFewOutputsMmaKernel,    // Cout <= 8
     &kOffsetConvKernel,       // 2D with nine taps, and 9 <= Cout <= 32
-    &kHopperPatchesKernel,    // Cout <= 64
+    &kHopperPatchesKernel,    // 3D, with strides of 1 or 2
     &kFewOutputsFmaKernel,    // Cout <= 4, also in FP32
     &kPortablePatchesKernel,  // Cout <= 96
     &kConvGemmKernel,
@@ -47,7 +49,7 @@ class Conv final : public Operator {
                                scratch,    in[kWeight],
                                fusion(in), convolution_.geometry(in[kInput], in[kWeight], call.outputs[0]),
                                groups(),   convolution_.input_channels() / groups()};
-    convolution_.depthwise() ? launch_cheapest(kDepthwiseKernels, launch) : launch_cheapest(kKernels, launch);
+    convolution_.depthwise() ? launch_cheapest(kDepthwiseKernels, launch) : launch_dense_conv(launch);
   }
 
  private:
@@ -60,6 +62,8 @@ class Conv final : public Operator {
 };
 
 }  // namespace
+
+void launch_dense_conv(const ConvLaunch& launch) { launch_cheapest(kKernels, launch); }
 
 OperatorSpec conv_spec() {
   return {"TrtconvConv",

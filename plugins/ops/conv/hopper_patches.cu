@@ -1,232 +1,271 @@
-// Layers with up to 64 outputs and strides of 1 or 2 on sm_90a, in 16 bits.
+// Layers with strides of 1 or 2 on sm_90a, in 16 bits.
 //
-// With so few, the main loop is bound by fetching each input once for every tap. Here TMA brings a patch of the input
-// once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are eight rows of A, and the next
-// eight lie one line further. With a stride along the line, its even and its odd pixels are two patches.
-#include "kernels/gemm/epilogue.cuh"
-#include "kernels/hopper/column_order.cuh"
-#include "kernels/hopper/pipeline.cuh"
-#include "kernels/launching.cuh"
-#include "kernels/pixel_order.cuh"
-#include "ops/conv/conv.h"
+// With few outputs, the main loop is bound by fetching each input once for every tap. Here TMA brings a patch of the
+// input once, and wgmma reads each tap's rows straight out of it: eight pixels of a line are eight rows of A, and the
+// next eight lie one line further. With a stride along the line, its even and its odd pixels are two patches.
+#include "ops/conv/hopper_patches.cuh"
 
 namespace trtconv {
 namespace hopper_patches {
 
-constexpr int kSide = 8;                                                 // A block's outputs are a cube.
-constexpr int kPlanes = kSide / 2;                                       // Of each of the two warpgroups that multiply.
-constexpr int kChannels = 16, kPixelBytes = 32;                          // Of a stage.
-constexpr int kConsumerWarps = 8, kThreads = 32 * (kConsumerWarps + 4);  // One of the last four copies.
+// In cycles, on an H100. A stage takes the longer of its products and its copies, and then its norm.
+TRTCONV_COST_CONSTANT(kPatchLaunchCycles, 3500);
+TRTCONV_COST_CONSTANT(kPatchStageCycles, 200);
+TRTCONV_COST_CONSTANT(kPatchCopyCyclesPerRow, 1.75);  // Of 16 channels, of a pixel or of the weights.
+TRTCONV_COST_CONSTANT(kPatchCopyCyclesPerShortRow, 7);
+TRTCONV_COST_CONSTANT(kPatchNormCycles, 250);
+TRTCONV_COST_CONSTANT(kPatchNormCyclesPerPixel, 0.9);
+TRTCONV_COST_CONSTANT(kPatchSlowNormCyclesPerPixel, 2.4);  // With an activation that is not cheap.
+TRTCONV_COST_CONSTANT(kPatchTileCycles, 500);
+TRTCONV_COST_CONSTANT(kPatchStoreCycles, 200);  // For 32 columns of a square.
+// The same of its rivals: the main loop, and a pass.
+TRTCONV_COST_CONSTANT(kRivalLaunchCycles, 10000);
+TRTCONV_COST_CONSTANT(kRivalStepCycles, 400);
+TRTCONV_COST_CONSTANT(kRivalStepCyclesPerColumn, 3.3);
+TRTCONV_COST_CONSTANT(kRivalThinShare,
+                      0.22);  // What the kernels for few inputs or outputs take of the main loop's time.
+TRTCONV_COST_CONSTANT(kPassCycles, 4000);
+TRTCONV_COST_CONSTANT(kPassBytesPerCycle, 1900);
+// A plain layer's main loop wins with fewer taps.
+TRTCONV_COST_CONSTANT(kHopperPatchesLeastTaps, 8);
 
-constexpr int kMostStageTaps = 112;  // The weights of more leave no room for two stages.
+double pass_cycles(double bytes) { return kPassCycles + bytes / kPassBytesPerCycle; }
 
-struct Params {
-  WindowGeometry g;
-  RasterOrder cubes;
-  int cube_count, channels, columns, steps, stages;
-  int patch[3];
-  int stage_planes;  // How many of the kernel's planes a stage serves: all or one.
-  int odd_at, weights_at, stage_bytes, copied_bytes;
-  int stage_taps;
-  int tap_vectors[kMostStageTaps];  // Where each one's first pixel lies in the stage.
+bool has_whole_runs(const FusedLaunch& launch) {
+  const Tensor& residual = launch.fusion.residual;
+  return launch.columns() % kRunWidth == 0 && launch.output().channels_last() &&
+         (!residual || residual.channels_last()) && launch.fusion.activation.kind <= Activation::kLastCheap;
+}
+
+double norm_pass_cycles(const FusedLaunch& launch) {
+  const int passes = launch.norm.kind == Norm::kChannel ? 2 : 1;  // Applying a table is not counted.
+  return launch.norm.kind == Norm::kNone ? 0 : pass_cycles(1. * passes * launch.output().bytes());
+}
+
+struct Tiling {
+  // False if two stages do not fit.
+  bool lay_out(const FusedLaunch& launch) {
+    const WindowGeometry& g = launch.window;
+    tile[1] = 2 * squares / tile[0] * kSide;
+    stage_planes = tile[0] > 1 && g.stride[0] * g.stride[1] * g.stride[2] == 1 ? g.kernel[0] : 1;
+    const auto reach = [&](int axis, int taps) { return int64_t{taps - 1} * g.dilation[axis]; };
+    const int64_t sides[3] = {tile[0] + reach(0, stage_planes), (tile[1] - 1) * g.stride[1] + 1 + reach(1, g.kernel[1]),
+                              kSide + reach(2, g.kernel[2]) / g.stride[2]};
+    for (int axis = 0; axis < 3; ++axis) {
+      if (sides[axis] > (axis == 1 ? 16 : 4) * kSide) return false;
+      patch_bytes *= patch[axis] = static_cast<int>(sides[axis]);
+      image_tiles *= counts[axis] = ceil_div(g.output[axis], tile[axis]);
+    }
+    stage_taps = stage_planes * g.kernel[1] * g.kernel[2];
+    odd_at = ceil_div(patch_bytes, 1024) * 1024;
+    across = ceil_div(launch.columns(), width);
+    if (stage_taps > kMostStageTaps || across > UINT16_MAX) return false;
+    if (launch.has_tables() && g.stride[2] * odd_at > kMostNormVectors * kConsumers * kVectorBytes) return false;
+    tile_count = static_cast<int>(launch.input.size(0) * image_tiles);
+    blocks = std::clamp(launch.device.sm_count / across, 1, tile_count);
+    const NormLaunch& norm = launch.norm;
+    if (has_whole_runs(launch)) {
+      const int each = std::min(blocks, image_tiles);
+      slices = norm.takes_moments(launch.output(), each) ? each : 0;
+      has_channel_norm = norm.kind == Norm::kChannel && across == 1;
+    }
+    stage_bytes = g.stride[2] * odd_at + weight_bytes();
+    stages = std::min<int>((launch.device.shared_bytes - other_bytes()) / stage_bytes, 4);
+    return stages >= 2;
+  }
+
+  // A product reads both its operands from shared memory, through which the copies pass too.
+  double cycles(const FusedLaunch& launch) const {
+    const WindowGeometry& g = launch.window;
+    const double pixels = g.stride[2] * patch_bytes / kPixelBytes, rows = pixels + stage_taps * width;
+    const double products = stage_taps * 2 * squares;
+    const double multiply = std::max(products * width / 2, products * (16 + width / 4) + rows * kPixelBytes / 128);
+    const auto stage = [&](double row_cycles) { return kPatchStageCycles + std::max(multiply, row_cycles * rows); };
+    double patch_cycles = launch.group_channels / kChannels * stage(kPatchCopyCyclesPerRow);
+    if (launch.group_channels % kChannels) patch_cycles += stage(kPatchCopyCyclesPerShortRow);
+    for (const Source& source : launch.sources) {
+      if (!source.table) continue;
+      const bool is_cheap = source.activation.kind <= Activation::kLastCheap;
+      patch_cycles +=
+          ceil_div<int64_t>(source.features.size(1), kChannels) *
+          (kPatchNormCycles + pixels * (is_cheap ? kPatchNormCyclesPerPixel : kPatchSlowNormCyclesPerPixel));
+    }
+    const double tile_cycles = patch_cycles * (stage_planes > 1 ? 1 : real_planes(g)) + kPatchTileCycles +
+                               kPatchStoreCycles * squares * width / 32;
+    const double waves = 1. * ceil_div(tile_count, blocks) * ceil_div(across, launch.device.sm_count);
+    return kPatchLaunchCycles + kPatchCopyCyclesPerRow * rows + waves * tile_cycles +
+           (slices > 0 || has_channel_norm ? 0 : norm_pass_cycles(launch));
+  }
+
+  // How many of the kernel's planes meet more than padding, on average. Only a flat tile skips many.
+  double real_planes(const WindowGeometry& g) const {
+    const double padded = std::min(g.pad[0], g.kernel[0] - 1);
+    return tile[0] > 1 ? g.kernel[0] : std::max(1., g.kernel[0] - padded * (padded + 1) / 2 / g.output[0]);
+  }
+
+  int weight_bytes() const { return stage_taps * width * kPixelBytes; }
+  int other_bytes() const { return Stages::kBytes + (slices > 0 ? block_moment_bytes(width) : 0); }
+
+  int width, squares, tile[3];
+  int patch[3], counts[3], patch_bytes = kPixelBytes, image_tiles = 1;
+  int stage_planes, stage_taps, odd_at, stage_bytes, stages;
+  int across, tile_count, blocks;  // The blocks are those of each of the `across` tiles of columns.
+  int slices = 0;
+  bool has_channel_norm = false;
 };
 
-template <class T, int kColumns>
-__device__ void multiply_patch(const Params& params, uint32_t stage, int first_plane,
-                               float (&accumulators)[kPlanes][kColumns / 2]) {
-  constexpr int kUnit = kPixelBytes / kVectorBytes;  // What moves a descriptor by one pixel.
-  const WindowGeometry& g = params.g;
-  const int plane = params.patch[1] * params.patch[2] * kUnit;
-  const uint64_t patch =
-      hopper::matrix_descriptor<kPixelBytes>(stage, g.stride[1] * params.patch[2] * kPixelBytes) + first_plane * plane;
-  uint64_t weights = hopper::matrix_descriptor<kPixelBytes>(stage + params.weights_at);
-#pragma unroll 1
-  for (int tap = 0; tap < params.stage_taps; ++tap, weights += kColumns * kUnit) {
-    const uint64_t a = patch + static_cast<uint32_t>(params.tap_vectors[tap]);
-    hopper::wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kPlanes; ++i) hopper::wgmma<T>(accumulators[i], a + i * plane, weights);
-    hopper::wgmma_commit();
-  }
-  hopper::wgmma_wait<0>();
-#pragma unroll
-  for (auto& plane : accumulators) hopper::pin(plane);
-}
-
-template <class T, int kColumns>
-__device__ void store_planes(const Params& params, const gemm::FusedEpilogue<T>& epilogue, const Pixel& cube, int warp,
-                             float (&accumulators)[kPlanes][kColumns / 2]) {
-  constexpr int kParts = kColumns / 32;
-  const int lane = threadIdx.x % 32, x = kSide * cube.at[2] + lane / 4, top = kSide * cube.at[1] + warp % 4 * 2;
-  const int* sizes = params.g.output;
-  const int first_z = kSide * cube.at[0] + warp / 4 * kPlanes, run = lane % 4 * kRunWidth;
-  const int first = ((cube.image * sizes[0] + first_z) * sizes[1] + top) * sizes[2] + x;
-  const auto target = [&](int part) -> gemm::Target {
-    const bool inside = x < sizes[2] && first_z + part / kParts < sizes[0];
-    const int pixel = first + part / kParts * sizes[1] * sizes[2];
-    return {part % kParts * 32 + run,
-            {inside && top < sizes[1] ? pixel : -1, inside && top + 1 < sizes[1] ? pixel + sizes[2] : -1}};
-  };
-  if (params.columns == kColumns && epilogue.has_whole_runs() && epilogue.has_cheap_activation()) {
-    gemm::Target targets[kPlanes * kParts];
-    gemm::AccumulatorRun values[kPlanes * kParts][2];
-#pragma unroll
-    for (int part = 0; part < kPlanes * kParts; ++part) {
-      targets[part] = target(part);
-      hopper::ColumnOrder::take_dealt(accumulators[part / kParts], part % kParts, values[part]);
-    }
-    return epilogue.store_all(targets, values);
-  }
-#pragma unroll 1
-  for (int part = 0; part < kParts * min(kPlanes, sizes[0] - first_z); ++part) {
-    gemm::AccumulatorRun values[2];
-    hopper::ColumnOrder(params.columns).take(accumulators, part, values);
-    const auto [channel, pixels] = target(part);
-    if (channel < params.columns) epilogue.store(channel, min(kRunWidth, params.columns - channel), pixels, values);
-  }
-}
-
-// With `kStride2`, `input` has the even pixels of each line.
-template <class T, int kColumns, bool kStride2>
-__global__ __launch_bounds__(kThreads, 1) void convolve(const __grid_constant__ Params params,
-                                                        const __grid_constant__ gemm::FusedEpilogue<T> epilogue,
-                                                        const __grid_constant__ CUtensorMap input,
-                                                        const __grid_constant__ CUtensorMap odd_input,
-                                                        const __grid_constant__ CUtensorMap weights) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) char memory[];
-  hopper::MbarrierPipeline pipeline(gemm::shared_address(memory) + params.stages * params.stage_bytes, params.stages);
-  if (threadIdx.x == 0) pipeline.initialise(1, kConsumerWarps);
-  __syncthreads();
-  pdl_wait();
-  const int warp = hopper::warp_number();
-  const auto stage = [&] { return gemm::shared_address(memory) + pipeline.stage() * params.stage_bytes; };
-
-  if (warp >= kConsumerWarps) {
-    hopper::set_registers<168, 56>();
-    for (int index = blockIdx.x; index < params.cube_count && threadIdx.x == 32 * kConsumerWarps; index += gridDim.x) {
-      const Pixel cube = params.cubes(index);
-      const WindowGeometry& g = params.g;
-      const auto origin = [&](int axis) { return kSide * cube.at[axis] * g.stride[axis] - g.pad[axis]; };
-      for (int u = 0; u < g.kernel[0]; u += params.stage_planes) {
-        for (int channel = 0; channel < params.channels; channel += kChannels, pipeline.advance()) {
-          pipeline.wait_until_free();
-          pipeline.expect(params.copied_bytes);
-          for (int x = origin(2); x <= origin(2) + kStride2; ++x) {
-            pipeline.copy(stage() + (x - origin(2)) * params.odd_at, kStride2 && x & 1 ? odd_input : input, channel,
-                          x >> kStride2, origin(1), origin(0) + u * g.dilation[0], cube.image);
-          }
-          pipeline.copy(stage() + params.weights_at, weights, channel, 0, 0, 0, u * g.kernel[1] * g.kernel[2]);
-        }
+// A tactic that names this kernel may also give the width, and as its splits the squares of a warpgroup.
+std::optional<Tiling> choose_tiling(const FusedLaunch& launch) {
+  const Tactic tactic = launch.call.tactic.kernel ? launch.call.tactic : Tactic{};
+  std::optional<Tiling> best;
+  double least = kLoses;
+  for (int width : {32, 64, 96}) {
+    if (tactic.tile_columns ? width != tactic.tile_columns : width >= launch.columns() + 32) continue;
+    for (int squares = most_squares(width); squares > 0; --squares) {
+      if (tactic.splits && squares != tactic.splits) continue;
+      // A warpgroup's first square is then its nearest to the origin on both axes, as `WarpSums` needs.
+      for (int depth : {2 * squares, squares, 1}) {
+        Tiling tiling = {width, squares, {depth, 0, kSide}};
+        if (!tiling.lay_out(launch)) continue;
+        if (const double cycles = tiling.cycles(launch); cycles < least) least = cycles, best = tiling;
       }
     }
-    return;
   }
-  hopper::set_registers<168, 224>();
-  for (int index = blockIdx.x; index < params.cube_count; index += gridDim.x) {
-    float accumulators[kPlanes][kColumns / 2] = {};
-#pragma unroll 1
-    for (int step = 0; step < params.steps; ++step, pipeline.advance()) {
-      pipeline.wait_until_full();
-      multiply_patch<T, kColumns>(params, stage(), warp / 4 * kPlanes, accumulators);
-      pipeline.mark_free(pipeline.stage());
-    }
-    store_planes<T, kColumns>(params, epilogue, params.cubes(index), warp, accumulators);
-  }
-#endif
+  return best;
 }
 
-// The main loop wins with fewer taps. This kernel is about twice as quick, so half of its cubes' cells may be empty.
-TRTCONV_COST_CONSTANT(kHopperPatchesLeastTaps, 8);
-TRTCONV_COST_CONSTANT(kHopperPatchesSpeedUp, 2);
-
-int tile_columns(const ConvLaunch& launch) { return launch.columns() <= 32 ? 32 : 64; }
-
-// All but the taps' places, or nothing if two stages do not fit.
-std::optional<Params> lay_out(const ConvLaunch& launch) {
+bool supports(const FusedLaunch& launch) {
   const WindowGeometry& g = launch.window;
-  const int cubes[3] = {ceil_div(g.output[0], kSide), ceil_div(g.output[1], kSide), ceil_div(g.output[2], kSide)};
-  Params params = {g, RasterOrder(cubes), static_cast<int>(launch.input.size(0) * cubes[0] * cubes[1] * cubes[2]),
-                   launch.group_channels, launch.columns()};
-  params.stage_planes = g.stride[0] == 1 && g.stride[1] == 1 && g.stride[2] == 1 ? g.kernel[0] : 1;
-  params.steps = ceil_div(params.channels, kChannels) * g.kernel[0] / params.stage_planes;
-  const auto reach = [&](int axis, int taps) { return int64_t{taps - 1} * g.dilation[axis]; };
-  const int64_t sides[3] = {kSide + reach(0, params.stage_planes),
-                            (kSide - 1) * int64_t{g.stride[1]} + 1 + reach(1, g.kernel[1]),
-                            kSide + reach(2, g.kernel[2]) / g.stride[2]};
-  int patch_bytes = kPixelBytes;
+  if (!launch.is_ungrouped_16_bit() || !launch.device.hopper || launch.call.tactic.portable) return false;
   for (int axis = 0; axis < 3; ++axis) {
-    if (g.stride[axis] > 2 || g.input[axis] < g.stride[axis] || sides[axis] > 4 * kSide) return std::nullopt;
-    patch_bytes *= params.patch[axis] = static_cast<int>(sides[axis]);
+    if (g.stride[axis] > 2 || g.input[axis] < g.stride[axis]) return false;
   }
-  params.stage_taps = params.stage_planes * g.kernel[1] * g.kernel[2];
-  if (params.stage_taps > kMostStageTaps) return std::nullopt;
-  const int weight_bytes = params.stage_taps * tile_columns(launch) * kPixelBytes;
-  params.odd_at = ceil_div(patch_bytes, 1024) * 1024;
-  params.weights_at = g.stride[2] * params.odd_at;
-  params.stage_bytes = params.weights_at + weight_bytes;
-  params.copied_bytes = g.stride[2] * patch_bytes + weight_bytes;
-  params.stages =
-      std::min<int>((launch.device.shared_bytes - hopper::MbarrierPipeline::kBytes) / params.stage_bytes, 4);
-  return params.stages >= 2 ? std::optional(params) : std::nullopt;
+  return launch.joins_between_steps() && (!launch.sources[1].features || g.stride[2] == 1) && choose_tiling(launch);
 }
 
-bool supports(const ConvLaunch& launch) {
-  return launch.is_ungrouped_16_bit() && launch.device.hopper && !launch.call.tactic.portable &&
-         launch.columns() <= 64 && lay_out(launch);
+double main_loop_cycles(const FusedLaunch& launch, double share) {
+  int width = 32;
+  while (width < std::min(launch.columns(), 256)) width *= 2;
+  const double tiles = ceil_div(launch.rows(), 128) * 1. * ceil_div(launch.columns(), width);
+  const double steps = 4 + launch.window.taps() * padded_channels(launch.group_channels) / 64.;  // With the epilogue.
+  return kRivalLaunchCycles +
+         share * tiles * steps * (kRivalStepCycles + kRivalStepCyclesPerColumn * width) / launch.device.sm_count;
 }
 
-// A single output channel is quicker without the tensor cores.
-double cost(const ConvLaunch& launch) {
-  const int sm_count = launch.device.sm_count;
-  const int64_t cells = ceil_div<int64_t>(lay_out(launch)->cube_count, sm_count) * sm_count * kSide * kSide * kSide;
-  return launch.wins_if(launch.columns() > 1 && launch.window.taps() >= kHopperPatchesLeastTaps &&
-                        cells <= kHopperPatchesSpeedUp * launch.rows());
+// Against separate passes around the plain layer's best kernel, which may be this one.
+double fused_cost(const FusedLaunch& launch) {
+  const bool is_thin = launch.group_channels <= 4 || launch.columns() <= 8;
+  double rival = main_loop_cycles(launch, is_thin ? kRivalThinShare : 1.);
+  const FusedLaunch plain(static_cast<const ConvLaunch&>(launch));
+  if (const auto tiling = choose_tiling(plain)) rival = std::min(rival, tiling->cycles(plain));
+  rival += norm_pass_cycles(launch) + (launch.joins() ? pass_cycles(2. * launch.input.bytes()) : 0);
+  return launch.wins_if(choose_tiling(launch)->cycles(launch) <= rival);
 }
 
-template <class T, int kColumns>
-void launch_patches(const ConvLaunch& launch) {
+Params make_params(const FusedLaunch& launch, const Tiling& tiling) {
   const WindowGeometry& g = launch.window;
-  const int64_t channels = launch.group_channels;
-  Params params = *lay_out(launch);
+  Params params = {g, RasterOrder(tiling.counts), RasterOrder(tiling.patch), tiling.tile_count, tiling.image_tiles};
+  std::copy_n(tiling.tile, 3, params.tile), std::copy_n(tiling.patch, 3, params.patch);
+  params.channels = launch.group_channels, params.columns = launch.columns();
+  params.stages = tiling.stages, params.stage_planes = tiling.stage_planes, params.stage_taps = tiling.stage_taps;
+  params.odd_at = tiling.odd_at, params.weights_at = g.stride[2] * tiling.odd_at;
+  params.stage_bytes = tiling.stage_bytes;
+  params.copied_bytes = g.stride[2] * tiling.patch_bytes + tiling.weight_bytes();
+  params.squares = tiling.squares;
+  const auto vector = [&](int z, int y, int x) {
+    return ((z * params.patch[1] + y) * params.patch[2] + x) * kPixelBytes / kVectorBytes;
+  };
+  const auto step_to = [&](int square) -> Step {
+    const int z = square % tiling.tile[0], y = square / tiling.tile[0] * kSide;
+    return {z, y, vector(z, y * g.stride[1], 0)};
+  };
+  params.next_square = step_to(1), params.next_group = step_to(tiling.squares);
   for (int tap = 0; tap < params.stage_taps; ++tap) {
     const int z = tap / g.kernel[2] / g.kernel[1] * g.dilation[0], y = tap / g.kernel[2] % g.kernel[1] * g.dilation[1];
-    const int x = tap % g.kernel[2] * g.dilation[2],
-              pixel = (z * params.patch[1] + y) * params.patch[2] + x / g.stride[2];
-    params.tap_vectors[tap] = (pixel * kPixelBytes + x % g.stride[2] * params.odd_at) / kVectorBytes;
+    const int x = tap % g.kernel[2] * g.dilation[2];
+    params.tap_vectors[tap] = vector(z, y, x / g.stride[2]) + x % g.stride[2] * params.odd_at / kVectorBytes;
   }
-
-  const int64_t pitch = padded_channels(channels), line = pitch * g.input[2], plane = line * g.input[1];
-  const auto pixels_from = [&](int first) {
-    Tensor part = launch.input;
-    part.data = part.as<T>() + first * pitch;
-    return hopper::make_tensor_map(part,
-                                   {{channels, 1, kChannels},
-                                    {ceil_div(g.input[2] - first, g.stride[2]), pitch * g.stride[2], params.patch[2]},
-                                    {g.input[1], line, params.patch[1]},
-                                    {g.input[0], plane, params.patch[0], g.stride[0]},
-                                    {launch.input.size(0), plane * g.input[0], 1}});
-  };
-  const auto [pair, runs, pairs] = hopper::ColumnOrder(params.columns).axes(launch.weight, kColumns);
-  const CUtensorMap weights = hopper::make_tensor_map(
-      launch.weight, {{channels, 1, kChannels}, pair, runs, pairs, {g.taps(), pitch, params.stage_taps}});
-  const Grid grid = {static_cast<unsigned>(std::min(params.cube_count, launch.device.sm_count)), kThreads,
-                     static_cast<size_t>(params.stages * params.stage_bytes + hopper::MbarrierPipeline::kBytes)};
-  launch_kernel(g.stride[2] == 2 ? convolve<T, kColumns, true> : convolve<T, kColumns, false>, grid, launch.call.stream,
-                params, gemm::FusedEpilogue<T>(launch.fusion, launch.output()), pixels_from(0),
-                pixels_from(g.stride[2] - 1), weights);
+  for (int source = 0; source < 2; ++source) params.sources[source] = PendingNorm(launch.sources[source]);
+  return params;
 }
 
-void run(const ConvLaunch& launch) {
+template <class T>
+Epilogues<T> make_epilogues(const FusedLaunch& launch, const Tiling& tiling) {
+  const NormLaunch& norm = launch.norm;
+  const Fusion& fusion = launch.fusion;
+
+  return {{fusion, launch.output()},
+          {norm.fusion(), tiling.has_channel_norm ? norm.output : launch.output()},
+          {tiling.slices > 0 ? norm.moments : nullptr, tiling.slices, launch.columns()},
+          {norm.epsilon, norm.floor},
+          has_whole_runs(launch),
+          tiling.has_channel_norm,
+          tiling.has_channel_norm && !launch.keeps_output && !fusion.residual};  // Skipped pixels get no residual.
+}
+
+// Of every `stride`-th pixel of a line, from `first` on.
+CUtensorMap map_of(Tensor source, const Params& params, int first) {
+  const WindowGeometry& g = params.g;
+  const int64_t pitch = padded_channels(source.size(1)), line = pitch * g.input[2], plane = line * g.input[1];
+  source.data = source.as<char>() + first * pitch * size_of(source.type);
+  return hopper::make_tensor_map(source,
+                                 {{source.size(1), 1, kChannels},
+                                  {ceil_div(g.input[2] - first, g.stride[2]), pitch * g.stride[2], params.patch[2]},
+                                  {g.input[1], line, params.patch[1]},
+                                  {g.input[0], plane, params.patch[0], g.stride[0]},
+                                  {source.size(0), plane * g.input[0], 1}});
+}
+
+void report_tiling(const Call& call, const Tiling& tiling) {
+  if (!choices_are_watched()) return;
+  std::ostringstream text;
+  text << tiling.tile[0] << 'x' << tiling.tile[1] << 'x' << tiling.tile[2] << " pixels by " << tiling.width
+       << " columns";
+  if (tiling.slices > 0 || tiling.has_channel_norm) text << (tiling.slices > 0 ? ", with moments" : ", with its norm");
+  report_choice(call, "tile", text.str());
+}
+
+void run(const FusedLaunch& launch) {
+  const Tiling tiling = *choose_tiling(launch);
+  report_tiling(launch.call, tiling);
+  const Params params = make_params(launch, tiling);
+  const Tensor &first = launch.sources[0].features, &second = launch.sources[1].features;
+  const CUtensorMap input = map_of(first, params, 0);
+  const CUtensorMap other = second                   ? map_of(second, params, 0)
+                            : params.g.stride[2] > 1 ? map_of(first, params, 1)
+                                                     : input;
+  const auto [pair, runs, pairs] = hopper::ColumnOrder(params.columns).axes(launch.weight, tiling.width);
+  const CUtensorMap weights =
+      hopper::make_tensor_map(launch.weight, {{params.channels, 1, kChannels},
+                                              pair,
+                                              runs,
+                                              pairs,
+                                              {params.g.taps(), padded_channels(params.channels), params.stage_taps}});
+  const Grid grid = {dim3(tiling.blocks, tiling.across), kThreads,
+                     static_cast<size_t>(tiling.stages * tiling.stage_bytes + tiling.other_bytes())};
   dispatch_dtype(HalfTypes{}, launch.input.type, [&](auto element) {
     using T = decltype(element);
-    tile_columns(launch) == 32 ? launch_patches<T, 32>(launch) : launch_patches<T, 64>(launch);
+    const auto kernel = tiling.width == 32 ? convolve<T, 32> : tiling.width == 64 ? convolve<T, 64> : convolve<T, 96>;
+    launch_kernel(kernel, grid, launch.call.stream, params, make_epilogues<T>(launch, tiling), input, other, weights);
   });
+  if (!tiling.has_channel_norm) finish_in_passes(launch, tiling.slices);
+}
+
+// A single output channel is quicker without the tensor cores. The costs were not fitted to images.
+double plain_cost(const ConvLaunch& launch) {
+  const bool suits =
+      launch.input.shape.rank() == 5 && launch.columns() > 1 && launch.window.taps() >= kHopperPatchesLeastTaps;
+  if (!suits) return kLoses;
+  const FusedLaunch plain(launch);
+  return launch.wins_if(choose_tiling(plain)->cycles(plain) < main_loop_cycles(plain, 1));
 }
 
 }  // namespace hopper_patches
 
-const ConvKernel kHopperPatchesKernel = {"hopper_patches", hopper_patches::supports, hopper_patches::cost,
-                                         hopper_patches::run};
+const ConvKernel kHopperPatchesKernel = {
+    "hopper_patches", [](const ConvLaunch& launch) { return hopper_patches::supports(FusedLaunch(launch)); },
+    hopper_patches::plain_cost, [](const ConvLaunch& launch) { hopper_patches::run(FusedLaunch(launch)); }};
+const FusedKernel kFusedHopperPatchesKernel = {"hopper_patches", hopper_patches::supports, hopper_patches::fused_cost,
+                                               hopper_patches::run};
 
 }  // namespace trtconv

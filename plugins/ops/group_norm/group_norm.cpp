@@ -4,13 +4,6 @@
 namespace trtconv {
 namespace {
 
-void check_groups(const Tensor& input, int groups) {
-  require(input.shape.rank() >= 3, "input has shape ", input.shape, ", but must have at least 3 axes");
-  require(input.size(1) >= groups && input.size(1) % groups == 0, groups, " groups do not divide ", input.size(1),
-          " channels");
-  require_countable_pixels(input.shape);
-}
-
 class GroupStatistics final : public Operator {
  public:
   explicit GroupStatistics(const Attributes& attributes)
@@ -19,7 +12,7 @@ class GroupStatistics final : public Operator {
         unbiased_(attributes.flag("unbiased")) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_groups(in[kNormInput], groups_);
+    check_groups(in[kNormInput].shape, groups_);
     const Shape shape = {in[kNormInput].shape[0], groups_};
     return {shape, shape};
   }
@@ -43,7 +36,7 @@ class GroupNorm final : public Operator {
         activation_(Activation::from(attributes)) {}
 
   std::vector<Shape> output_shapes(const Tensors& in) const override {
-    check_groups(in[kNormInput], groups_);
+    check_groups(in[kNormInput].shape, groups_);
     fusion(in).check(in[kNormInput].shape);
     return {in[kNormInput].shape};
   }
@@ -62,6 +55,13 @@ class GroupNorm final : public Operator {
 };
 
 }  // namespace
+
+void check_groups(const Shape& input, int groups) {
+  require(input.rank() >= 3, "input has shape ", input, ", but must have at least 3 axes");
+  const int64_t channels = input[1].value();
+  require(channels >= groups && channels % groups == 0, groups, " groups do not divide ", channels, " channels");
+  require_countable_pixels(input);
+}
 
 OperatorSpec group_statistics_spec() {
   return {"TrtconvGroupStatistics",

@@ -127,6 +127,11 @@ class Operator:
         """The names of the inputs that are not left out."""
         return [port.name for port, value in zip(self.inputs, inputs, strict=False) if value is not None]
 
+    def outputs_of(self, attributes: Mapping[str, Any]) -> list[Port]:
+        """Those that a plugin has. `output_types` says which, if some are optional."""
+        types = attributes.get("output_types", [1] * len(self.outputs))
+        return [port for port, kind in zip(self.outputs, types, strict=True) if kind]
+
     def input_types(self, types: Mapping[str, int]) -> tuple[int, ...]:
         """From the ONNX type of each input that is present."""
         return tuple(types.get(port.name, 0) for port in self.inputs)

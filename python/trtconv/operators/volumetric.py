@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -133,6 +135,61 @@ GROUP_STATISTICS = Operator(
     {"groups": 1, "epsilon": 1e-5, "unbiased": 0},
     _resolve_group_statistics,
 )
+
+
+# Only `build` makes the next two. Their outputs are optional too, and plugins/ops/fused_conv says which go together.
+# A port of POSITIONS here is a volume that may also be linear FP32, as an engine's inputs and outputs are.
+_NORM_INPUTS = (Port("norm_scale", Role.FLOATS, True), Port("norm_bias", Role.FLOATS, True))
+_NORM_OUTPUTS = (Port("table", Role.FLOATS, True), Port("normalised", Role.FEATURES, True))
+MOST_NORM_CHANNELS = 1024  # Of a channel norm.
+
+
+def activation_of(part: str, attributes: Mapping[str, Any] = convolution.ACTIVATION) -> dict[str, Any]:
+    """An activation's attributes, as a fused layer names them for one of its parts."""
+    return {f"{part}_{name}": attributes.get(name, default) for name, default in convolution.ACTIVATION.items()}
+
+
+FUSED_NORM = Operator(
+    "fused_norm",
+    (Port("input", Role.POSITIONS), *_NORM_INPUTS),
+    _NORM_OUTPUTS,
+    {"norm": "none", "norm_groups": 1, "norm_epsilon": 0.0, "norm_floor": 0.0, **activation_of("norm")},
+)
+FUSED_CONV = Operator(
+    "fused_conv",
+    (
+        Port("input", Role.POSITIONS),
+        Port("weight", Role.WEIGHTS),
+        Port("scale", Role.FLOATS, True),
+        Port("bias", Role.FLOATS, True),
+        Port("residual", Role.POSITIONS, True),
+        Port("input_table", Role.FLOATS, True),
+        Port("second", Role.FEATURES, True),
+        Port("second_table", Role.FLOATS, True),
+        *_NORM_INPUTS,
+        Port("norm_residual", Role.FEATURES, True),
+    ),
+    (Port("output", Role.POSITIONS, True), *_NORM_OUTPUTS),
+    {
+        **CONV.defaults,
+        "input_channels": 0,
+        "edge_pads": (0,) * 6,
+        **activation_of("input"),
+        **activation_of("second"),
+        **FUSED_NORM.defaults,
+    },
+)
+
+
+def fused_attributes(operator: Operator, given: Mapping[str, Any], types: Mapping[str, int]) -> dict[str, Any]:
+    """Takes from `given` what the operator has. `types` has the ONNX type of each port that is present."""
+    own = operator.node_attributes({name: given[name] for name in operator.defaults if name in given})
+    outputs = tuple(types.get(port.name, 0) for port in operator.outputs)
+    return own | {
+        "arithmetic": given["arithmetic"],
+        "input_types": operator.input_types(types),
+        "output_types": outputs,
+    }
 
 
 def _resolve_vol2col(a: Arguments) -> Resolution:
