@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torchvision
 
-from benchmarks import indoor, point_transformer, restoration
+from benchmarks import indoor, point_transformer, restoration, video_decoder
 from samples.ceasc import model as ceasc
 from samples.centernet import model as centernet
 from samples.centerpoint import model as centerpoint
@@ -94,6 +94,8 @@ MODELS: dict[str, Callable[[], Sample]] = {
     "mednext-native": lambda: _on_tensorrt_alone(medical3d.mednext()),
     "dynunet": medical3d.dynunet,
     "dynunet-native": lambda: _routed(medical3d.dynunet(), "native"),
+    "wan-block": video_decoder.block,
+    "wan-block-native": lambda: _routed(video_decoder.block(), "native"),
     "r3d18": medical3d.r3d18,
     "r3d18-native": lambda: _routed(medical3d.r3d18(), "native"),
     "resnet50-dcn": lambda: _resnet50(True),
@@ -108,7 +110,7 @@ MODELS: dict[str, Callable[[], Sample]] = {
     "point-transformer": point_transformer.sample,
 }
 # Their builds time 3D layers both ways, and so need the GPU to themselves.
-TIMED = ("dynunet", "r3d18")
+TIMED = ("dynunet", "r3d18", "wan-block")
 # They have few layers of TensorRT's in common with their namesakes, and so need not wait for them.
 _UNRELATED = ("mednext-plugin", "ceasc-dense", "deformable-detr", "deformable-detr-standard", "flow-guided")
 
@@ -147,6 +149,7 @@ SUITES = {
         Comparison(Build("centerpoint"), pytorch=True),
         Comparison(Build("ceasc"), Build("ceasc-dense")),
         Comparison(Build("dynunet"), Build("dynunet-native")),
+        Comparison(Build("wan-block"), Build("wan-block-native")),
     ],
     "engines": [
         Comparison(Build("mednext-plugin"), pytorch=True),
