@@ -27,7 +27,7 @@ from trtconv.device import cuda
 from trtconv.errors import Error
 from trtconv.files import PathLike, write_json
 from trtconv.graph import edit, inference, nodes, pipeline
-from trtconv.graph.fusing import conv3d_routing
+from trtconv.graph.fusing import blocks, conv3d_routing
 from trtconv.graph.kinds import STORAGE
 from trtconv.graph.pipeline import Settings
 from trtconv.onnx_files.model_file import write_model
@@ -40,6 +40,8 @@ CACHE_VERSION = 1
 WAYS = ("plugin", "native")
 # TensorRT can fuse its own layer with neighbours that a single layer's time does not show.
 _MARGIN = 0.9
+# A pass takes at least a launch, and its bytes at the rate of the quickest memory.
+_PASS_MICROSECONDS, _BYTES_PER_MICROSECOND = 3, 4e6
 _START_SECONDS = 120
 
 
@@ -78,22 +80,33 @@ def by_timing(
     for key, found in layers.items():
         plugin, native = (math.inf if time is None else time for time in times[key])
         if min(plugin, native) < math.inf:
-            wins = plugin_wins(found[0][0], plugin, native)
-            choices |= {node.name or "": wins for node, _ in found}
-            if verbose:
-                way, others = WAYS[not wins], f" and {len(found) - 1} like it" * (len(found) > 1)
-                print(
-                    f"{found[0][0].name}{others}: {way} (plugin {_show(plugin)}, native {_show(native)})",
-                    file=sys.stderr,
-                )
+            wins = {
+                node.name or "": plugin_wins(node, plugin, native, spared_microseconds(node, precision))
+                for node, _ in found
+            }
+            choices |= wins
+            for way in WAYS if verbose else ():
+                if names := [name for name, is_plugin in wins.items() if WAYS[not is_plugin] == way]:
+                    others = f" and {len(names) - 1} like it" * (len(names) > 1)
+                    print(
+                        f"{names[0]}{others}: {way} (plugin {_show(plugin)}, native {_show(native)})", file=sys.stderr
+                    )
     return choices
 
 
-def plugin_wins(node: ir.Node, plugin: float, native: float) -> bool:
+def spared_microseconds(node: ir.Node, precision: str) -> float:
+    """Of the passes that the layer takes on if it is a plugin."""
+    size = STORAGE[precision].itemsize
+    volumes = blocks.spared_passes(node) if size == 2 else []
+    elements = (math.prod(side for side in volume.shape or () if isinstance(side, int)) for volume in volumes)
+    return sum(_PASS_MICROSECONDS + size * count / _BYTES_PER_MICROSECOND for count in elements)
+
+
+def plugin_wins(node: ir.Node, plugin: float, native: float, spared: float = 0) -> bool:
     """A time is infinite where there was no result."""
     if native == math.inf and node.attributes.get_int("group", 1) == 1:
         return conv3d_routing.rule_prefers_plugin(node)  # Such a layer can be slow to build, and still quick to run.
-    return plugin < _MARGIN * native
+    return plugin < (native + spared if spared else _MARGIN * native)
 
 
 def _show(microseconds: float) -> str:

@@ -18,10 +18,10 @@ from trtconv.graph.pipeline import Settings
 from trtconv.operators.deformable import DEFORM_CONV, DEFORM_CONV_PACK
 from trtconv.operators.shapes import is_static
 from trtconv.operators.spec import UNTIMED
-from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE
+from trtconv.operators.volumetric import CONV, CONV_TRANSPOSE, FUSED_CONV
 
 # The work of the others follows their data, or runs as parallel branches of a CUDA graph.
-_TIMED = CONV, CONV_TRANSPOSE, DEFORM_CONV, DEFORM_CONV_PACK
+_TIMED = CONV, CONV_TRANSPOSE, FUSED_CONV, DEFORM_CONV, DEFORM_CONV_PACK
 _CACHE_BYTES = 2**18
 
 
@@ -64,7 +64,8 @@ def usual_layers(
             inputs = [
                 (operator.inputs[operator.port(name)], x.dtype or ir.DataType.FLOAT, _sizes(x)) for name, x in given
             ]
-            yield twin, Plugin(operator, attributes, inputs), _sizes(node.outputs[0])
+            has_first = operator.outputs[0] in operator.outputs_of(attributes)  # The library knows a layer by that.
+            yield twin, Plugin(operator, attributes, inputs), _sizes(node.outputs[0]) if has_first else ()
 
 
 def _has_sizes(node: ir.Node) -> bool:

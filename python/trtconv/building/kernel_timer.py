@@ -16,7 +16,7 @@ from trtconv.device.device_array import DeviceArray, upload
 from trtconv.errors import Error
 from trtconv.operators.spec import Operator, Port, Role
 
-_TILES = tuple(itertools.product((32, 64, 128, 256), (0, 1, 2, 4)))  # Columns and split-K.
+_TILES = tuple(itertools.product((32, 64, 96, 128, 256), (0, 1, 2, 4)))  # Columns and split-K.
 # The deviation of the random values. Trained offsets are a few pixels.
 _SCALES = {Role.FEATURES: 1.0, Role.POSITIONS: 2.0, Role.WEIGHTS: 0.03, Role.FLOATS: 1.0}
 _LAUNCHES, _ROUNDS = 6, 5
@@ -72,7 +72,7 @@ class _ReadyLayer:
 
     def __init__(self, plugin: Plugin, stream: int) -> None:
         self._layer, self._stream = native.Layer(plugin.operator.node_type, plugin.attributes), stream
-        ports = [*(port for port, _, _ in plugin.inputs), *plugin.operator.outputs]
+        ports = [*(port for port, _, _ in plugin.inputs), *plugin.operator.outputs_of(plugin.attributes)]
         given = (native.Tensor.of(0, dtype, native.LINEAR, shape) for _, dtype, shape in plugin.inputs)
         self._tensors = (native.Tensor * len(ports))(*given)
         self._layer.describe_outputs(self._tensors)

@@ -13,6 +13,7 @@ from trtconv.graph.folding import axes, constants, frames, precomputing, sorting
 from trtconv.graph.fusing import (
     attention,
     bev_pooling,
+    blocks,
     conv3d_routing,
     deform_packs,
     dense_maps,
@@ -173,6 +174,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield sharing.fill_once
         yield partial(specialise.make_plugins, name=precision, in_fp32=in_fp32)
     if settings.fp16_io:
+        yield blocks.give_back_casts
         yield fp16_io.narrow_ports
     if precision:
         yield offset_arithmetic.fuse_offset_arithmetic
@@ -182,6 +184,8 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield guards.write_limits
     yield partial(float_sizes.remove_fp64_sizes, profiles=profiles)  # Limits may have floats,
     yield guards.write_limits  # and tables of floats have limits.
+    if precision and not specialised:
+        yield partial(blocks.fuse_blocks, conv3d=settings.conv3d)
     yield partial(quirks.mend, target=target)  # Some findings depend on the types.
     yield from (partial(axes.unname_unequal_axes, profiles=each) for each in settings.each_profile)
     if precision and target == quirks.TRT8:

@@ -23,6 +23,7 @@ _DENSE = (
     masked.ACTIVE_PIXELS, masked.MASKED_CONV, points.FLEX_CONV, points.FLEX_POOL, points.KNN, volumetric.COL2VOL,
     volumetric.CONV, volumetric.CONV_TRANSPOSE, volumetric.GROUP_NORM, volumetric.GROUP_STATISTICS, volumetric.VOL2COL,
     arithmetic.CHANNEL_ARITHMETIC, arithmetic.MAP_TOKENS, cameras.CAMERA_ATTENTION,
+    volumetric.FUSED_CONV, volumetric.FUSED_NORM,
 )  # fmt: skip
 _DENSE_TYPES = tuple(operator.node_type for operator in _DENSE)
 _PARAMETERS = (
@@ -31,6 +32,8 @@ _PARAMETERS = (
     "offset_bias",
     "scale",
     "bias",
+    "norm_scale",
+    "norm_bias",
     "gamma",
     "beta",
     "spatial_shapes",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +47,8 @@ def route_layers(model: ir.Model, choice: Choice) -> None:
         if arguments and wants_plugin(node) and (len(arguments["pads"]) == 6 or rule_prefers_plugin(node)):
             nodes.replace_node(node, CONV if node.op_type == "Conv" else CONV_TRANSPOSE, **arguments)
         elif edit.rank_of(edit.input_at(node, 1)) == 5 and choice != "native":
+            if arguments and not isinstance(choice, str) and node.name in choice:
+                _take_padding(node, arguments)
             fixed = "it is quantised, or its weight's shape or its padding is not given by constants"
             reasons.decline(node, "3D plugin", "TensorRT's own kernel was chosen for its shape" if arguments else fixed)
     if choice != "native":
@@ -53,6 +56,15 @@ def route_layers(model: ir.Model, choice: Choice) -> None:
         for node in edit.walk(model, "InstanceNormalization", "GroupNormalization"):
             if node not in of_constants:
                 _adopt_norm(node, ranks)
+
+
+def _take_padding(conv: ir.Node, arguments: Mapping[str, Any]) -> None:
+    """A layer is timed with the Pad before it folded in, so it must run so."""
+    padded = edit.inputs_of(conv)[0]
+    if padded is not arguments["input"]:
+        conv.replace_input_with(0, arguments["input"])
+        edit.set_attributes(conv, pads=arguments["pads"], auto_pad="NOTSET")
+        edit.discard(padded.producer())
 
 
 def _adopt_norm(node: ir.Node, ranks: tuple[int, ...]) -> None:

@@ -4,6 +4,7 @@ A node is folded only if nothing else uses the tensor before it, so no fold cros
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -57,36 +58,40 @@ def _decline(node: ir.Node, follower: ir.Node, reason: str) -> bool:
 
 
 def _fold_sigmoid_gate(node: ir.Node) -> ir.Node | None:
-    """SiLU as x * Sigmoid(x), which is how exporters write it. Gives the Mul."""
-    output = node.outputs[0]
+    if product := sigmoid_gate(node.outputs[0]):
+        nodes.set_attributes(node, activation="silu")
+    return product
+
+
+def sigmoid_gate(output: ir.Value) -> ir.Node | None:
+    """The Mul, if all that reads this is SiLU as x * Sigmoid(x), which is how exporters write it."""
     if len(output.uses()) != 2 or output.is_graph_output():
         return None
     for sigmoid in output.consumers():
-        if edit.is_op(sigmoid, "Sigmoid") and sigmoid.graph is node.graph:
+        if edit.is_op(sigmoid, "Sigmoid") and sigmoid.graph is output.graph:
             product = edit.sole_consumer(sigmoid.outputs[0])
             if product is not None and edit.is_op(product, "Mul") and output in product.inputs:
-                nodes.set_attributes(node, activation="silu")
                 return product
     return None
 
 
-def channel_affine(node: ir.Node, value: ir.Value) -> Affine | None:
+def channel_affine(node: ir.Node, value: ir.Value, axis: int = 1) -> Affine | None:
     """What `node` does to `value`, if that is to scale and shift each channel by constants."""
     shape = edit.shape_of(value)
-    if shape is None or len(shape) < 2 or not isinstance(shape[1], int):
+    if shape is None or len(shape) <= axis or not isinstance(channels := shape[axis], int):
         return None
     if edit.is_op(node, "BatchNormalization"):
-        return _batch_norm_affine(node, shape[1])
+        return _batch_norm_affine(node, channels) if axis == 1 else None
     if not edit.is_op(node, "Add", "Mul", *(("Sub", "Div") if edit.input_at(node, 0) is value else ())):
         return None
     operand = edit.constant(edit.other_input(node, value))
     if operand is None or operand.ndim > len(shape):
         return None
     aligned = (1,) * (len(shape) - operand.ndim) + operand.shape
-    if operand.size != aligned[1] or operand.size not in (1, shape[1]):
+    if operand.size != aligned[axis] or operand.size not in (1, channels):
         return None
-    operand = np.broadcast_to(operand.reshape(-1).astype(np.float64), shape[1])
-    one, zero = np.ones(shape[1]), np.zeros(shape[1])
+    operand = np.broadcast_to(operand.reshape(-1).astype(np.float64), channels)
+    one, zero = np.ones(channels), np.zeros(channels)
     with np.errstate(all="ignore"):
         forms = {"Add": (one, operand), "Sub": (one, -operand), "Mul": (operand, zero), "Div": (1 / operand, zero)}
     return forms[node.op_type]
@@ -150,22 +155,30 @@ def _fold_residual(node: ir.Node, operator: Operator, follower: ir.Node) -> bool
 
 
 def _fold_activation(node: ir.Node, _: Operator, follower: ir.Node) -> bool:
-    if edit.is_op(follower, "PRelu"):
-        slope = edit.constant(follower.inputs[1])
+    found = activation_in(follower)
+    if isinstance(found, str):
+        return _decline(node, follower, found)
+    if found:
+        nodes.set_attributes(node, **found)
+    return bool(found)
+
+
+def activation_in(node: ir.Node) -> dict[str, Any] | str | None:
+    """Our attributes for a standard activation, or why there are none. None for any other node."""
+    if edit.is_op(node, "PRelu"):
+        slope = edit.constant(node.inputs[1])
         if slope is None or slope.size != 1:
-            return _decline(node, follower, "has no single constant slope")
-        nodes.set_attributes(node, activation="leaky_relu", alpha=float(slope.item()))
-        return True
-    if not edit.is_op(follower, *_BY_OP_TYPE):
-        return False
-    name, given = _BY_OP_TYPE[follower.op_type], edit.attributes_of(follower)
+            return "has no single constant slope"
+        return {"activation": "leaky_relu", "alpha": float(slope.item())}
+    if not edit.is_op(node, *_BY_OP_TYPE):
+        return None
+    name, given = _BY_OP_TYPE[node.op_type], edit.attributes_of(node)
     activation = ACTIVATIONS[name]
     for key, value in activation.fixed.items():
         if given.get(key, value) != value:
-            return _decline(node, follower, f"has {key}={given[key]!r}, and only {value!r} folds")
+            return f"has {key}={given[key]!r}, and only {value!r} folds"
     alpha = {} if activation.alpha is None else {"alpha": given.get("alpha", activation.alpha)}
-    nodes.set_attributes(node, activation=name, **alpha)
-    return True
+    return {"activation": name, **alpha}
 
 
 _FOLDS = (_fold_affine, _fold_residual, _fold_activation)

@@ -1,4 +1,4 @@
-"""Zero padding of volumes. TensorRT pads them only in its linear layout, which costs a reformat on each side."""
+"""Padding of volumes. TensorRT pads them only in its linear layout, which costs a reformat on each side."""
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,31 @@ def zero_padding(pad: ir.Node, rank: int) -> list[int] | None:
     if amounts is None or not is_plain or value is None or value != 0 or amounts.min() < 0 or amounts[:, :2].any():
         return None
     return None if edit.producer(pad.inputs[0], "DequantizeLinear") else [*map(int, amounts[:, 2:].flat)]
+
+
+def edge_padding(node: ir.Node | None) -> tuple[ir.Value, list[int]] | None:
+    """The volume and the amounts, if the node only repeats a volume's edges: a Pad, or a Concat of its end frames."""
+    if node is None or not edit.is_op(node, "Pad", "Concat") or edit.rank_of(node.outputs[0]) != 5:
+        return None
+    parts = edit.inputs_of(node)
+    if node.op_type == "Pad":
+        amounts = edit.paddings(node, 5) if node.attributes.get_string("mode") == "edge" else None
+        is_spatial = amounts is not None and amounts.min() >= 0 and not amounts[:, :2].any()
+        return (parts[0], [*map(int, amounts[:, 2:].flat)]) if amounts is not None and is_spatial else None
+    for index, volume in enumerate(parts if node.attributes.get_int("axis") in (2, -3) else ()):
+        before = [_copies(part, volume, slice(0, 1, 1)) for part in parts[:index]]
+        after = [_copies(part, volume, slice(-1, None, 1)) for part in parts[index + 1 :]]
+        if all(before + after):
+            return volume, [sum(before), 0, 0, sum(after), 0, 0]
+    return None
+
+
+def _copies(part: ir.Value, volume: ir.Value, frame: slice) -> int:
+    """How often `part` holds this frame of the volume, or 0 if it is anything else. Its other axes are the volume's."""
+    taken, shape = edit.producer(edit.source_of(part, "Tile", "Expand"), "Slice"), edit.shape_of(part) or ()
+    cuts = edit.slices(taken) if taken and taken.inputs[0] is volume and len(shape) == 5 else None
+    is_frame = cuts is not None and {axis: cut for axis, cut in cuts.items() if cut != edit.WHOLE} == {2: frame}
+    return shape[2] if is_frame and isinstance(shape[2], int) else 0
 
 
 def _padded_volume(value: ir.Value) -> tuple[ir.Node, list[int]] | None:
