@@ -22,8 +22,8 @@ TRTCONV_COST_CONSTANT(kPatchStoreCycles, 200);  // For 32 columns of a square.
 TRTCONV_COST_CONSTANT(kRivalLaunchCycles, 10000);
 TRTCONV_COST_CONSTANT(kRivalStepCycles, 400);
 TRTCONV_COST_CONSTANT(kRivalStepCyclesPerColumn, 3.3);
-TRTCONV_COST_CONSTANT(kRivalThinShare,
-                      0.22);  // What the kernels for few inputs or outputs take of the main loop's time.
+// What the kernels for few inputs or outputs take of the main loop's time.
+TRTCONV_COST_CONSTANT(kRivalThinShare, 0.22);
 TRTCONV_COST_CONSTANT(kPassCycles, 4000);
 TRTCONV_COST_CONSTANT(kPassBytesPerCycle, 1900);
 // A plain layer's main loop wins with fewer taps.
