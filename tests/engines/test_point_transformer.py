@@ -66,7 +66,7 @@ def test_a_layer_that_differs_from_its_stand_in_is_refused(monkeypatch, tmp_path
 
 
 def test_random_orders_are_refused(tmp_path):
-    model = Stage(16, 32)
+    model = Stage(16, 32, ("z", "z-trans"))
     model.down.shuffle_orders = True
     with pytest.raises(trtconv.Error, match="Set `shuffle_orders` to False"):
         trtconv_torch.export(model, scan(50), tmp_path / "m.onnx")

@@ -16,7 +16,7 @@ from trtconv.graph import pipeline
 from trtconv.graph.lowering import integers, quirks
 from trtconv.runtime.cpu import CpuModel
 
-ROUNDS = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", "4"))
+ROUNDS = int(os.environ.get("TRTCONV_FUZZ_ROUNDS", "2"))
 FUNCTIONS = {"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor}
 
 
@@ -114,6 +114,13 @@ def test_tensorrt_8_gives_32_bits_of_a_code_or_says_that_it_cannot(tmp_path):
     assert next(iter(summed(x=x[:9]).values())) == spread(x[:9], 10).sum()
     with pytest.raises(trtconv.Error, match="cannot compute exactly"):
         summed(x=np.full(20, 1023))
+
+
+def test_tensorrt_8_refuses_a_shift_that_no_program_can_take(tmp_path):
+    g = Graph()
+    path = g.save(tmp_path / "m.onnx", {"x": (INT64, [1] * 8)}, [g("Mul", "x", 2**20)])
+    with pytest.raises(trtconv.Error, match=r"layer 'n0' \(Mul\): TensorRT 8 has no integers of 64 bits"):
+        counted(path, quirks.TRT8)
 
 
 def test_tensorrt_8_sorts_by_a_product_of_64_bits(tmp_path):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from trtconv.graph import edit
 from trtconv.graph.kinds import INT64, MOVES, RESHAPES
 from trtconv.graph.lowering import integers
-from trtconv.graph.lowering.steps import is_step
+from trtconv.graph.lowering.steps import is_arithmetic, is_step
 from trtconv.graph.rows import ranges
 from trtconv.graph.rows.padding import SEES_PADDING
 
@@ -87,7 +87,7 @@ class IntegerFlow:
     def _operands(self, node: ir.Node) -> list[ir.Value]:
         if edit.is_op(node, "ReduceSum"):
             return edit.inputs_of(node)[:1]
-        return edit.inputs_of(node) if node in self.steps else moved(node)
+        return edit.inputs_of(node) if is_arithmetic(node) else moved(node)
 
     def _connected(self, on_data: list[ir.Node], least_shift: int) -> set[ir.Node]:
         """Through INT64 tensors."""

@@ -8,8 +8,10 @@ from trtconv.graph import canonicalize, edit, guards, inference, nodes
 from trtconv.graph.kinds import FLOAT, INT32, INT64
 from trtconv.graph.lowering.integer_flow import INT32_RANGE, IntegerFlow, moved
 from trtconv.graph.lowering.site import Site
+from trtconv.graph.lowering.steps import is_arithmetic
 from trtconv.graph.rows import counts
 from trtconv.graph.rows.padding import SEES_PADDING, add_output
+from trtconv.operators.integers import MOST_AXES
 from trtconv.signature import RANGE_SUFFIX
 
 _LIMIT = 0.999 * 2**31  # With room for rounding in FP32.
@@ -20,11 +22,11 @@ def require_32_bits(model: ir.Model) -> None:
     flow, flags = IntegerFlow(model, has_int64=False), {}
     for node in [node for node in edit.walk(model) if node in flow.exact]:
         wide = [value for value in (*edit.inputs_of(node), *node.outputs) if flow.is_wide(value)]
-        if wide and node.graph is not model.graph:
+        if (wide and node.graph is not model.graph) or (is_arithmetic(node) and node not in flow.steps):
             with nodes.at_layer(node):
                 raise Error(
-                    "TensorRT 8 has no integers of 64 bits, which it may need, and no plugins inside a condition or a "
-                    "loop. Use shorter codes, or TensorRT 10 or later."
+                    "TensorRT 8 has no integers of 64 bits, which it may need. Our plugin for them cannot be inside a "
+                    f"condition or a loop, and needs a known rank up to {MOST_AXES}. Use TensorRT 10 or later."
                 )
         is_count = max(map(abs, flow.range(edit.inputs_of(node)[0]))) <= 1
         if node.op_type == "ReduceSum" and not is_count and SEES_PADDING not in node.metadata_props:
@@ -56,7 +58,7 @@ def _narrow(model: ir.Model, value: ir.Value, flow: IntegerFlow) -> ir.Value | N
     uses, maker = [use for use in value.uses() if not keeps_bits(*use)], value.producer()
     if maker is None or not (uses or value.is_graph_output()):
         return None
-    emit = edit.Emitter(next((node for node in model.graph[model.graph.index(maker) + 1 :]), model.graph))
+    emit = edit.Emitter(next(iter(model.graph[model.graph.index(maker) + 1 :]), model.graph), maker.name or "")
     narrow = emit.cast(emit.cast(value, INT32), INT64)
     low, high = (emit.constant(int(end)) for end in INT32_RANGE)
     flag = _any(emit, emit("Or", emit("Less", value, low), emit("Greater", value, high)))

@@ -56,10 +56,14 @@ _MEANINGS: dict[str, Callable[..., Operand]] = {
 _MAY_OVERFLOW = ("Abs", "Add", "BitwiseNot", "Cast", "Div", "Mul", "Neg", "Pow", "Sub")
 
 
+def is_arithmetic(node: ir.Node) -> bool:
+    """Whether it is element-wise on integers."""
+    return edit.is_op(node, *_MEANINGS) and all(x.dtype in _TYPES for x in (*edit.inputs_of(node), *node.outputs))
+
+
 def is_step(node: ir.Node) -> bool:
-    values = (*edit.inputs_of(node), *node.outputs)
-    fit = all(value.dtype in _TYPES and value.shape is not None and len(value.shape) <= MOST_AXES for value in values)
-    return edit.is_op(node, *_MEANINGS) and fit
+    shapes = [value.shape for value in (*edit.inputs_of(node), *node.outputs)]
+    return is_arithmetic(node) and all(shape is not None and len(shape) <= MOST_AXES for shape in shapes)
 
 
 def term_of(node: ir.Node, operand: Callable[[ir.Value], Operand]) -> Operand:
