@@ -33,7 +33,7 @@ def test_a_size_beyond_a_limit_is_refused_by_name(tmp_path):
 
 def test_tensorrt_8_holds_layers_in_fp32_with_the_printed_options(tmp_path):
     text = """g (float[1,16,8,8] x, float[1,2,8,8] still) => (float[1,16,8,8] y) {
-        a = DeformConv(x, w, still) ["far"] b = Add(a, far) ["back"] c = Sub(b, far) y = DeformConv(c, w, still) }"""
+        a = DeformConv(x, w, still) ["far"] b = Sub(far, a) ["back"] c = Sub(far, b) y = DeformConv(c, w, still) }"""
     weights = {"w": np.eye(16, dtype=np.float32)[..., None, None], "far": np.full((16, 1, 1), 4096, np.float32)}
     source, converted = graphs.write(tmp_path / "m.onnx", text, **weights), tmp_path / "c.onnx"
     trtconv.convert(source, converted, precision="fp16", keep_fp32=["far", "back"], tensorrt8=get_backend().is_8)
