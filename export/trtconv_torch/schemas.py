@@ -20,6 +20,7 @@ _ADDED = {
     "version": 0,
     "arithmetic": "",
     "input_types": (),
+    "tactic": "",
     "input_channels": 0,
     "output_channels": 0,
     "depthwise": 0,
