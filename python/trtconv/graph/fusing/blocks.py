@@ -182,7 +182,7 @@ def _as_fused_norm(norm: _Layer) -> _Layer:
     """A GroupNorm, under the names that a FusedNorm and a FusedConv have for it."""
     if nodes.operator_of(norm.node) is FUSED_NORM:
         return norm
-    names, given = {"input": "input", "output": "normalised"}, GROUP_NORM.defaults | norm.attributes
+    names, given = {"input": "input", "output": "normalised"}, {**GROUP_NORM.defaults, **norm.attributes}
     ports = {names.get(name, f"norm_{name}"): value for name, value in norm.ports.items()}
     attributes = {"norm": "group", "norm_groups": given["groups"], "norm_epsilon": given["epsilon"]}
     return _Layer(
@@ -195,7 +195,7 @@ def _hand_on_table(node: ir.Node) -> None:
     source, loaders = given.ports["input"], _loaders(node, _SOURCES)
     if not loaders or "residual" in given.ports or not _has_whole_runs(source):
         return
-    batch, channels, *_ = source.shape or ()
+    batch, channels = list(source.shape or ())[:2]
     shape = ir.Shape([batch, 3, channels])
     norm = _as_fused_norm(given)
     del norm.ports["normalised"]
