@@ -7,6 +7,7 @@ from tests.support import graphs
 from trtconv import converter
 from trtconv.graph import edit, nodes, pipeline
 from trtconv.graph.lowering import quirks
+from trtconv.independence.proof import batch_obstacle
 from trtconv.operators.arithmetic import LAYER_NORM
 
 WEIGHTS = {"w": (8, 8, 1, 1), "scale": (8,), "bias": (8,), "plane": (5, 8)}
@@ -21,6 +22,7 @@ def norms_of(path, precision="fp16", target=quirks.TRT8, **settings):
     model = converter.load_converted(path)
     pipeline.make_for_engine(model, pipeline.Settings(precision, target=target, **settings))
     assert target != quirks.TRT8 or not list(edit.walk(model, "LayerNormalization"))
+    assert batch_obstacle(model, 2) is None
     return [node for node, _ in nodes.our_nodes(model, LAYER_NORM)]
 
 

@@ -22,8 +22,8 @@ _DENSE = (
     attention.DEFORM_ATTENTION, deformable.DEFORM_CONV, deformable.DEFORM_CONV_PACK, deformable.DEFORM_SAMPLE,
     masked.ACTIVE_PIXELS, masked.MASKED_CONV, points.FLEX_CONV, points.FLEX_POOL, points.KNN, volumetric.COL2VOL,
     volumetric.CONV, volumetric.CONV_TRANSPOSE, volumetric.GROUP_NORM, volumetric.GROUP_STATISTICS, volumetric.VOL2COL,
-    arithmetic.CHANNEL_ARITHMETIC, arithmetic.MAP_TOKENS, cameras.CAMERA_ATTENTION,
     volumetric.FUSED_CONV, volumetric.FUSED_NORM,
+    arithmetic.CHANNEL_ARITHMETIC, arithmetic.LAYER_NORM, arithmetic.MAP_TOKENS, cameras.CAMERA_ATTENTION,
 )  # fmt: skip
 _DENSE_TYPES = tuple(operator.node_type for operator in _DENSE)
 _PARAMETERS = (
