@@ -7,7 +7,9 @@ import trtconv
 from tests.support import graphs
 from trtconv import converter
 from trtconv.building import backend
-from trtconv.graph import nodes, pipeline
+from trtconv.graph import canonicalize, nodes, pipeline
+from trtconv.graph.lowering import linear_layers, quirks
+from trtconv.onnx_files.model_file import save_model
 from trtconv.operators.arithmetic import MAP_TOKENS
 
 LISTS = {"flat": [0, 8, -1], "rows": [0, -1, 8], "halves": [0, 4, -1]}
@@ -88,3 +90,21 @@ def test_tensorrt_8_gets_a_linear_layer_and_its_relu_as_a_convolution(body, fuse
     assert ("Conv" in graphs.op_types(path)) == fused
     feeds = graphs.inputs_for(source)
     np.testing.assert_allclose(*(graphs.onnx_runtime(each, feeds)[0] for each in (path, source)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("precision", "second", "adopted"), [("fp16", "t", 2), ("fp32", "t", 0), ("fp16", "u", 0)], ids=str
+)
+def test_on_tensorrt_8_linear_layers_with_one_input_run_on_our_kernel(precision, second, adopted, tmp_path):
+    text = f"""g (float[n,1,2,128] x, float[n,2,2,128] offset) => (float[] y) {{
+        t = DeformConv(x, w, offset) u = Tanh(t) m = MatMul(t, v) p = Add(m, b) k = MatMul({second}, z) q = Add(c, k)
+        y = Concat<axis=3>(p, q) }}"""
+    weights = {"w": (3, 1, 1, 1), "v": (128, 128), "b": (128,), "z": (128, 136), "c": (136,)}
+    path = graphs.write(tmp_path / "m.onnx", text, **weights)
+    model, feeds = converter.load_converted(path), graphs.inputs_for(path)
+    pipeline.make_for_engine(built := model.clone(), pipeline.Settings(precision, target=quirks.TRT8))
+    assert [node.op_type for node in built.graph].count("MatMul") == 2 - adopted
+    linear_layers.adopt_sibling_layers(model, ())
+    canonicalize.finish(model)
+    save_model(model, tmp_path / "c.onnx")
+    graphs.assert_same(graphs.ours(tmp_path / "c.onnx", feeds), graphs.ours(path, feeds))

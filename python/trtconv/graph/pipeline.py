@@ -36,7 +36,7 @@ from trtconv.graph.kinds import STORAGE
 from trtconv.graph.lowering import (
     float_sizes,
     fp16_io,
-    linear_relu,
+    linear_layers,
     nans,
     narrowing,
     nearest,
@@ -169,6 +169,8 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
         yield partial(offset_convs.adopt_offset_convolutions, in_fp32=in_fp32)
         yield partial(padding.adopt_padded_sums, in_fp32=in_fp32)
         yield partial(row_layers.adopt_row_layers, in_fp32=in_fp32)
+        if target == quirks.TRT8:
+            yield partial(linear_layers.adopt_sibling_layers, in_fp32=in_fp32)
         yield partial(retype.retype, storage=STORAGE[precision], in_fp32=in_fp32)
         yield partial(sharing.sort_maps, profiles=profiles)
         yield sharing.fill_once
@@ -190,7 +192,7 @@ def engine_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     yield from (partial(axes.unname_unequal_axes, profiles=each) for each in settings.each_profile)
     if precision and target == quirks.TRT8:
         yield layer_norms.adopt_layer_norms
-        yield linear_relu.fuse_relus
+        yield linear_layers.fuse_relus
     if precision:
         yield grouping.group_layers
         yield deform_packs.pack_deformable_layers
