@@ -128,7 +128,7 @@ def _join(node: ir.Node, count: ir.Value, in_fp32: set[ir.Node]) -> ir.Node | No
         copy = nodes.emit_node(edit.Emitter(node), ACTIVATE_ROWS, features=first, joined=part, count=count)
         in_fp32.update([copy] * (node in in_fp32))
         first = copy.outputs[0]
-        first.dtype = part.dtype
+        first.type = part.type
         edit.set_shape(first, nodes.resolve(copy).output_shapes[0])
     return nodes.replace_node(node, ACTIVATE_ROWS, features=first, joined=last, count=count)
 

@@ -44,11 +44,8 @@ def _largest_rows(value: ir.Value, profiles: Mapping[str, Profile]) -> int:
     source = value.producer()
     is_cloud = source is not None and nodes.operator_of(source) in (VOXELIZE, HARD_VOXELIZE)
     value = edit.inputs_of(source)[0] if source and is_cloud else value
-    shape = (
-        profiles[name][2]
-        if (name := edit.source_of(value, "Cast", *RESHAPES).name) in profiles
-        else edit.shape_of(value)
-    )
+    name = edit.source_of(value, "Cast", *RESHAPES).name or ""
+    shape = profiles[name][2] if name in profiles else edit.shape_of(value)
     return math.prod(shape[:-1]) if shape and is_static(shape) else _LARGE_CLOUD
 
 

@@ -6,6 +6,7 @@ the others out anyway.
 """
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -62,8 +63,8 @@ def _hides_its_order(level: ir.Node) -> bool:
                 return False
             for layer in layers:
                 rows += layer.outputs if port.name == "outputs" else ()
-                read = feature_inputs(layer).items()
-                allowed += [(layer, x) for name, x in read if (name == "residual") == (port.name == "outputs")]
+                ports = feature_inputs(layer).items()
+                allowed += [(layer, x) for name, x in ports if (name == "residual") == (port.name == "outputs")]
     for value in rows:  # It grows.
         for node in value.consumers():
             if (read := row_inputs(node)) and node.outputs[0] not in rows:
@@ -103,7 +104,7 @@ def use_bitmaps(model: ir.Model) -> None:
         if not isinstance(capacity, int):
             continue
         del attributes["rule"]
-        made = _emit_cells(node, *node.inputs[:2], **attributes | {"capacity": capacity})
+        made = _emit_cells(node, node.inputs[0], nodes.get_input(node, "count"), **attributes | {"capacity": capacity})
         made.name = node.name
         for old, new in zip(node.outputs, (made.outputs[0], *made.outputs[2:]), strict=True):
             edit.substitute(old, new)
@@ -118,7 +119,7 @@ def use_bitmaps(model: ir.Model) -> None:
     canonicalize.finish(model)
 
 
-def _emit_cells(place: ir.Node, sites: ir.Value | None, count: ir.Value | None = None, **attributes: object) -> ir.Node:
+def _emit_cells(place: ir.Node, sites: ir.Value | None, count: ir.Value | None, /, **attributes: Any) -> ir.Node:
     node = nodes.emit_node(edit.Emitter(place), SPARSE_CELLS, coordinates=sites, count=count, **attributes)
     for value, shape in zip(node.outputs, nodes.resolve(node).output_shapes, strict=True):
         value.dtype = ir.DataType.INT32
