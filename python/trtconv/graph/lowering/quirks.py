@@ -264,7 +264,11 @@ def mend(model: ir.Model, target: str) -> None:
 
 def hold_unsigned(model: ir.Model) -> None:
     """Ahead of the other rewrites, so that integer programs take these nodes too."""
-    if [unsigned.hold_signed(node, Site(model, node)) for _, node in matches(model, TRT8, (_UNSIGNED,))]:
+    changed = False
+    for _, node in matches(model, TRT8, (_UNSIGNED,)):
+        unsigned.hold_signed(node, Site(model, node))
+        changed = True
+    if changed:
         canonicalize.finish(model)
         inference.infer(model)
 
