@@ -18,6 +18,8 @@ class Nms final : public Operator {
             columns);
     const Dim images = boxes.shape[0], classes = scores.shape[1], rows = boxes.shape[1];
     require(!rows.known() || rows.value() < (1 << 28), "there are 2^28 boxes or more");
+    require(!(images * classes).known() || (images * classes).value() < (1 << 28),
+            "there are 2^28 lists of scores or more");
     scores.require_shape({images, classes, rows});
     in[kLabels].require_shape({images, rows});
     for (Input single : {kThreshold, kScoreThreshold, kCount}) in[single].require_shape({1});
