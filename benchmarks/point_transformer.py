@@ -118,7 +118,7 @@ class Block(nn.Module):
         rows = rows + self.position(self.conv(point["sparse_conv_feat"].replace_feature(rows)).features)
         point["feat"] = self.norm(rows)
         rows = rows + self.attention(point)["feat"]
-        return rows + self.mlp(rows)  # type: ignore[no-any-return]
+        return rows + self.mlp(rows)
 
 
 class Stage(nn.Module):
@@ -138,7 +138,7 @@ class Stage(nn.Module):
         point.sparsify()
         rows = point["feat"] = self.fine(point, self.embedding(point["feat"]))
         pooled = self.down(point)
-        return rows + self.up(self.coarse(pooled, self.between(pooled["feat"])))[pooled["pooling_inverse"]]  # type: ignore[no-any-return]
+        return rows + self.up(self.coarse(pooled, self.between(pooled["feat"])))[pooled["pooling_inverse"]]
 
 
 # What the exporter's stand-ins take the place of.

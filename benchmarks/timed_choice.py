@@ -34,7 +34,7 @@ def _measure(name: str, call: Call, timer: KernelTimer) -> Row:
         launch()
     kernels = [kernel for kernel, cost in choices[0].costs.items() if cost is not None]
     tactics = [native.Tactic(columns, kernel=kernel) for kernel, columns in itertools.product(kernels, (0, 64, 256))]
-    row = {"name": name, "ours": _time(launch, chosen), "cost_model": _time(launch, None), "seconds": seconds}
+    row: Row = {"name": name, "ours": _time(launch, chosen), "cost_model": _time(launch, None), "seconds": seconds}
     return row | {"best": min(row["ours"], row["cost_model"], *(_time(launch, tactic) for tactic in tactics))}
 
 

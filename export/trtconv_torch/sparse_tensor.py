@@ -169,14 +169,14 @@ def to_dense(features: Tensor, indices: Tensor, count: Tensor | None, sizes: Seq
     if torch.compiler.is_exporting():
         indices = markers.in_batch(indices, frames)
     if len(grid) < 4:
-        return torch.ops.trtconv.to_dense(features, indices, count, batch_size=frames, spatial_shape=grid)  # type: ignore[no-any-return]
+        return torch.ops.trtconv.to_dense(features, indices, count, batch_size=frames, spatial_shape=grid)
     outer, inner = indices[:, 1:2], indices[:, 2:3]
     is_inside = (outer >= 0) & (outer < grid[0]) & (inner >= 0) & (inner < grid[1])
     joined = torch.cat([indices[:, :1], torch.where(is_inside, outer * grid[1] + inner, -1), indices[:, 3:]], 1)
     dense = torch.ops.trtconv.to_dense(
         features, joined, count, batch_size=frames, spatial_shape=[grid[0] * grid[1], *grid[2:]]
     )
-    return dense.unflatten(2, grid[:2])  # type: ignore[no-any-return]
+    return dense.unflatten(2, grid[:2])
 
 
 class SparseTensor:

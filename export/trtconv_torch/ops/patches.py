@@ -27,4 +27,4 @@ def patch_attention(
     """
     scale = (3 * heads / max(int(qkv.shape[-1]), 1)) ** 0.5 if scale is None else scale
     inputs = qkv, order.int(), frames.int(), None, None if cells is None else cells.int(), table
-    return dispatch("patch_attention", *inputs, int(heads), int(patch_size), float(scale), int(equal_patches))  # type: ignore[no-any-return]
+    return dispatch("patch_attention", *inputs, int(heads), int(patch_size), float(scale), int(equal_patches))

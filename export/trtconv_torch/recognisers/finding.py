@@ -47,7 +47,7 @@ def patches(model: nn.Module, eager: bool = False) -> Iterator[Patch]:
         original = unpatched(inspect.getattr_static(kind, "forward"))
         if forward is not original:
             yield kind, "forward", Replacement(kind.__name__, original, forward, is_registered=True).value()
-    beside = [kind for home in homes for name in METHODS if isinstance(kind := vars(home).get(name), type)]
+    beside = [found for home in homes for name in METHODS if isinstance(found := vars(home).get(name), type)]
     for kind in dict.fromkeys((*type.__subclasses__(object), *classes, *filter(_is_dict, beside))):
         for attribute, entry in METHODS.get(kind.__name__, {}).items():
             if all(hasattr(classes.get(kind), word) for word in entry.words) and (entry.accelerates or not eager):

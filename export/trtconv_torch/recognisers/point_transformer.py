@@ -28,7 +28,7 @@ def _is_given_offsets(point: Any, *args: Any, **kwargs: Any) -> bool:
 @method("Point.__init__", applies=_is_given_offsets, accelerates=False, entries=("batch", "offset"))
 def _begin(point: Any, *args: Any, **kwargs: Any) -> None:
     """The original reads the number of points from the offsets."""
-    own = next(kind for kind in reversed(type(point).__mro__) if kind.__name__ == "Point")
+    own: Any = next(kind for kind in reversed(type(point).__mro__) if kind.__name__ == "Point")
     super(own, point).__init__(*args, **kwargs)
     rows, offset = point["feat"].shape[0], point["offset"]
     markers.require(offset[-1] == rows, SIZE_SUFFIX, "the last offset must be the number of points")
@@ -102,7 +102,7 @@ def _pool(module: Any, point: Any) -> Any:
 
     def reduced(rows: Tensor, reduction: str) -> Tensor:
         found = scatters.scatter(reduction, rows, cluster, 0, None, heads.shape[0])
-        return found if isinstance(found, Tensor) else found[0]  # type: ignore[no-any-return]
+        return found if isinstance(found, Tensor) else found[0]
 
     pooled = type(point)(
         feat=reduced(module.proj(point["feat"]), module.reduce),
