@@ -10,7 +10,7 @@ from trtconv.building.backend import Backend
 from trtconv.building.logger import tidy
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit
-from trtconv.graph.kinds import EXACT, FLOAT, NEEDS_FP32
+from trtconv.graph.kinds import EXACT, FLOAT, INT32, INT64, NEEDS_FP32
 from trtconv.graph.lowering import quirks
 from trtconv.onnx_files.model_file import write_model
 from trtconv.scratch import scratch_folder
@@ -98,7 +98,9 @@ def pin_fp32_layers(backend: Backend, network: Any, model: ir.Model, marked: boo
 
 
 def _is_fp32_arithmetic(node: ir.Node) -> bool:
-    if not canonicalize.is_standard(node) or node.op_type in ("Cast", "Shape", "Size", "If", "Loop", "Scan"):
+    if not canonicalize.is_standard(node) or node.op_type in ("Shape", "Size", "If", "Loop", "Scan"):
+        return False
+    if node.op_type == "Cast" and node.outputs[0].dtype not in (INT32, INT64):  # From FP16, 63.99 would become 64.
         return False
     inputs = [value for value in edit.inputs_of(node) if edit.constant(value) is None]
     if node.op_type in EXACT and node.outputs[0].dtype != FLOAT:
