@@ -62,7 +62,8 @@ def test_the_marks_survive_our_passes_and_graphsurgeon(exported, steps, options,
     trtconv.convert(tmp_path / "stripped.onnx", tmp_path / "fp16.onnx", precision="fp16", **options)
     graph = onnx.load(tmp_path / "fp16.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
-    wide = [node for node in graph.node if types[node.output[0]] == onnx.TensorProto.FLOAT]
+    halves = [node for node in graph.node if any(each.s == b"fp16" for each in node.attribute)]  # They may write FP32.
+    wide = [node for node in graph.node if types[node.output[0]] == onnx.TensorProto.FLOAT and node not in halves]
     assert modules(wide) == {"grow", "shrink", "faint"}
     assert all(node in wide for node in graph.node if node.name.startswith("Gelu"))
 

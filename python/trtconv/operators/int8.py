@@ -77,4 +77,5 @@ SPARSE_CONV_INT8 = Operator(
     },
     _resolve_sparse_conv_int8,
     version=3,
+    trains=False,
 )
