@@ -1,5 +1,6 @@
 """For an engine, selections become capacities and counts. ONNX Runtime on the standard graph is the reference."""
 
+import contextlib
 import os
 import random
 
@@ -192,3 +193,13 @@ def test_an_old_exporter_s_file_gets_a_count_and_its_portable_form_stays_standar
         assert ("NonZero" not in {node.op_type for node in graph.node}) == has_count
         assert (f"{graph.output[0].name}__count" in {port.name for port in graph.output}) == has_count
     trtconv.build(path, tmp_path / "m.engine", "fp16", PROFILE, progress=False)
+
+
+@pytest.mark.parametrize(("divisor", "is_refused"), [("z", True), ("cell", False)])
+def test_tensorrt_8_is_refused_an_image_of_projected_points(divisor, is_refused, tmp_path):
+    text = f"""g (float[9,1] x, float[9,1] z) => (float[4,1] y) {{
+        u = Div(x, {divisor}) pixel = Cast<to=7>(u) ["depth"] y = ScatterND(image, pixel, z) }}"""
+    path = graphs.write(tmp_path / "m.onnx", text, image=np.zeros((4, 1), np.float32), cell=np.float32(3))
+    trtconv.convert(path, tmp_path / "later.onnx", precision="fp16")
+    with pytest.raises(trtconv.Error, match=r"'depth'.*projected points") if is_refused else contextlib.nullcontext():
+        trtconv.convert(path, tmp_path / "8.onnx", precision="fp16", tensorrt8=True)

@@ -123,6 +123,8 @@ def capacity_passes(settings: Settings, specialised: bool) -> Iterable[Pass]:
     """These settle an engine's outputs and their shapes."""
     yield partial(capacities.choose_capacities, profiles=settings.profiles)
     if not specialised:
+        if settings.target == quirks.TRT8:
+            yield engines.refuse_depth_images
         yield row_sums.respell_row_sums
         yield lambda model: engines.count_selections(model, settings.profiles, quirks.lacking(model, settings.target))
 

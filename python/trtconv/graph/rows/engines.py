@@ -12,9 +12,11 @@ import onnx_ir as ir
 from trtconv.errors import Error
 from trtconv.graph import canonicalize, edit, guards, nodes
 from trtconv.graph.folding.constants import fold_constants
+from trtconv.graph.kinds import FLOATS
 from trtconv.graph.rows import boxes, indexing, shaping
 from trtconv.graph.rows.following import SELECTING, Follower
 from trtconv.graph.rows.selecting import LARGEST_K
+from trtconv.operators.sparse import SCATTER_ROWS
 from trtconv.signature import Profile
 
 OBSTACLE = "trtconv.obstacle"  # In the `meta` of a selection that stays: why it does.
@@ -47,6 +49,23 @@ def count_selections(model: ir.Model, profiles: Mapping[str, Profile], lacking: 
         break
     for node in edit.walk(model, *SELECTING) if obstacle else ():
         node.meta[OBSTACLE] = obstacle
+
+
+def refuse_depth_images(model: ir.Model) -> None:
+    """For TensorRT 8. BEVFusion's view transform was as far off there as with no depth image, for an unknown reason."""
+    standard = filter(indexing.writes_at_points, edit.walk(model, "ScatterElements", "ScatterND"))
+    ours = [
+        node for node, _ in nodes.our_nodes(model, SCATTER_ROWS) if nodes.own_attributes(node)["reduction"] == "last"
+    ]
+    for node in (*standard, *ours):
+        indices = [value for value in edit.inputs_of(node) if value.dtype not in FLOATS]
+        divisions = filter(None, (edit.producer(value, "Div") for value in edit.ancestors(indices)))
+        if any(each.outputs[0].dtype in FLOATS and edit.constant(each.inputs[1]) is None for each in divisions):
+            with nodes.at_layer(node):
+                raise Error(
+                    "it writes an image at projected points, which gave wrong results on TensorRT 8.5. "
+                    "Make that image an input of the model, or use a later TensorRT."
+                )
 
 
 def _follows(node: ir.Node, selections: list[ir.Node]) -> bool:
