@@ -27,7 +27,7 @@ def write_node(path, name, **changes):
         given = {key: value for key, value in given.items() if key not in ("pixels", "count")}
         given |= examples.example("active_pixels")
     for key, value in given.items():
-        if key in ("weight", "scale", "bias"):
+        if key in ("weight", "scale", "bias") and not isinstance(value, float):
             value = value if value is None else emit.constant(value.numpy())
         elif torch.is_tensor(value):
             inputs[key] = value.numpy()
