@@ -58,6 +58,7 @@ def exported(request, tmp_path_factory):
         return path, {"lqs": stored["lqs"]}, stored["output"]
 
 
+@pytest.mark.slow
 def test_file_is_valid_and_matches_pytorch(exported):
     path, inputs, want = exported
     onnx.checker.check_model(path, full_check=True)
@@ -75,6 +76,7 @@ def test_the_offsets_matter(network):
 
 
 @pytest.mark.skipif(bool(os.environ.get("TRTCONV_ENGINE_PYTHON")), reason="the test that runs the engine builds it")
+@pytest.mark.slow
 def test_builds(exported):
     assert b"TrtconvDeformConv" in engines.build(exported[0], "fp16").read_bytes()
 

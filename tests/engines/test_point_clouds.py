@@ -73,6 +73,7 @@ def test_centerpoint_gives_final_boxes_from_one_graph(tmp_path):
     assert [bool(len(found["detections"])) for found in results] == [True, True, False, True]
 
 
+@pytest.mark.slow
 def test_flexconv_trains_exports_and_builds(tmp_path):
     sample = flexconv.sample(steps=60)
     path = sample.export(tmp_path)

@@ -18,7 +18,9 @@ def exported(name, folder):
     return sample, sample.export(folder)
 
 
-@every_model
+@pytest.mark.parametrize(
+    "name", ["dynunet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mednext", "r3d18"))]
+)
 def test_every_layer_becomes_a_plugin_matches_pytorch_and_builds(name, tmp_path):
     sample, path = exported(name, tmp_path)
     trtconv.convert(path, path, conv3d="plugin")

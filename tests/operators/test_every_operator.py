@@ -30,8 +30,8 @@ def with_gradients(arguments):
 @every_operator
 def test_opcheck(name, device, pytestconfig):
     arguments, checks = example(name, device=device), ["test_schema", "test_autograd_registration", "test_faketensor"]
-    if device == "cuda" or pytestconfig.getoption("--slow") or not name.startswith("deform_"):
-        checks.append("test_aot_dispatch_dynamic")  # It takes up to 30 s to trace a deformable reference's gradient.
+    if device == "cuda" or pytestconfig.getoption("--slow") or name in ("conv", "sparse_conv", "direct_max_pool"):
+        checks.append("test_aot_dispatch_dynamic")  # It takes up to 30 s to trace a reference's gradient.
     if BY_NAME[name].differentiable:
         with_gradients(arguments)
     assert set(torch.library.opcheck(torch_op(BY_NAME[name]), (), arguments, test_utils=checks).values()) == {"SUCCESS"}

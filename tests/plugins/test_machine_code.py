@@ -11,6 +11,8 @@ import pytest
 
 from trtconv import native
 
+pytestmark = pytest.mark.slow  # Disassembling the library takes over a minute.
+
 
 @pytest.fixture(scope="module")
 def kernels():
@@ -58,7 +60,6 @@ def test_int8_runs_on_the_tensor_cores_in_both_loops(kernels):
         assert found and all(instruction in code for code in found)
 
 
-@pytest.mark.slow
 def test_the_kernels_are_valid_source_for_sm_75(tmp_path):
     """A developer's build leaves it out, and its headers lack functions that later GPUs have."""
     nvcc = shutil.which("nvcc")

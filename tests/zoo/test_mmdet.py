@@ -37,9 +37,8 @@ def fewer_layers(config):
             config.bbox_head[key] = min(value, 2)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "atss-dyhead")) for name in DENSE]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DENSE)
 def test_with_a_dynamic_image(name, tmp_path, recwarn):
     model, path = detector(DENSE[name], fewer_layers), tmp_path / "model.onnx"
     model = model.backbone if name == "resnet-dcn" else model
@@ -78,7 +77,8 @@ def predicts(model, path):
     return nodes
 
 
-@pytest.mark.parametrize("has_masks", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_masks", [False, True])
 def test_mask_rcnn_from_an_image_to_boxes_and_masks(has_masks, tmp_path, monkeypatch):
     def edit(config):
         fewer_boxes(config)

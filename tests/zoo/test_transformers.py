@@ -50,7 +50,7 @@ def mask2former():
 
 @pytest.mark.parametrize(
     "make",
-    [deformable_detr, mask2former, *(pytest.param(make, marks=pytest.mark.slow) for make in (rt_detr_v2, d_fine))],
+    [deformable_detr, *(pytest.param(make, marks=pytest.mark.slow) for make in (mask2former, rt_detr_v2, d_fine))],
 )
 def test_every_attention_layer_is_our_node(make, tmp_path):
     (model, layers), path = make(), tmp_path / "model.onnx"
