@@ -90,11 +90,9 @@ def check(model, example, other, path, dynamic=None, tolerance=1e-4, **options):
     """Exports, and matches PyTorch on the other inputs. Gives the number of nodes of each type."""
     names = [f"x{index}" for index in range(len(example))]
     trtconv_torch.export(model, example, path, dynamic and dict.fromkeys(names, dynamic), names, kwargs=options)
-    assert_same(
-        ours(path, dict(zip(names, pytree.tree_leaves(other), strict=True))),
-        outputs(model, *other, **options),
-        tolerance,
-    )
+    got, want = ours(path, dict(zip(names, pytree.tree_leaves(other), strict=True))), outputs(model, *other, **options)
+    assert_same(got[: len(want)], want, tolerance)
+    assert not any(flag.any() for flag in got[len(want) :])
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
